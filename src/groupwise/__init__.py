@@ -1,0 +1,36 @@
+"""Train language models with GRPO. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from groupwise.config import Config
+    from groupwise.errors import UsageError
+    from groupwise.records import Completion, Group
+    from groupwise.runs.folder import Run
+    from groupwise.trainer import Trainer
+    from groupwise.training import train
+
+__version__ = "0.1.0"
+__all__ = ["Completion", "Config", "Group", "Run", "Trainer", "UsageError", "train"]
+
+# Imported on first use, so that helper processes and `--help` start quickly.
+_HOMES = {
+    "Completion": "records",
+    "Config": "config",
+    "Group": "records",
+    "Run": "runs.folder",
+    "Trainer": "trainer",
+    "UsageError": "errors",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'groupwise' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"groupwise.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""GRPO's mathematics as small pure functions, free of any tensor framework."""

@@ -1,0 +1,14 @@
+"""The learning rate of each step."""
+
+import math
+
+from groupwise.config import OptimizerOptions
+
+
+def learning_rate(step: int, options: OptimizerOptions) -> float:
+    """The rate for `step`, counted from 0. No step before `options.steps` is wasted at rate 0."""
+    if step < options.warmup_steps:
+        return options.learning_rate * (step + 1) / (options.warmup_steps + 1)
+    done = min(1.0, (step - options.warmup_steps) / max(1, options.steps - options.warmup_steps))
+    factor = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return options.learning_rate * factor[options.schedule]

@@ -1,0 +1,313 @@
+"""The one schema. It gives the recipe format, the flags, `--help` and the reference page.
+
+Options are flat, so each has one name in a recipe, on the command line and in Python. They are
+declared in sections, and a module takes the section it needs as its argument's type.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from groupwise.errors import UsageError, suggestion
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def _bytes(value: Any) -> Any:
+    if value is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]i?|)b?", str(value).strip().lower())
+    if not match or (size := float(match[1]) * _UNITS[match[2]]) < 10**6:
+        raise ValueError("give a size with its unit, such as 8GB or 512MiB")
+    return int(size)
+
+
+def _comma_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return _one_or_more(value)
+
+
+def _one_or_more(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+_Commas = BeforeValidator(_comma_list)
+_Path = BeforeValidator(_path_as_text)
+_Text = Annotated[str, Field(min_length=1)]
+_Tag = Annotated[str, Field(pattern=r"^[^<>/\s]+$")]
+_Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ModelOptions(Section):
+    """Model"""
+
+    model: Annotated[Any, _Path] = None
+    """A Hub name or a folder. In Python, also a loaded transformers or PEFT model."""
+    tokenizer: Annotated[Any, _Path] = None
+    """A Hub name, a folder or a loaded tokenizer. Default: the model's."""
+    adapter: Annotated[str | None, _Path] = None
+    """A PEFT LoRA adapter to start from. The KL reference includes it."""
+    backend: Literal["auto", "pytorch"] = "auto"
+    """The framework that runs the model."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """auto takes CUDA, then MPS, then the CPU, or where a loaded model already is."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the frozen weights; what trains is float32. auto is bfloat16 on a GPU that has it."""
+    fast_path: bool = True
+    """Compute each prompt once per group. When off, the model's own forward pass runs."""
+
+
+class MemoryOptions(Section):
+    """Memory"""
+
+    memory_limit: Annotated[int | None, BeforeValidator(_bytes)] = None
+    """The most that the process may hold on its device, such as 8GB. Default: what is free."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one learning pass. It never changes the result. Default: planned."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations in the backward pass. Default: only when memory requires it."""
+
+
+class LoraOptions(Section):
+    """LoRA"""
+
+    lora_rank: PositiveInt = 16
+    """The rank of each update."""
+    lora_alpha: PositiveFloat | None = None
+    """Updates are scaled by alpha / rank. Default: twice the rank."""
+    lora_layers: PositiveInt | None = None
+    """Tune only the last N blocks. Default: all."""
+    lora_targets: Annotated[list[_Text] | None, _Commas] = None
+    """Layers to tune in each block, such as q_proj,v_proj. Default: all linear layers."""
+
+
+class DataOptions(Section):
+    """Data"""
+
+    data: Annotated[Any, _Path] = None
+    """A JSONL file, a folder of splits, or a Hub OWNER/NAME[:SUBSET]. In Python, also rows."""
+    eval_data: Annotated[Any, _Path] = None
+    """Held-out problems, given like data. Default: the validation or test split of data."""
+    train_split: str = "train"
+    """The split of a folder or Hub data set to train on."""
+    eval_split: str | None = None
+    """The split to evaluate on. Default: the first of validation, valid, val, dev and test."""
+
+
+class PromptOptions(Section):
+    """Prompts"""
+
+    prompt_format: Literal["auto", "chat", "plain", "raw"] = "auto"
+    """chat uses the chat template, plain writes User: and Assistant: turns, raw adds nothing.
+    auto is chat if there is a template, else plain."""
+    system_prompt: str | None = None
+    """The system message for rows that have none."""
+    prompt_template: str | None = None
+    """Text that wraps the last user message, which stands in it as {prompt}."""
+    chat_template: str | None = None
+    """A Jinja chat template to use instead of the tokenizer's."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as {enable_thinking: false}."""
+    max_prompt_length: PositiveInt | None = None
+    """Longer prompts are left out and counted, never cut. Default: what the model takes."""
+
+
+class TagOptions(Section):
+    """Tags"""
+
+    reasoning_tag: _Tag = "think"
+    """The name of the tag around reasoning, which is never graded as the answer."""
+    answer_tag: _Tag = "answer"
+    """The name of the tag around the final answer."""
+
+
+class SamplingOptions(Section):
+    """Sampling"""
+
+    max_completion_length: PositiveInt = 512
+    """The most tokens in a completion. A tight budget teaches a model to stop reasoning."""
+    temperature: NonNegativeFloat = 1.0
+    """The sampling temperature. 0 is greedy, which cannot train."""
+    top_k: NonNegativeInt = 0
+    """Sample among the K likeliest tokens. 0 is off."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that hold this much probability."""
+    stop: Annotated[list[_Text], BeforeValidator(_one_or_more)] = []
+    """Strings that end a completion, and stay in it. Repeat the flag for several."""
+    seed: NonNegativeInt = 0
+    """Decides the adapter's start, the order of the data and every sample."""
+
+
+class RewardOptions(Section):
+    """Rewards"""
+
+    rewards: Annotated[list[str | Callable[..., Any]], _Commas, Field(min_length=1)] = ["accuracy"]
+    """Built-in names and path/to/file.py:function. In Python, also functions."""
+    reward_weights: Annotated[list[float] | None, _Commas] = None
+    """A weight for each reward. Default: 1 for each."""
+
+
+class ObjectiveOptions(Section):
+    """Objective"""
+
+    beta: NonNegativeFloat = 0.0
+    """The weight of the KL to the starting model. At 0 the reference is never run."""
+    epsilon: _Fraction = 0.2
+    """The ratio is clipped below at 1 - epsilon."""
+    epsilon_high: NonNegativeFloat | None = None
+    """The ratio is clipped above at 1 + epsilon_high. Default: epsilon."""
+    advantage_scaling: Literal["group", "batch", "none"] = "group"
+    """Divide centred rewards by the standard deviation of the group, of the step, or by nothing."""
+    loss_normalization: Literal["token", "sequence", "constant"] = "token"
+    """Average over the step's tokens; over each completion and then the completions; or over
+    completions times max_completion_length."""
+    mask_truncated: bool = False
+    """Leave completions that were cut off out of the loss."""
+
+
+class OptimizerOptions(Section):
+    """Optimiser"""
+
+    steps: PositiveInt = 100
+    """Optimiser updates, each on prompts_per_step times group_size completions."""
+    learning_rate: NonNegativeFloat = 5e-5
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls to zero after the warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to its peak."""
+    adam_beta1: _Fraction = 0.9
+    """The decay of AdamW's mean."""
+    adam_beta2: _Fraction = 0.999
+    """The decay of AdamW's variance."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decoupled weight decay."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm. 0 is off."""
+
+
+class RunOptions(Section):
+    """Run"""
+
+    output: Annotated[str | None, _Path] = None
+    """The run folder. Default: a new one under runs/."""
+    prompts_per_step: PositiveInt = 8
+    """Groups in a step."""
+    group_size: int = 8
+    """Completions for each prompt, at least 2."""
+    save_every: NonNegativeInt = 25
+    """Steps between checkpoints. The last step always has one; 0 saves no other."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints stay."""
+    resume: bool = False
+    """Continue the run in output from its newest checkpoint, or start it if there is none."""
+
+
+class EvalOptions(Section):
+    """Evaluation"""
+
+    eval_size: PositiveInt | None = 200
+    """Evaluate on a fixed subset of this many problems. null takes them all."""
+    eval_every: NonNegativeInt = 50
+    """Steps between evaluations. 0 evaluates only before and after."""
+    eval_max_completion_length: PositiveInt | None = None
+    """The most tokens in an evaluated answer. Default: max_completion_length, but at least 512,
+    so that the untrained model has room to finish."""
+
+
+SECTIONS: tuple[type[Section], ...] = (
+    ModelOptions,
+    DataOptions,
+    RunOptions,
+    RewardOptions,
+    SamplingOptions,
+    PromptOptions,
+    TagOptions,
+    OptimizerOptions,
+    ObjectiveOptions,
+    LoraOptions,
+    EvalOptions,
+    MemoryOptions,
+)
+
+
+class Config(
+    MemoryOptions,
+    EvalOptions,
+    LoraOptions,
+    ObjectiveOptions,
+    OptimizerOptions,
+    TagOptions,
+    PromptOptions,
+    SamplingOptions,
+    RewardOptions,
+    RunOptions,
+    DataOptions,
+    ModelOptions,
+):
+    """Every option of a run, as keywords. A mistake raises `UsageError`."""
+
+    def __init__(self, /, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise UsageError("\n".join(map(_explain, error.errors()))) from None
+
+    def replace(self, **options: Any) -> "Config":
+        """A copy with some options changed."""
+        return Config(**dict(self) | options)
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.group_size < 2:
+            raise ValueError(
+                f"group_size is {self.group_size}, but GRPO learns by comparing the completions "
+                "of one prompt. Use 2 or more; 8 is usual."
+            )
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise ValueError(
+                f"reward_weights has {len(self.reward_weights)} values for {len(self.rewards)} "
+                "rewards. Give one weight for each reward."
+            )
+        if self.prompt_template is not None and "{prompt}" not in self.prompt_template:
+            raise ValueError("prompt_template needs {prompt} where the problem's text goes.")
+        if self.resume and self.output is None:
+            raise ValueError("resume needs output: the folder of the run to continue.")
+        return self
+
+
+def _explain(problem: Any) -> str:
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return str(message)
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        hint = suggestion(name, Config.model_fields) or " `groupwise train --help` lists them."
+        return f"There is no option {name!r}.{hint}"
+    return f"{name} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}."

@@ -1,0 +1,117 @@
+"""The plain values that pass between the loop, the rewards and the back ends."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+TokenIds = tuple[int, ...]
+Message = dict[str, Any]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One row of data."""
+
+    prompt: str | list[Message]
+    answer: str | None = None
+    """The final answer alone, without the working that led to it."""
+    system: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The row's columns as they were read, for reward functions."""
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """One sampled continuation of a prompt. Its tuples have an entry per token."""
+
+    ids: TokenIds
+    """Exactly as sampled, with the stop token."""
+    logprobs: tuple[float, ...]
+    """After temperature, and before any top-k or top-p cut."""
+    loss_mask: tuple[bool, ...]
+    """False for a token that the policy reads but is not trained on."""
+    finish_reason: FinishReason
+    policy_version: int
+    """How many updates the policy had had when it wrote this."""
+    text: str = ""
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """A problem and the completions that compete on it."""
+
+    problem: Problem
+    prompt_ids: TokenIds
+    completions: tuple[Completion, ...]
+    prefill: str = ""
+    """The end of the prompt that already belongs to the reply, such as an opened `<think>`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A prompt to sample. `seed` and a completion's index alone decide its random numbers."""
+
+    prompt_ids: TokenIds
+    max_tokens: int
+    seed: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to draw `count` completions for each request. Temperature 0 is greedy."""
+
+    count: int
+    temperature: float
+    is_finished: Callable[[Sequence[int]], bool]
+    """Whether a completion ends with the last of these ids."""
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A completion as a learner sees it. Its tuples have an entry per token."""
+
+    ids: TokenIds
+    advantages: tuple[float, ...]
+    weights: tuple[float, ...]
+    """Each token's share of the step's loss, mask included. A learner only sums."""
+    old_logprobs: tuple[float, ...] | None = None
+    """None if the policy has not changed since it wrote the completion."""
+
+
+@dataclass(frozen=True, slots=True)
+class TargetGroup:
+    prompt_ids: TokenIds
+    targets: tuple[Target, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What a learner measured in one optimiser step."""
+
+    policy_loss: float
+    kl: float | None
+    """None without a KL term, since the reference is then never run."""
+    clipped: float
+    grad_norm: float
+    skipped: bool
+    """The gradient was not finite, so the weights were left alone."""
+    reference_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """The size of a step's work, in tokens where it is a length."""
+
+    prompts: int
+    group_size: int
+    prompt_length: int
+    completion_length: int
+    shared_length: int = 0
+    """How much of `prompt_length` every prompt starts with."""
