@@ -1,0 +1,211 @@
+"""Choose how wide to sample and how much to learn at once, so that a step fits in memory.
+
+Each phase lists its plans from the fastest to the leanest, and takes the first that fits. No plan
+changes the mathematics.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from groupwise.config import MemoryOptions
+from groupwise.errors import UsageError
+from groupwise.records import Shape
+
+log = logging.getLogger(__name__)
+
+FLOAT32 = 4
+MAX_HEAD_COLUMNS = 8192
+COPIED_OPENING_TOKENS = 512
+"""Reading this many copied keys at each token costs less than one more level of attention."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model costs in bytes, measured on the model itself."""
+
+    resident: int
+    """Held throughout: the process, the weights, the gradients and the optimiser."""
+    sampling_copy: int
+    """Merged weights for sampling, or 0 where they would not be exact."""
+    cache_per_token: int
+    """Keys and values in all blocks."""
+    block_per_token: int
+    """What one block keeps for its backward pass."""
+    hidden_per_token: int
+    trained_blocks: int
+    vocabulary: int
+    shares_prompts: bool
+    """False on the plain path, where each completion carries its own copy of the prompt."""
+
+
+@dataclass(frozen=True)
+class Appetite:
+    """The sizes past which a device gets no faster."""
+
+    decode_width: int
+    micro_batch_tokens: int
+    head_chunk: int
+    """Logits that exist at once."""
+
+
+@dataclass(frozen=True)
+class SamplingPlan:
+    width: int
+    slots: int
+    prefill_tokens: int
+    merged: bool
+    opening_level: bool = False
+    """Whether the prompts' shared opening is stored once, or copied into each slot."""
+    memory: int = 0
+
+    def __str__(self) -> str:
+        return f"sampling {self.width} rows at a time" + " on merged weights" * self.merged
+
+
+@dataclass(frozen=True)
+class LearningPlan:
+    micro_batch_tokens: int
+    head_chunk: int
+    checkpointing: bool
+    memory: int = 0
+
+    def __str__(self) -> str:
+        return (
+            f"learning {self.micro_batch_tokens} tokens at a time with the head in chunks of "
+            f"{self.head_chunk * FLOAT32 / 1e6:.0f} MB, "
+            f"{'with' if self.checkpointing else 'no'} activation checkpointing"
+        )
+
+
+Plan = TypeVar("Plan", SamplingPlan, LearningPlan)
+Result = TypeVar("Result")
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
+class Planner:
+    def __init__(
+        self,
+        footprint: Footprint,
+        appetite: Appetite,
+        limit: int,
+        options: MemoryOptions,
+        is_out_of_memory: Callable[[Exception], bool],
+    ) -> None:
+        self.footprint, self.limit = footprint, limit
+        self._appetite, self._options = appetite, options
+        self._is_out_of_memory = is_out_of_memory
+
+    def sampling(self, shape: Shape) -> SamplingPlan:
+        return self._first_that_fits(list(self._sampling_plans(shape)), shape)
+
+    def learning(self, shape: Shape) -> LearningPlan:
+        return self._first_that_fits(list(self._learning_plans(shape)), shape)
+
+    def peak(self, training: Shape, evaluation: Shape | None = None) -> int:
+        """The most memory that such steps are predicted to hold."""
+        phases = [self.sampling(training).memory, self.learning(training).memory]
+        if evaluation:
+            phases.append(self.sampling(evaluation).memory)
+        return self.footprint.resident + max(phases)
+
+    def attempt(
+        self, choose: Callable[[Shape], Plan], shape: Shape, work: Callable[[Plan], Result]
+    ) -> Result:
+        """Do `work`, and if memory runs out, lower the limit for good and do it again."""
+        plan = choose(shape)
+        while True:
+            try:
+                return work(plan)
+            except Exception as error:
+                if not self._is_out_of_memory(error):
+                    raise
+            # Out here the traceback is gone, and with it the failed attempt's tensors.
+            self.limit = self.footprint.resident + int(plan.memory * 0.75)
+            plan = choose(shape)
+            log.warning("Memory ran out. Trying the step again, %s.", plan)
+
+    def _first_that_fits(self, plans: list[Plan], shape: Shape) -> Plan:
+        for plan in plans:
+            if self.footprint.resident + plan.memory <= self.limit:
+                return plan
+        least = self.footprint.resident + min(plan.memory for plan in plans)
+        remedies = ["raise memory_limit", "lower max_completion_length or max_prompt_length"]
+        if self._options.micro_batch_tokens or self._options.gradient_checkpointing is False:
+            remedies.append("leave micro_batch_tokens and gradient_checkpointing unset")
+        raise UsageError(
+            f"Prompts of {shape.prompt_length} tokens with completions of "
+            f"{shape.completion_length} need at least {gigabytes(least)}, of which the model and "
+            f"its optimiser hold {gigabytes(self.footprint.resident)}, but the limit is "
+            f"{gigabytes(self.limit)}. To fit, {', '.join(remedies)}, or use a smaller model."
+        )
+
+    def _sampling_plans(self, shape: Shape) -> Iterator[SamplingPlan]:
+        cost = self.footprint
+        rest = shape.prompt_length - shape.shared_length
+        for width in _halvings(min(shape.prompts * shape.group_size, self._appetite.decode_width)):
+            # Twice the groups that fill the rows: the others hold stragglers.
+            slots = min(shape.prompts, width, 2 * math.ceil(width / shape.group_size))
+            prefill = max(rest, min(slots * rest, self._appetite.micro_batch_tokens))
+            level = slots * shape.shared_length > max(COPIED_OPENING_TOKENS, shape.shared_length)
+            if cost.shares_prompts:
+                openings = 2 if level else slots + 1
+                cached = openings * shape.shared_length + slots * rest + prefill
+                in_flight = max(prefill, shape.shared_length)
+            else:
+                cached = in_flight = width * shape.prompt_length
+            memory = (
+                (cached + width * shape.completion_length) * cost.cache_per_token
+                + in_flight * cost.block_per_token
+                + 3 * width * cost.vocabulary * FLOAT32
+            )
+            if cost.sampling_copy:
+                yield SamplingPlan(width, slots, prefill, True, level, memory + cost.sampling_copy)
+            yield SamplingPlan(width, slots, prefill, False, level, memory)
+
+    def _learning_plans(self, shape: Shape) -> Iterator[LearningPlan]:
+        chosen, tokens = self._options.gradient_checkpointing, self._options.micro_batch_tokens
+        sizes = [tokens] if tokens else _halvings(self._appetite.micro_batch_tokens, least=64)
+        for checkpointing in (False, True) if chosen is None else (chosen,):
+            for size in sizes:
+                chunk = min(self._appetite.head_chunk, size * MAX_HEAD_COLUMNS)
+                memory = self._learning_memory(shape, size, chunk, checkpointing)
+                yield LearningPlan(size, chunk, checkpointing, memory)
+
+    def _learning_memory(self, shape: Shape, size: int, chunk: int, checkpointing: bool) -> int:
+        cost = self.footprint
+        rows = shape.prompts * shape.group_size
+        kept = cost.hidden_per_token if checkpointing else cost.block_per_token
+        # Beside what is kept, one block's activations and their gradients are in flight.
+        per_token = cost.trained_blocks * kept + 2 * cost.block_per_token
+        logits = cost.vocabulary * FLOAT32
+
+        if not cost.shares_prompts:
+            length = shape.prompt_length + shape.completion_length
+            at_once = min(shape.group_size, max(1, size // length))
+            return at_once * (length * per_token + 4 * shape.completion_length * logits)
+
+        rest = shape.prompt_length - shape.shared_length
+        prompts = shape.shared_length + max(rest, min(shape.prompts * rest, size))
+        completions = max(shape.completion_length, min(rows * shape.completion_length, size))
+        # Each call to attention keeps a copy of its prompt's keys and values.
+        calls = min(rows, math.ceil(completions / max(shape.completion_length, 128)))
+        copies = 0 if checkpointing else calls * shape.prompt_length
+        return (
+            (prompts + completions) * per_token
+            # The policy's keys and values, their gradients, and the reference's.
+            + (3 * prompts + copies) * cost.cache_per_token
+            + 3 * min(chunk * FLOAT32, completions * logits)
+        )
+
+
+def _halvings(start: int, least: int = 1) -> list[int]:
+    sizes = [start]
+    while sizes[-1] > least:
+        sizes.append(math.ceil(sizes[-1] / 2))
+    return sizes

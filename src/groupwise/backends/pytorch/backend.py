@@ -1,0 +1,126 @@
+"""Put the PyTorch back end together: load, probe, plan, and pick the fast or the plain path."""
+
+import logging
+from functools import cached_property
+
+from groupwise.backends.planner import Footprint, Planner, gigabytes
+from groupwise.backends.pytorch import device, probe
+from groupwise.backends.pytorch.cache import CacheShape
+from groupwise.backends.pytorch.fast_scorer import FastScorer
+from groupwise.backends.pytorch.fast_writer import CudaGraphs, FastWriter
+from groupwise.backends.pytorch.learner import TorchLearner
+from groupwise.backends.pytorch.linear import Linears
+from groupwise.backends.pytorch.loading import load_model, make_trainable
+from groupwise.backends.pytorch.plain import PlainScorer, PlainWriter
+from groupwise.backends.pytorch.policy import Policy
+from groupwise.backends.pytorch.sampler import TorchSampler, Writer
+from groupwise.backends.pytorch.sampling_copy import copy_bytes
+from groupwise.backends.pytorch.scoring import Scorer
+from groupwise.config import Config
+from groupwise.errors import UsageError
+from groupwise.records import Shape
+
+log = logging.getLogger(__name__)
+
+GPU_BURST = 8
+
+
+class TorchBackend:
+    def __init__(self, config: Config, *, training: bool) -> None:
+        model = load_model(config)
+        if training:
+            model = make_trainable(model, config, config.seed)
+        self._config = config
+        self.policy = policy = Policy(model, training=training, keep_reference=config.beta > 0)
+        if policy.device.type not in device.APPETITES:
+            raise UsageError(f"The model is on {policy.device}. Move it to the CPU, CUDA or MPS.")
+        linears = Linears(policy)
+        cache_shape = self._check_fast_path(linears) if config.fast_path else None
+        self.fast = cache_shape is not None
+
+        self.scorer: Scorer = PlainScorer(policy, config.temperature)
+        writer: Writer = PlainWriter(policy)
+        if cache_shape is not None:
+            self.scorer = FastScorer(policy, linears, config.temperature)
+            burst = 1 if policy.device.type == "cpu" else GPU_BURST
+            recorder = CudaGraphs() if policy.device.type == "cuda" else None
+            writer = FastWriter(policy, linears, cache_shape, burst, recorder)
+
+        footprint = self._footprint(linears, cache_shape, training)
+        # A tenth of what is free is left to the allocator's waste and to other programs.
+        free = device.memory_held(policy.device) + int(0.9 * device.memory_free(policy.device))
+        appetite = device.APPETITES[policy.device.type]
+        self.planner = Planner(
+            footprint, appetite, config.memory_limit or free, config, device.is_out_of_memory
+        )
+        self.sampler = TorchSampler(policy, writer, self.planner)
+
+    @cached_property
+    def learner(self) -> TorchLearner:
+        return TorchLearner(self.policy, self.scorer, self.planner, self._config, self._config)
+
+    @property
+    def context_length(self) -> int | None:
+        config = self.policy.config
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this, every position's encoding changes, so sampler and learner would disagree.
+            return int(rope["original_max_position_embeddings"])
+        length = getattr(config, "max_position_embeddings", None)
+        return length if isinstance(length, int) and length > 0 else None
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        ids: set[int] = set()
+        for source in (self.policy.config, self.policy.causal_lm.generation_config):
+            found = getattr(source, "eos_token_id", None)
+            ids.update([found] if isinstance(found, int) else found or ())
+        return frozenset(ids)
+
+    def describe(self) -> str:
+        dtype = str(self.policy.dtype).removeprefix("torch.")
+        return f"PyTorch on {self.policy.device}, {dtype}, {'fast' if self.fast else 'plain'} path"
+
+    def plan(self, training: Shape, evaluation: Shape | None = None) -> str:
+        planner = self.planner
+        return (
+            f"up to {gigabytes(planner.peak(training, evaluation))} of {gigabytes(planner.limit)}; "
+            f"{planner.sampling(training)}; {planner.learning(training)}"
+        )
+
+    def peak_memory(self) -> int:
+        return device.peak_memory(self.policy.device)
+
+    def _check_fast_path(self, linears: Linears) -> CacheShape | None:
+        try:
+            return probe.check_fast_path(self.policy, linears)
+        except probe.Unsupported as reason:
+            log.warning(
+                "Using the plain path, which is slower and takes more memory. %s cannot take the "
+                "fast one: %s.",
+                type(self.policy.causal_lm).__name__,
+                reason,
+            )
+            return None
+
+    def _footprint(
+        self, linears: Linears, cache_shape: CacheShape | None, training: bool
+    ) -> Footprint:
+        policy = self.policy
+        vocabulary, width = policy.causal_lm.get_input_embeddings().weight.shape
+        if cache_shape is None:  # A full set of heads in every block is the most it can be.
+            cached = 2 * width
+        else:
+            cached = cache_shape.heads * (cache_shape.key_dim + cache_shape.value_dim)
+        block = probe.block_bytes_per_token(policy, linears.learning if self.fast else {})
+        gradients_and_moments = 3 * sum(p.nbytes for p in policy.trainable.values()) * training
+        return Footprint(
+            resident=device.memory_held(policy.device) + gradients_and_moments,
+            sampling_copy=copy_bytes(policy, linears) if self.fast else 0,
+            cache_per_token=cached * len(policy.blocks) * policy.dtype.itemsize,
+            block_per_token=block,
+            hidden_per_token=width * policy.dtype.itemsize,
+            trained_blocks=len(policy.blocks) - policy.frozen_blocks,
+            vocabulary=vocabulary,
+            shares_prompts=self.fast,
+        )

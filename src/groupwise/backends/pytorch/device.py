@@ -1,0 +1,90 @@
+"""What differs between the CPU, CUDA and MPS."""
+
+import errno
+import math
+import mmap
+
+import torch
+
+from groupwise.backends import host_memory
+from groupwise.backends.planner import Appetite
+from groupwise.config import ModelOptions
+from groupwise.errors import UsageError
+
+APPETITES = {
+    "cpu": Appetite(decode_width=64, micro_batch_tokens=384, head_chunk=2**19),
+    "mps": Appetite(decode_width=128, micro_batch_tokens=2048, head_chunk=2**24),
+    "cuda": Appetite(decode_width=512, micro_batch_tokens=8192, head_chunk=2**25),
+}
+
+
+def choose_device(options: ModelOptions) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    if options.device == "auto":
+        return torch.device(next(name for name, found in present.items() if found))
+    if not present[options.device]:
+        raise UsageError(
+            f"device is {options.device}, but this PyTorch ({torch.__version__}) finds no such "
+            "device. Install a build for it, or leave device unset."
+        )
+    return torch.device(options.device)
+
+
+def choose_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
+    if options.dtype != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[options.dtype]
+    # Most CPUs emulate bfloat16, at a fraction of their float32 speed.
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):
+        return torch.bfloat16
+    return torch.float32
+
+
+def memory_held(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    return host_memory.resident()
+
+
+def memory_free(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    if device.type == "mps":
+        room = torch.mps.recommended_max_memory() - memory_held(device)
+        return min(room, host_memory.available())
+    return host_memory.available()
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if device.type == "mps":  # It keeps no peak, but its cache seldom shrinks.
+        return memory_held(device)
+    return host_memory.peak_resident()
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Zeros that take main memory only where they are written, as most of a cache never is."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or not size:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for queued work, so that a clock reads true."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    # The CPU and MPS allocators raise a bare RuntimeError.
+    signs = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

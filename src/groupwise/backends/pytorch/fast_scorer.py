@@ -1,0 +1,110 @@
+"""Log-probabilities and gradients with each prompt computed once.
+
+A prompt pass runs first and keeps its graph. The passes that attend to it see its keys and values
+as leaves, in which their gradients add up. Last, that sum goes back through the prompt, once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from groupwise.backends.packing import Pass, joined_paths, plan_passes
+from groupwise.backends.planner import LearningPlan
+from groupwise.backends.pytorch.attention import grouped_attention
+from groupwise.backends.pytorch.head import Head
+from groupwise.backends.pytorch.linear import Linears
+from groupwise.backends.pytorch.packed import KeysValues, hidden_states, keys_and_values
+from groupwise.backends.pytorch.policy import Policy, overriding
+from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock
+from groupwise.records import TargetGroup
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class FastScorer:
+    policy: Policy
+    linears: Linears
+    temperature: float
+
+    def score(self, groups: Sequence[TargetGroup], plan: LearningPlan, consume: Consumer) -> float:
+        walk = _Walk(self, plan, consume)
+        blocks = self.policy.checkpointed_blocks() if plan.checkpointing else {}
+        with grouped_attention(self.policy), overriding({**self.linears.learning, **blocks}):
+            for root in plan_passes(groups, plan.micro_batch_tokens):
+                walk.visit(root, {}, {})
+        return walk.clock.seconds
+
+
+class _Walk:
+    """One step's depth-first walk over its passes."""
+
+    def __init__(self, scorer: FastScorer, plan: LearningPlan, consume: Consumer) -> None:
+        self._scorer, self._plan, self._consume = scorer, plan, consume
+        self._policy = scorer.policy
+        self._head = Head.of(scorer.policy)
+        self.clock = ReferenceClock(scorer.policy)
+
+    def visit(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
+        (self._prompts if node.children else self._completions)(node, context, reference_context)
+
+    def _completions(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
+        policy, segments = self._policy, node.segments
+        predictions = policy.tensor([token for part in segments for token in part.predictions])
+        order = policy.tensor([index for path in joined_paths(segments) for index in path])
+
+        def logprobs(past: KeysValues) -> Tensor:
+            hidden = hidden_states(policy, segments, past)
+            temperature, chunk = self._scorer.temperature, self._plan.head_chunk
+            return self._head.logprobs(hidden, predictions, temperature, chunk).index_select(
+                0, order
+            )
+
+        targets = [target for segment in segments for target in segment.targets]
+        self._consume(targets, *self._both(logprobs, context, reference_context))
+
+    def _prompts(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
+        computed, reference = self._both(
+            lambda past: keys_and_values(self._policy, node.segments, past),
+            context,
+            reference_context,
+        )
+        leaves = {place: (_leaf(key), _leaf(value)) for place, (key, value) in computed.items()}
+        for child in node.children:
+            self.visit(child, context | leaves, reference_context | (reference or {}))
+        del reference
+        flows = [
+            (output, leaf.grad)
+            for place, pair in computed.items()
+            for output, leaf in zip(pair, leaves[place], strict=True)
+            if leaf.grad is not None
+        ]
+        if flows:
+            outputs, gradients = zip(*flows, strict=True)
+            torch.autograd.backward(outputs, gradients)
+
+    def _both(
+        self, run: Callable[[KeysValues], T], context: KeysValues, reference_context: KeysValues
+    ) -> tuple[T, T | None]:
+        """`run` under the policy and under the reference, with their frozen blocks run once."""
+        if not self._policy.reference:
+            return run(context), None
+        frozen = self._policy.blocks[: self._policy.frozen_blocks]
+        outputs: list[Any] = []
+        hooks = [b.register_forward_hook(lambda _, __, y: outputs.append(y)) for b in frozen[-1:]]
+        try:
+            with self.clock.running(), overriding(self._scorer.linears.reference):
+                reference = run(reference_context)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        # Whatever it is given, each frozen block now answers with the last one's output.
+        with overriding(dict.fromkeys(frozen, lambda *_, **__: outputs[0])):
+            return run(context), reference
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)

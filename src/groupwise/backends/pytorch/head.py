@@ -1,0 +1,93 @@
+"""The output head, a slice of the vocabulary at a time, so that whole logits never exist."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from groupwise.backends.pytorch.policy import Policy
+
+
+@dataclass(frozen=True)
+class Head:
+    """A frozen linear layer, and what the model does to its output."""
+
+    linear: nn.Linear
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, policy: Policy) -> "Head":
+        def setting(name: str) -> Any:
+            return getattr(policy.config, name, None)
+
+        scale = (setting("logit_scale") or 1.0) / (setting("logits_scaling") or 1.0)
+        linear = policy.causal_lm.get_output_embeddings()
+        return cls(linear, scale, setting("final_logit_softcapping"))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From [rows, hidden], float32 [rows, vocabulary]. Not differentiable."""
+        return self._finish(self.linear(hidden))
+
+    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, chunk: int) -> Tensor:
+        """The log-probabilities [tokens] of `targets`, differentiable in `hidden`.
+
+        A token's log-probability depends on its own hidden state alone, so its derivative is one
+        more vector per token. Taking it while the logits are at hand saves computing them again
+        in the backward pass, whatever the objective. About `chunk` logits exist at a time.
+        """
+        with torch.no_grad():
+            columns = max(1, chunk // len(hidden))
+            values, slopes = self._sweep(hidden, targets[:, None], temperature, columns)
+        if slopes is None:
+            return values
+        # The second term is exactly zero, and has `slopes` as its gradient.
+        return values + ((hidden - hidden.detach()) * slopes).sum(-1)
+
+    def _sweep(
+        self, hidden: Tensor, targets: Tensor, temperature: float, columns: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """A running softmax over the vocabulary, as flash attention makes over keys."""
+        weight, bias = self.linear.weight, self.linear.bias
+        picked = torch.zeros_like(targets, dtype=torch.float32)
+        total, highest = torch.zeros_like(picked), torch.full_like(picked, -torch.inf)
+        # The sum of the head's rows, each weighted as it is in `total`.
+        mixture = torch.zeros_like(hidden, dtype=torch.float32) if hidden.requires_grad else None
+
+        for start in range(0, len(weight), columns):
+            part = slice(start, start + columns)
+            logits = self._finish(
+                F.linear(hidden, weight[part], bias if bias is None else bias[part])
+            )
+            place = (targets - start).clamp(0, logits.shape[1] - 1)
+            picked = torch.where(targets >= start, logits.gather(1, place), picked)
+            damping = self._damping(logits) if mixture is not None and self.cap else None
+
+            previous, highest = highest, torch.maximum(highest, logits.amax(1, keepdim=True))
+            decay = ((previous - highest) / temperature).exp()
+            logits.sub_(highest)
+            weights = (logits if temperature == 1 else logits.div_(temperature)).exp_()
+            total = total * decay + weights.sum(1, keepdim=True)
+            if mixture is not None:
+                weights = weights if damping is None else weights.mul_(damping)
+                mixture.mul_(decay).add_(weights.to(weight.dtype) @ weight[part])
+
+        values = ((picked - highest) / temperature - total.log())[:, 0]
+        if mixture is None:
+            return values, None
+        own = weight[targets[:, 0]].float() * self._damping(picked)
+        return values, (own - mixture / total) * (self.scale / temperature)
+
+    def _finish(self, raw: Tensor) -> Tensor:
+        logits = raw.float()
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        if self.cap:
+            logits.div_(self.cap).tanh_().mul_(self.cap)
+        return logits
+
+    def _damping(self, logits: Tensor) -> Tensor | float:
+        """The soft cap's derivative, from its output."""
+        return 1 - (logits / self.cap).square() if self.cap else 1.0

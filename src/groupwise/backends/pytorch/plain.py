@@ -1,0 +1,116 @@
+"""The plain path: the model's own forward pass and `generate`, for any causal model.
+
+It serves the models that the fast path cannot, and it is what the fast path is checked against.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from groupwise.backends.packing import batches
+from groupwise.backends.planner import LearningPlan, SamplingPlan
+from groupwise.backends.pytorch.choice import choose_tokens
+from groupwise.backends.pytorch.policy import Policy, overriding
+from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock
+from groupwise.backends.scheduling import Draft
+from groupwise.protocols import Progress
+from groupwise.records import Target, TargetGroup, TokenIds
+
+
+@dataclass(frozen=True)
+class PlainScorer:
+    policy: Policy
+    temperature: float
+
+    def score(self, groups: Sequence[TargetGroup], plan: LearningPlan, consume: Consumer) -> float:
+        clock = ReferenceClock(self.policy)
+        with overriding(self.policy.checkpointed_blocks() if plan.checkpointing else {}):
+            for group in groups:
+                length = len(group.prompt_ids) + max(len(target.ids) for target in group.targets)
+                rows = max(1, plan.micro_batch_tokens // length)
+                for targets in batches(group.targets, lambda _: 1, rows):
+                    reference = None
+                    if self.policy.reference:
+                        with clock.running():
+                            reference = self.logprobs(group.prompt_ids, targets)
+                    consume(targets, self.logprobs(group.prompt_ids, targets), reference)
+        return clock.seconds
+
+    def logprobs(self, prompt_ids: TokenIds, targets: Sequence[Target]) -> Tensor:
+        """[tokens]. Rows are padded on the right, where a causal model cannot see it."""
+        model, longest = self.policy.causal_lm, max(len(target.ids) for target in targets)
+        ids = self.policy.tensor(
+            [prompt_ids + target.ids + (0,) * (longest - len(target.ids)) for target in targets]
+        )
+        trims = "logits_to_keep" in inspect.signature(model.forward).parameters
+        inputs = ids[:, :-1]
+        logits = model(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            use_cache=False,
+            **({"logits_to_keep": longest} if trims else {}),
+        ).logits[:, -longest:]
+        logprobs = (logits.float() / self.temperature).log_softmax(-1)
+        picked = logprobs.gather(-1, ids[:, -longest:, None])[..., 0]
+        return torch.cat([row[: len(t.ids)] for row, t in zip(picked, targets, strict=True)])
+
+
+@dataclass(frozen=True)
+class PlainWriter:
+    policy: Policy
+
+    def write(
+        self, drafts: Sequence[Sequence[Draft]], plan: SamplingPlan, progress: Progress
+    ) -> None:
+        def prompt_length(draft: Draft) -> int:
+            return len(draft.request.prompt_ids)
+
+        def report() -> None:
+            done = sum(
+                1 if d.finish_reason else len(d.ids) / d.request.max_tokens for d in everything
+            )
+            progress(sum(len(draft.ids) for draft in everything), done / len(everything))
+
+        # Only prompts of one length share a batch, since a recurrent layer would read padding.
+        everything = sorted((draft for group in drafts for draft in group), key=prompt_length)
+        for _, alike in groupby(everything, prompt_length):
+            for rows in batches(alike, lambda _: 1, plan.width):
+                self._generate(rows, report)
+
+    def _generate(self, rows: Sequence[Draft], report: Callable[[], None]) -> None:
+        policy, model = self.policy, self.policy.causal_lm
+        longest = max(row.request.max_tokens for row in rows)
+        uniforms = iter(np.stack([np.resize(row.uniforms(), (longest, 2)) for row in rows], 1))
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            """Draw as the fast path does, and leave greedy `generate` no other choice."""
+            draws = policy.tensor(next(uniforms), torch.float32)
+            tokens, logprobs = choose_tokens(logits.float(), draws, rows[0].sampling)
+            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+                row.append(token, logprob)
+            report()
+            return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
+
+        def finished(*_: Any, **__: Any) -> Tensor:
+            return policy.tensor([bool(row.finish_reason) for row in rows], torch.bool)
+
+        ids = policy.tensor([row.request.prompt_ids for row in rows])
+        # `generate` fills unset options from the model's own config: penalties, top-k and more.
+        shipped, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                generation_config=GenerationConfig(max_new_tokens=longest, use_cache=True),
+                logits_processor=LogitsProcessorList([choose]),
+                stopping_criteria=StoppingCriteriaList([finished]),
+            )
+        finally:
+            model.generation_config = shipped

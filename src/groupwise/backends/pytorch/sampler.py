@@ -1,0 +1,45 @@
+"""The PyTorch `Sampler`: plans a batch, and has the fast or the plain path write it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from groupwise.backends.packing import shape_of
+from groupwise.backends.planner import Planner, SamplingPlan
+from groupwise.backends.pytorch.policy import Policy
+from groupwise.backends.scheduling import Draft, start_drafts
+from groupwise.protocols import Progress, no_progress
+from groupwise.records import Completion, Request, Sampling
+
+
+class Writer(Protocol):
+    def write(
+        self, drafts: Sequence[Sequence[Draft]], plan: SamplingPlan, progress: Progress
+    ) -> None:
+        """Append tokens to each group's drafts until all are finished."""
+
+
+@dataclass(frozen=True)
+class TorchSampler:
+    policy: Policy
+    writer: Writer
+    planner: Planner
+
+    def sample(
+        self, requests: Sequence[Request], sampling: Sampling, progress: Progress = no_progress
+    ) -> list[list[Completion]]:
+        if not requests:
+            return []
+
+        def write(plan: SamplingPlan) -> list[list[Completion]]:
+            self.policy.switch_off_dropout()
+            drafts = start_drafts(requests, sampling)
+            with torch.inference_mode():
+                self.writer.write(drafts, plan, progress)
+            return [[draft.completion(self.policy.version) for draft in group] for group in drafts]
+
+        longest = max(request.max_tokens for request in requests)
+        shape = shape_of([request.prompt_ids for request in requests], sampling.count, longest)
+        return self.planner.attempt(self.planner.sampling, shape, write)
