@@ -1,0 +1,1 @@
+"""From users' files to problems, and from problems to token ids."""

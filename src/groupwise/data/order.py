@@ -1,0 +1,26 @@
+"""Which problems each step sees. The seed and the step alone decide, so a resume is exact."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+def step_batch(items: Sequence[T], step: int, size: int, seed: int) -> list[T]:
+    """The items of `step`, counted from 0. Each epoch has every item once, in a new order."""
+    places = (divmod(index, len(items)) for index in range(step * size, (step + 1) * size))
+    return [items[_shuffled(len(items), seed, epoch)[offset]] for epoch, offset in places]
+
+
+def fixed_subset(items: Sequence[T], size: int | None) -> list[T]:
+    """A random subset that is the same for every run and seed, so that their scores compare."""
+    return [items[index] for index in sorted(_shuffled(len(items), 0, 0)[:size])]
+
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int, epoch: int) -> list[int]:
+    order: list[int] = np.random.default_rng((seed, epoch)).permutation(count).tolist()
+    return order

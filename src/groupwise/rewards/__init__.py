@@ -1,0 +1,1 @@
+"""Scoring completions: the built-in rewards, users' functions, and their weighted sum."""

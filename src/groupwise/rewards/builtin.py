@@ -1,0 +1,80 @@
+"""The rewards that can be named in a recipe."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from groupwise.answers.equivalence import same_answer
+from groupwise.answers.extraction import final_answer
+from groupwise.config import TagOptions
+from groupwise.records import Completion, Group
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One completion, with what is needed to judge it."""
+
+    group: Group
+    completion: Completion
+    tags: TagOptions
+
+    @property
+    def reply(self) -> str:
+        """The text, after any tag that the chat template opened on the model's behalf."""
+        text = self.completion.text
+        return self.group.prefill + text if text.strip() else ""
+
+    @cached_property
+    def answer(self) -> str | None:
+        return final_answer(self.reply, self.tags, truncated=self.completion.truncated)
+
+
+def accuracy(attempt: Attempt) -> float | None:
+    """1 for the right final answer, else 0. A row with no answer is not judged."""
+    gold = attempt.group.problem.answer
+    if gold is None:
+        return None
+    return float(attempt.answer is not None and same_answer(attempt.answer, gold))
+
+
+def exact_format(attempt: Attempt) -> float:
+    """1 for exactly a reasoning block and then an answer block, neither blank."""
+    pieces = _between(attempt.reply, _tags(attempt))
+    return float([bool(piece.strip()) for piece in pieces] == [False, True, False, True, False])
+
+
+def reasoning_format(attempt: Attempt) -> float:
+    """1 for one reasoning block at the start and any reply after it, neither blank."""
+    pieces = _between(attempt.reply, _tags(attempt)[:2])
+    return float([bool(piece.strip()) for piece in pieces] == [False, True, True])
+
+
+def tag_count(attempt: Attempt) -> float:
+    """A quarter for each of the four tags that appears exactly once."""
+    return sum(attempt.reply.count(tag) == 1 for tag in _tags(attempt)) / 4
+
+
+def finished(attempt: Attempt) -> float:
+    """1 if the completion ended by itself, 0 if it was cut off."""
+    return float(not attempt.completion.truncated)
+
+
+def _tags(attempt: Attempt) -> list[str]:
+    names = (attempt.tags.reasoning_tag, attempt.tags.answer_tag)
+    return [f"<{slash}{name}>" for name in names for slash in ("", "/")]
+
+
+def _between(text: str, tags: list[str]) -> list[str]:
+    """The text around the tags, if each comes once and in order; else nothing."""
+    pieces = re.split(f"({'|'.join(map(re.escape, tags))})", text)
+    return pieces[::2] if pieces[1::2] == tags else []
+
+
+BUILT_IN: dict[str, Callable[[Attempt], float | None]] = {
+    "accuracy": accuracy,
+    "format": exact_format,
+    "reasoning_format": reasoning_format,
+    "tag_count": tag_count,
+    "finished": finished,
+}

@@ -1,0 +1,165 @@
+"""Users' reward functions, loaded from a file and called as TRL calls them."""
+
+import asyncio
+import copy
+import hashlib
+import importlib.util
+import inspect
+import math
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from groupwise.errors import UsageError, suggestion
+from groupwise.recipe import IN_MEMORY
+from groupwise.rewards.builtin import Attempt
+
+
+@dataclass
+class Context:
+    """What a reward function may read about the run, and what it may log to it."""
+
+    step: int = 0
+    steps: int = 0
+    epoch: float = 0.0
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.setdefault(name, []).append(float(value))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.columns.setdefault(column, []).extend(values)
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    """The function that `path/to/file.py:name` refers to."""
+    file, _, name = reference.rpartition(":")
+    if file == IN_MEMORY:
+        raise UsageError(
+            f"The reward {name} was passed from Python, so the recipe could not hold it. "
+            "Put it in a file, and give rewards as path/to/file.py:function."
+        )
+    module = _import_file(Path(file).expanduser().resolve())
+    if not callable(function := getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if callable(value)]
+        raise UsageError(f"{file} has no function {name!r}.{suggestion(name, known)}")
+    loaded: Callable[..., Any] = function
+    return loaded
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    name = f"groupwise_reward_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UsageError(f"There is no Python file {path}. Write a reward as file.py:function.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # So that it can import its neighbours, as a script can.
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UsageError(f"Importing {path} failed with {_describe(error)}") from error
+    return module
+
+
+def call_reward(
+    name: str, function: Callable[..., Any], attempts: Sequence[Attempt], context: Context
+) -> list[float | None]:
+    arguments = _select(name, function, _keywords(attempts, context))
+    try:
+        result = function(**arguments)
+        if inspect.isawaitable(result):
+            result = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop()).result()
+    except Exception as error:
+        raise UsageError(f"The reward {name} failed with {_describe(error)}") from error
+    return check_rewards(result, len(attempts), f"The reward {name} returned")
+
+
+def check_rewards(result: Any, count: int, subject: str) -> list[float | None]:
+    """`count` numbers, with None for each that is None or NaN."""
+    try:
+        if isinstance(result, str | dict):
+            raise TypeError
+        values = [math.nan if value is None else float(value) for value in result]
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"{subject} {result!r:.80}. It must be a list with a number, or None, per completion."
+        ) from None
+    if len(values) != count:
+        raise UsageError(f"{subject} {len(values)} values for {count} completions. Give one each.")
+    if any(map(math.isinf, values)):
+        raise UsageError(f"{subject} an infinite value. Use a finite one, or None for no verdict.")
+    return [None if math.isnan(value) else value for value in values]
+
+
+def _keywords(attempts: Sequence[Attempt], context: Context) -> dict[str, Any]:
+    from transformers import TrainerState  # Takes seconds to import.
+
+    problems = [attempt.group.problem for attempt in attempts]
+    names = {name for problem in problems for name in problem.columns}
+    data = {
+        "answer": [problem.answer for problem in problems],
+        **{
+            name: [p.columns.get(name) for p in problems]
+            for name in names - {"prompt", "completion"}
+        },
+        "prompts": [problem.prompt for problem in problems],
+    }
+    return {
+        **copy.deepcopy(data),  # A function that edits its arguments must not edit the data.
+        "completions": [
+            a.completion.text
+            if isinstance(a.group.problem.prompt, str)
+            else [{"role": "assistant", "content": a.completion.text}]
+            for a in attempts
+        ],
+        "completion_ids": [list(attempt.completion.ids) for attempt in attempts],
+        "trainer_state": TrainerState(
+            global_step=context.step, max_steps=context.steps, epoch=context.epoch
+        ),
+        "log_metric": context.log_metric,
+        "log_extra": context.log_extra,
+    }
+
+
+def _select(name: str, function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that the function takes."""
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    for parameter in named:
+        if parameter.default is parameter.empty and parameter.name not in offered:
+            raise UsageError(
+                f"The reward {name} takes {parameter.name!r}, which is not a column of the data. "
+                f"It can take: {', '.join(sorted(offered))}."
+            )
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return offered
+    return {p.name: offered[p.name] for p in named if p.name in offered}
+
+
+async def _wait(result: Awaitable[Any]) -> Any:
+    return await result
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop, since clients bind to it, and in a thread, since a notebook has its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="groupwise-rewards", daemon=True).start()
+    return loop
+
+
+def _describe(error: Exception) -> str:
+    """The error, and the line of the user's code where it arose."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = ("<", sys.base_prefix, sys.prefix, __file__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}."
