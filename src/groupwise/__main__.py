@@ -1,0 +1,3 @@
+from groupwise.cli.main import main
+
+raise SystemExit(main())

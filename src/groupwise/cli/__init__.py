@@ -1,0 +1,1 @@
+"""The `groupwise` command: arguments in, text out."""

@@ -1,0 +1,46 @@
+"""Pick the command, and turn a user's mistake into a short message and exit status 2."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from groupwise import __version__
+from groupwise.cli.commands import COMMANDS
+from groupwise.errors import UsageError, suggestion
+from groupwise.runs.display import printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    # transformers' own bar for loading weights would tear the live display.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        if name in ("-h", "--help"):
+            print(_overview())
+        elif name == "--version":
+            print(f"groupwise {__version__}")
+        elif name in COMMANDS:
+            COMMANDS[name](arguments)
+        else:
+            hint = suggestion(name, COMMANDS) or f" Choose from {', '.join(COMMANDS)}."
+            raise UsageError(f"There is no command {name!r}.{hint}")
+    except UsageError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        hint = " Run it again with --resume to continue from the last checkpoint."
+        print("Interrupted." + hint * (name == "train"), file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<9} {run.__doc__}" for name, run in COMMANDS.items())
+    return (
+        "usage: groupwise COMMAND [options]\n\nTrain language models with GRPO.\n\n"
+        f"{commands}\n\n"
+        "`groupwise COMMAND --help` lists a command's options. To begin: groupwise train quickstart"
+    )

@@ -1,0 +1,65 @@
+"""Measure a model on held-out problems, with training's own sampler, prompts and graders."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from groupwise.algorithm.intervals import accuracy_interval
+from groupwise.config import Config
+from groupwise.data.prompts import Prompt
+from groupwise.protocols import Progress, no_progress
+from groupwise.records import Group
+from groupwise.rewards.custom import Context
+from groupwise.rewards.rubric import Rubric, Score, mean
+from groupwise.rollouts import Rollouts
+
+ROOM_TO_FINISH = 512
+
+
+def answer_budget(config: Config) -> int:
+    """Tokens for an evaluated answer. Cutting the baseline short would flatter any training."""
+    return config.eval_max_completion_length or max(config.max_completion_length, ROOM_TO_FINISH)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    groups: list[Group]
+    scores: list[list[Score]]
+
+    def per_problem(self) -> dict[str, list[float | None]]:
+        """What a paired comparison with another evaluation needs."""
+        return {
+            "correct": [mean(score.correct for score in group) for group in self.scores],
+            "rewards": [mean(score.reward for score in group) for group in self.scores],
+        }
+
+    def figures(self) -> dict[str, Any]:
+        per_problem = self.per_problem()
+        correct = [value for value in per_problem["correct"] if value is not None]
+        completions = [completion for group in self.groups for completion in group.completions]
+        return {
+            "n": len(correct) or len(self.groups),
+            "accuracy": mean(correct),
+            "interval": accuracy_interval(correct) if correct else None,
+            "reward": mean(per_problem["rewards"]),
+            "truncated": statistics.fmean(completion.truncated for completion in completions),
+            "completion_length": statistics.fmean(len(each.ids) for each in completions),
+        }
+
+
+def evaluate(
+    rollouts: Rollouts,
+    rubric: Rubric,
+    prompts: Sequence[Prompt],
+    max_tokens: int,
+    *,
+    samples: int = 1,
+    temperature: float = 0.0,
+    context: Context | None = None,
+    progress: Progress = no_progress,
+) -> Evaluation:
+    groups = rollouts.sample(
+        prompts, count=samples, temperature=temperature, max_tokens=max_tokens, progress=progress
+    )
+    return Evaluation(groups, rubric.score(groups, context))

@@ -1,0 +1,81 @@
+"""Problems in, groups of completions out: where text meets the sampler."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from groupwise.backends import load_backend
+from groupwise.config import Config
+from groupwise.data.prompts import Prompt, PromptCodec, load_tokenizer
+from groupwise.errors import UsageError
+from groupwise.protocols import Progress, no_progress
+from groupwise.records import Group, Problem, Request, Sampling
+
+log = logging.getLogger(__name__)
+
+
+class Rollouts:
+    """A loaded model with its prompt format."""
+
+    def __init__(self, config: Config, *, training: bool) -> None:
+        if config.model is None:
+            raise UsageError("There is no model. Give model: a Hub name or a folder.")
+        self._config = config
+        self.codec = PromptCodec(load_tokenizer(config), config, config)
+        self.backend = load_backend(config, training=training)
+        self._is_finished = self.codec.stop_rule(self.backend.stop_ids, config.stop)
+        context = self.backend.context_length
+        limits = (config.max_prompt_length, context and context - 1)
+        self._longest_prompt = min(filter(None, limits), default=None)
+
+    def prompts(self, problems: Sequence[Problem], *, drop_long: bool = False) -> list[Prompt]:
+        """Encode problems. One that is too long is refused or dropped, and never cut."""
+        prompts, limit = self.codec.encode(problems), self._longest_prompt
+        if not all(prompt.ids for prompt in prompts):
+            raise UsageError("A prompt has no tokens. Check the tokenizer and the chat template.")
+        kept = [prompt for prompt in prompts if limit is None or len(prompt.ids) <= limit]
+        if len(kept) < len(prompts):
+            longest = max(len(prompt.ids) for prompt in prompts)
+            fact = (
+                f"{len(prompts) - len(kept)} of {len(prompts)} prompts are longer than {limit} "
+                f"tokens (the longest has {longest})"
+            )
+            if not (kept and drop_long):
+                raise UsageError(
+                    f"{fact}. Shorten them, or raise max_prompt_length if the model allows."
+                )
+            log.warning("%s, and are left out.", fact)
+        return kept
+
+    def room(self, prompt: Prompt, max_tokens: int) -> int:
+        """`max_tokens`, or as many as the model's context has left after the prompt."""
+        context = self.backend.context_length
+        return min(max_tokens, context - len(prompt.ids)) if context else max_tokens
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        count: int,
+        temperature: float,
+        max_tokens: int,
+        stream: tuple[int, int] = (0, 0),
+        progress: Progress = no_progress,
+    ) -> list[Group]:
+        """Sample a group for each prompt. Calls with the same `stream` draw the same numbers."""
+        config = self._config
+        requests = [
+            Request(prompt.ids, self.room(prompt, max_tokens), (config.seed, *stream, index))
+            for index, prompt in enumerate(prompts)
+        ]
+        sampling = Sampling(count, temperature, self._is_finished, config.top_k, config.top_p)
+        sampled = self.backend.sampler.sample(requests, sampling, progress)
+        return [
+            Group(
+                prompt.problem,
+                prompt.ids,
+                tuple(replace(each, text=self.codec.reply(each.ids)) for each in completions),
+                prompt.prefill,
+            )
+            for prompt, completions in zip(prompts, sampled, strict=True)
+        ]

@@ -1,0 +1,152 @@
+"""What a run shows as it goes: a live panel on a terminal, and plain lines anywhere else."""
+
+import logging
+import re
+import shlex
+import statistics
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from groupwise.protocols import Progress
+from groupwise.runs.folder import Run, read_log
+from groupwise.runs.summary import describe_evaluation
+
+HEARTBEAT_SECONDS = 20.0
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text with control characters spelled out, so that it cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02d}m"
+    return f"{minutes}m{rest:02d}s" if minutes else f"{rest}s"
+
+
+class Display(logging.Handler):
+    """While entered, it also shows Groupwise's warnings."""
+
+    def __init__(self, *, stderr: bool = False) -> None:
+        super().__init__(logging.WARNING)
+        self._console = Console(stderr=stderr, highlight=False, soft_wrap=True)
+        self._live: Live | None = None
+        self._step = self._steps = 0
+        self._step_seconds: deque[float] = deque(maxlen=5)
+        self._label, self._tokens, self._fraction = "", 0, 0.0
+        self._phase_began = self._step_began = self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        logging.getLogger("groupwise").addHandler(self)
+        if self._console.is_interactive:
+            self._live = Live(console=self._console, get_renderable=self._panel, transient=True)
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("groupwise").removeHandler(self)
+        if self._live:
+            self._live.stop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(f"Warning: {record.getMessage()}", "yellow")
+
+    def say(self, line: str, style: str = "") -> None:
+        self._console.print(Text(printable(line), style))
+        self._last_line = time.monotonic()
+
+    def facts(self, **facts: str) -> None:
+        for name, fact in facts.items():
+            self.say(f"{name:<7} {fact}")
+
+    def begin(self, step: int, steps: int) -> None:
+        self._step, self._steps, self._step_began = step, steps, time.monotonic()
+        if step:
+            self.say(f"Resuming after step {step}.")
+
+    def phase(self, label: str) -> Progress:
+        """Start showing a phase, and return the callback that moves it."""
+        self._label, self._tokens, self._fraction = label, 0, 0.0
+        self._phase_began = time.monotonic()
+        return self._advance
+
+    def step(self, metrics: Mapping[str, Any]) -> None:
+        self._step, self._step_began = metrics["step"], time.monotonic()
+        self._step_seconds.append(metrics["step_seconds"])
+        formats = {
+            "reward": "reward {:.3f}",
+            "accuracy": "accuracy {:4.0%}",
+            "flat_groups": "flat {:4.0%}",
+            "truncated": "cut off {:4.0%}",
+            "tokens_per_second": "{:4.0f} tok/s",
+        }
+        parts = [text.format(metrics[k]) for k, text in formats.items() if metrics[k] is not None]
+        parts += [f"{metrics['peak_memory'] / 1e9:.1f} GB", f"{self._time_left()} left"]
+        if metrics["kl"] is not None:
+            parts.append(f"KL {metrics['kl']:.4f}")
+        self.say(f"Step {self._step:>{len(str(self._steps))}}/{self._steps}  " + "  ".join(parts))
+
+    def evaluation(self, figures: Mapping[str, Any]) -> None:
+        self._step_began = time.monotonic()
+        self.say(f"Held out, step {figures['step']}: {describe_evaluation(figures)}", "cyan")
+
+    def conclude(self, run: Run) -> None:
+        self._label, summary = "", run.summary
+        self.say("")
+        if "before" in summary:
+            self.facts(
+                Before=describe_evaluation(summary["before"]),
+                After=describe_evaluation(summary["after"]),
+            )
+        self.say(summary["verdict"], "bold")
+        sample = next(read_log(run, "eval_samples" if "before" in summary else "samples"), {})
+        prompt = sample.get("prompt")
+        if not (isinstance(prompt, str) and re.fullmatch(r"\w.{,200}", prompt)):
+            prompt = "Your prompt"
+        self.facts(
+            Report=str(run.path / "report.html"),
+            Next=shlex.join(["groupwise", "generate", "--model", str(run.path), prompt]),
+        )
+
+    def _advance(self, tokens: int, fraction: float) -> None:
+        self._tokens, self._fraction = tokens, fraction
+        if not self._live and time.monotonic() - self._last_line > HEARTBEAT_SECONDS:
+            self.say(f"  {self._status()}")
+
+    def _status(self) -> str:
+        tokens, fraction = self._tokens, self._fraction
+        if not (tokens and fraction):
+            return f"{self._label}..."
+        elapsed = max(time.monotonic() - self._phase_began, 1e-6)
+        return (
+            f"{self._label}: {fraction:.0%}, {tokens:,} tokens at {tokens / elapsed:.0f} a second, "
+            f"about {duration(elapsed * (1 - fraction) / fraction)} to go"
+        )
+
+    def _time_left(self) -> str:
+        each = statistics.fmean(tuple(self._step_seconds))
+        into_step = min(each, time.monotonic() - self._step_began)
+        return duration(max(0, each * (self._steps - self._step) - into_step))
+
+    def _panel(self) -> RenderableType:
+        if not self._label:
+            return Group()
+        grid = Table.grid(padding=(0, 1))
+        grid.add_row(ProgressBar(1, self._fraction, width=16), Text(self._status()))
+        if self._steps:
+            left = f", {self._time_left()} left" if self._step_seconds else ""
+            done = Text(f"{self._step} of {self._steps} steps{left}")
+            grid.add_row(ProgressBar(self._steps, self._step, width=16), done)
+        return grid
