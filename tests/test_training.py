@@ -1,0 +1,226 @@
+"""Whole runs through the Python API."""
+
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import groupwise
+from groupwise import UsageError
+from groupwise.backends.pytorch.learner import TorchLearner
+from groupwise.runs.folder import read_log
+from groupwise.runs.summary import summarize
+from tests import tiny
+
+ROWS = [{"prompt": f"Say {word}", "answer": 7} for word in ("it", "so", "that", "seven", "now")]
+HELD_OUT = [{"prompt": f"Say {number}", "answer": 7} for number in range(10, 30)]
+
+
+def digits(completions, **_):
+    return [sum(map(str.isdigit, text)) / 4 for text in completions]
+
+
+@pytest.fixture
+def train(model_folder):
+    def run(**options):
+        defaults = {
+            "model": model_folder,
+            "data": ROWS,
+            "eval_data": HELD_OUT,
+            "rewards": ["accuracy", digits],
+            "output": "run",
+            "steps": 4,
+            "prompts_per_step": 2,
+            "group_size": 4,
+            "max_completion_length": 4,
+            "eval_max_completion_length": 4,
+            "learning_rate": 1e-2,
+        }
+        return groupwise.train(**defaults | options)
+
+    return run
+
+
+def test_reward_rises_and_stock_peft_loads_the_result(train, model_folder):
+    run = train(steps=30, group_size=16, beta=0.001)
+    rewards = [step["rewards"]["digits"] for step in run.metrics]
+    assert statistics.fmean(rewards[:3]) < 0.3 < 0.7 < statistics.fmean(rewards[-3:])
+    assert run.summary["after"]["reward"] > run.summary["before"]["reward"] + 0.5
+
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(model_folder), run.adapter
+    )
+    last, tokenizer = list(read_log(run, "eval_samples"))[-1], tiny.tokenizer()
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": last["prompt"]}],
+        add_generation_prompt=True,
+        return_tensors="pt",
+    )
+    written = model.generate(**inputs, max_new_tokens=4)[0, inputs.input_ids.shape[1] :]
+    assert tokenizer.decode(written, skip_special_tokens=True) == last["completion"]
+
+
+def test_the_run_folder(train):
+    run = train(eval_every=2, eval_size=12)
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 1
+    assert [step["step"] for step in run.metrics] == [1, 2, 3, 4]
+    assert {"reward", "kl", "flat_groups", "completion_tokens", "step_seconds"} <= run.metrics[
+        0
+    ].keys()
+    assert [(each["step"], each["n"]) for each in run.evaluations] == [(0, 12), (2, 12), (4, 12)]
+    assert all(0 <= run.summary[when]["accuracy"] <= 1 for when in ("before", "after"))
+    samples = [sample for sample in read_log(run, "samples") if sample["step"] == 2]
+    assert len(samples) == 8
+    assert {"prompt", "completion", "extracted", "gold", "rewards"} <= samples[0].keys()
+    assert statistics.fmean(s["reward"] for s in samples) == pytest.approx(run.metrics[1]["reward"])
+    assert run.summary["verdict"] in Path("run/report.html").read_text()
+
+
+def without_timing(records):
+    clocks = ("second", "memory")
+    return [{k: v for k, v in r.items() if not any(c in k for c in clocks)} for r in records]
+
+
+def assert_same_run(first, second):
+    for name in ("adapter/adapter_model.safetensors", "samples.jsonl", "eval_samples.jsonl"):
+        assert (first.path / name).read_bytes() == (second.path / name).read_bytes()
+    assert without_timing(first.metrics) == without_timing(second.metrics)
+
+
+def test_the_saved_recipe_repeats_the_run_from_another_folder(train, jsonl, monkeypatch):
+    jsonl("data/train.jsonl", ROWS)
+    jsonl("data/test.jsonl", HELD_OUT)
+    first = groupwise.Run(train(data="data", eval_data=None).path.resolve())
+    monkeypatch.chdir("data")
+    assert_same_run(first, groupwise.train(first.path / "config.yaml", output="again"))
+
+
+@pytest.mark.parametrize("stop_at", [0, 1, 3, 5])
+def test_a_resumed_run_equals_an_unbroken_one(train, monkeypatch, stop_at):
+    options = {"steps": 6, "save_every": 2, "eval_every": 3, "beta": 0.1, "schedule": "cosine"}
+    step = TorchLearner.step
+
+    def interrupted(learner, *args):
+        if learner.version == stop_at:
+            raise KeyboardInterrupt
+        return step(learner, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TorchLearner, "step", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            train(**options)
+    assert_same_run(train(**options, resume=True), train(**options, output="unbroken"))
+
+
+def test_a_finished_run_can_be_repeated_or_extended(train):
+    summary = train().summary
+    assert train(resume=True).summary == summary
+    assert_same_run(train(steps=6, resume=True), train(steps=6, output="unbroken"))
+
+
+def test_a_failed_save_keeps_the_old_checkpoint(train, monkeypatch):
+    train(steps=2, keep_checkpoints=1)
+
+    def full_disk(_, folder):
+        (folder / "learner.safetensors").write_text("half")
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TorchLearner, "save_state", full_disk)
+        with pytest.raises(OSError, match="No space"):
+            train(keep_checkpoints=1, resume=True)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000002"]
+    assert len(train(keep_checkpoints=1, resume=True).metrics) == 4
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000004"]
+
+
+def test_a_run_overwrites_nothing(train):
+    train()
+    before = Path("run/metrics.jsonl").read_text()
+    with pytest.raises(UsageError, match="already holds a run"):
+        train()
+    with pytest.raises(UsageError, match="seed was 0 and is now 1"):
+        train(resume=True, seed=1)
+    with pytest.raises(UsageError, match="is at step 4"):
+        train(resume=True, steps=2)
+    with FileLock("run/.lock"), pytest.raises(UsageError, match="Another process"):
+        train(resume=True, steps=5)
+    with pytest.raises(UsageError, match="in use by other files"):
+        train(output=".")
+    assert Path("run/metrics.jsonl").read_text() == before
+
+
+def test_a_run_from_a_later_release_is_refused(train):
+    run = train(steps=1)
+    Path("run/run.json").write_text('{"format_version": 99}')
+    with pytest.raises(UsageError, match="Upgrade Groupwise"):
+        _ = run.metrics
+
+
+def test_a_constant_reward_is_logged_as_it_is_and_called_out(train):
+    run = train(rewards=[lambda completions: [0.5] * len(completions)])
+    assert [step["reward"] for step in run.metrics] == [0.5] * 4
+    assert "No clear change" in run.summary["verdict"]
+    assert "nothing to learn from" in run.summary["verdict"]
+
+
+def test_rows_without_answers(train, caplog):
+    with pytest.raises(UsageError, match="needs answers, but no row has one"):
+        train(data=["Hello"])
+    run = train(data=["Hello", *ROWS], rewards="accuracy", eval_data=ROWS[:2])
+    assert "1 of 6 problems have no answer, and are left out" in caplog.text
+    assert "2 of 2 held-out problems are also in the training data" in caplog.text
+    assert "Hello" not in {sample["prompt"] for sample in read_log(run, "samples")}
+
+    run = train(data=["Hello"], eval_data=["Hi", "Ho"], rewards=[digits], output="open")
+    assert run.summary["after"]["accuracy"] is None
+    assert "held-out reward moved" in run.summary["verdict"]
+
+
+def test_the_report_shows_text_as_text(train):
+    train(steps=1, eval_data=[{"prompt": "<script>alert(1)</script>", "answer": "<b>"}])
+    page = Path("run/report.html").read_text()
+    assert "&lt;script&gt;alert(1)" in page
+    assert "<script" not in page
+
+
+@pytest.mark.parametrize(
+    ("gains", "losses", "words"), [(30, 5, "improved"), (9, 5, "No clear"), (5, 30, "got worse")]
+)
+def test_the_verdict(gains, losses, words):
+    def evaluation(correct):
+        return {"seconds": 0, "truncated": 0.5, "correct": correct + [1] * 100}
+
+    before, after = [0] * gains + [1] * losses, [1] * gains + [0] * losses
+    steps = [{"step_seconds": 1, "flat_groups": 0}]
+    verdict = summarize(steps, [evaluation(before), evaluation(after)])["verdict"]
+    assert words in verdict
+    assert "50% of answers were cut off" in verdict
+
+
+def test_your_own_loop(model_folder):
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    trainer = groupwise.Trainer(
+        groupwise.Config(model=model, group_size=4, max_completion_length=5)
+    )
+    groups = trainer.generate(["Explain tides:"])
+    assert trainer.update(groups, rewards=torch.tensor([[0.1, 0.9, 0.4, 0.2]]))[
+        "reward"
+    ] == pytest.approx(0.4)
+    assert trainer.update(trainer.generate(ROWS))["step"] == trainer.step == 2
+    for rewards, message in [
+        ([[1, 2]], "2 values for 4 completions"),
+        ([1, 2, 3, 4], "4 entries for 1 groups"),
+        (None, "No reward judged"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            trainer.update(groups, rewards)
+
+
+def test_every_public_name_imports():
+    assert all(getattr(groupwise, name).__name__ == name for name in groupwise.__all__)
