@@ -83,8 +83,18 @@ def _product(layers: Sequence[Layer], rows: int) -> Product:
 def _pack(weight: Tensor, bias: Tensor | None, rows: int) -> Product:
     """A product in oneDNN's blocked layout, which `F.linear` would rebuild at every token."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), rows)
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, packed, bias, "none", [], "")
+    operator = torch.ops.mkldnn._linear_pointwise.default
+
+    def product(x: Tensor) -> Tensor:
+        # oneDNN compiles and keeps most of a megabyte for each size it meets, so it meets few.
+        count = x.shape[-2]
+        spare = -count % max(4, 2 ** count.bit_length() // 16)
+        out: Tensor = operator(
+            F.pad(x, (0, 0, 0, spare)) if spare else x, packed, bias, "none", [], ""
+        )
+        return out.narrow(-2, 0, count) if spare else out
+
+    return product
 
 
 @cache
