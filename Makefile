@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint benchmark
+.PHONY: install quickstart test lint docs benchmark
 
 install: .venv/.dev
 
@@ -17,6 +17,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: .venv/.base
+	$(BIN)/python -m groupwise.cli.reference > docs/options.md
 
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks.step $(ARGS)

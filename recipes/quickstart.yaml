@@ -10,7 +10,7 @@ output: runs/quickstart
 prompt_template: "{prompt} Answer in one short sentence."
 rewards: [accuracy]
 
-steps: 24
+steps: 16
 prompts_per_step: 8
 group_size: 8
 max_completion_length: 40
@@ -18,3 +18,5 @@ temperature: 0.8
 
 learning_rate: 4e-4
 schedule: linear
+
+eval_size: 200

@@ -8,6 +8,7 @@ import pytest
 from rich.console import Console
 
 from groupwise import Config, Run, training
+from groupwise.cli.reference import reference_page
 from groupwise.recipe import read_recipe, shipped_recipes
 from groupwise.rewards.rubric import Rubric
 from groupwise.runs import display
@@ -109,6 +110,11 @@ def test_shipped_recipes_are_valid(name):
     assert set(shipped_recipes()) == {"quickstart", "gsm8k"}
     config = Config(**read_recipe(f"recipes/{name}.yaml"))
     assert Rubric(config, config).has_accuracy
+
+
+def test_the_reference_page_is_current():
+    page = Path(__file__).parent.parent / "docs/options.md"
+    assert page.read_text() == reference_page(), "Run `make docs`."
 
 
 def test_score(cli, jsonl):

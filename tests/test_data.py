@@ -112,8 +112,8 @@ def test_each_epoch_has_every_problem_once(count, size, seed):
 
 def test_the_evaluation_subset_is_bounded_fixed_and_spread():
     subset = fixed_subset(range(1319), Config().eval_size)
-    assert len(set(subset)) == 200
-    assert subset == fixed_subset(range(1319), 200)
+    assert len(set(subset)) == 128
+    assert subset == fixed_subset(range(1319), 128)
     assert max(subset) > 1000
 
 
@@ -128,7 +128,7 @@ def test_word_problems_are_right_and_share_no_calculation():
         for row in rows:
             a, operation, b = row["calculation"].split()
             assert eval(row["calculation"]) == int(row["answer"])
-            assert f" {a} " in row["prompt"].replace(".", " ")
+            assert {a, b} <= set(row["prompt"].replace(".", " ").split())
             assert seen.setdefault((operation, frozenset((a, b))), split) == split
 
 

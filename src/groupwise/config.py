@@ -217,7 +217,7 @@ class RunOptions(Section):
 
     output: Annotated[str | None, _Path] = None
     """The run folder. Default: a new one under runs/."""
-    prompts_per_step: PositiveInt = 8
+    prompts_per_step: PositiveInt = 4
     """Groups in a step."""
     group_size: int = 8
     """Completions for each prompt, at least 2."""
@@ -232,7 +232,7 @@ class RunOptions(Section):
 class EvalOptions(Section):
     """Evaluation"""
 
-    eval_size: PositiveInt | None = 200
+    eval_size: PositiveInt | None = 128
     """Evaluate on a fixed subset of this many problems. null takes them all."""
     eval_every: NonNegativeInt = 50
     """Steps between evaluations. 0 evaluates only before and after."""

@@ -1,4 +1,8 @@
-"""One-step word problems in the four operations, for the quickstart."""
+"""One-step word problems in the four operations, for the quickstart.
+
+The numbers and wordings were chosen to be within a 135M model's reach. It knows this arithmetic,
+and has to learn to pick the operation and to state the result.
+"""
 
 import itertools
 import random
@@ -13,21 +17,25 @@ _STORIES = {
         "{name} has {a} {things} and buys {b} more. How many {things} does {name} have now?",
         "{name} has {a} {things} and {other} has {b}. How many {things} do they have together?",
         "There are {a} {things} in a box. {name} puts in {b} more. How many are in the box now?",
+        "{name} found {a} {things} on Monday and {b} on Tuesday. How many did {name} find?",
+        "{name} had {a} {things}. {other} gave {name} {b} more. How many does {name} have?",
     ),
     "-": (
         "{name} has {a} {things} and gives {b} to {other}. How many does {name} have left?",
         "There are {a} {things} on a table. {name} takes away {b}. How many {things} remain?",
         "{name} had {a} {things} and lost {b} of them. How many {things} does {name} have now?",
+        "A jar holds {a} {things}. {name} takes out {b}. How many are still in the jar?",
     ),
     "*": (
         "{name} has {a} boxes with {b} {things} in each. How many {things} are there in all?",
         "{name} collects {b} {things} every day for {a} days. How many {things} is that?",
-        "Each of {a} children has {b} {things}. How many {things} do they have altogether?",
+        "{name} buys {a} packs of {b} {things}. How many {things} does {name} buy?",
+        "There are {a} rows of {b} {things}. How many {things} are there?",
     ),
     "/": (
         "{name} shares {a} {things} equally among {b} friends. How many does each friend get?",
-        "{name} packs {a} {things} into bags of {b}. How many bags does {name} fill?",
-        "There are {a} {things} in {b} equal piles. How many {things} are in each pile?",
+        "{name} divides {a} {things} equally between {b} boxes. How many go in each box?",
+        "{a} {things} are divided equally among {b} people. How many does each get?",
     ),
 }
 
@@ -35,7 +43,8 @@ _STORIES = {
 def generate() -> dict[str, list[dict[str, str]]]:
     """The train and test splits. No calculation is in both, in any wording or operand order."""
     rng = random.Random(0)
-    pairs = {"+": _pairs(2, 15), "-": _pairs(2, 15), "*": _pairs(2, 12), "/": _pairs(2, 12)}
+    no_borrowing = [(x, y) for x, y in _pairs(1, 9) if x + y <= 10]
+    pairs = {"+": _pairs(2, 10), "-": no_borrowing, "*": _pairs(2, 9), "/": _pairs(2, 8)}
     splits: dict[str, list[dict[str, str]]] = {"train": [], "test": []}
     for operation, operands in pairs.items():
         rng.shuffle(operands)
