@@ -1,0 +1,36 @@
+"""Run one measurement in a process of its own, so that its peak memory is its own."""
+
+import importlib
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+
+def isolated(function: str, **arguments: Any) -> dict[str, Any]:
+    """Call "module:function" in a fresh process. Its result gains `peak_bytes`."""
+    with tempfile.TemporaryDirectory() as folder:
+        exchange = Path(folder, "job.json")
+        exchange.write_text(json.dumps(arguments))
+        command = [sys.executable, "-m", "benchmarks.job", function, str(exchange)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise SystemExit(f"{function} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
+        result: dict[str, Any] = json.loads(exchange.read_text())
+        return result
+
+
+def peak_bytes() -> int:
+    from groupwise.backends.pytorch.device import choose_device, peak_memory
+    from groupwise.config import ModelOptions
+
+    return peak_memory(choose_device(ModelOptions()))
+
+
+if __name__ == "__main__":
+    module, name = sys.argv[1].split(":")
+    path = Path(sys.argv[2])
+    outcome = getattr(importlib.import_module(module), name)(**json.loads(path.read_text()))
+    path.write_text(json.dumps({**outcome, "peak_bytes": peak_bytes()}))

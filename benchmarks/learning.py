@@ -1,0 +1,97 @@
+"""Time to the same held-out accuracy on the quickstart's task: `python -m benchmarks.learning`.
+
+Both trainers get the quickstart recipe's settings and the same problems in the same order. Only
+training is timed. Each one's checkpoints are then scored by the same evaluation.
+"""
+
+import argparse
+import itertools
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+import groupwise
+from benchmarks.job import isolated
+from groupwise.data.problems import training_problems
+from groupwise.evaluation import answer_budget, evaluate
+from groupwise.recipe import read_recipe
+from groupwise.rewards.rubric import Rubric
+from groupwise.rollouts import Rollouts
+
+Curve = list[tuple[int, float, float]]
+"""Step, seconds of training, and held-out accuracy."""
+
+
+def groupwise_curve(seed: int, every: int) -> dict[str, Curve]:
+    with tempfile.TemporaryDirectory() as folder:
+        run = groupwise.train("quickstart", seed=seed, eval_every=every, output=folder)
+        clock = [0.0, *itertools.accumulate(step["step_seconds"] for step in run.metrics)]
+        return {"curve": [(e["step"], clock[e["step"]], e["accuracy"]) for e in run.evaluations]}
+
+
+def accuracy_of(adapter: str) -> dict[str, float]:
+    config = groupwise.Config(**read_recipe("quickstart"), adapter=adapter)
+    rollouts = Rollouts(config, training=False)
+    prompts = rollouts.prompts(training_problems(config)[1])
+    return evaluate(rollouts, Rubric(config, config), prompts, answer_budget(config)).figures()
+
+
+def trl_curve(seed: int, every: int, micro_batch: int, start: float, goal: float) -> Curve:
+    """Train with TRL until it reaches `goal`, or to the recipe's end."""
+    job = {"seed": seed, "every": every, "micro_batch": micro_batch, "goal": goal}
+    return [(0, 0.0, start), *isolated("benchmarks.with_trl:learn", **job)["curve"]]
+
+
+def seconds_to(curve: Curve, goal: float) -> float | None:
+    """When the curve first crosses `goal`, interpolating between evaluations."""
+    for (_, earlier, low), (_, later, high) in itertools.pairwise(curve):
+        if low < goal <= high:
+            return earlier + (later - earlier) * (goal - low) / (high - low)
+    return None
+
+
+def plot(curves: dict[str, Curve], goal: float, path: Path) -> None:
+    figure, axes = plt.subplots(figsize=(7, 3.4), layout="constrained")
+    for name, curve in curves.items():
+        _, seconds, accuracy = zip(*curve, strict=True)
+        axes.plot([s / 60 for s in seconds], [100 * a for a in accuracy], "o-", label=name)
+    axes.axhline(100 * goal, color="grey", linestyle=":", label="goal")
+    axes.set(xlabel="minutes of training", ylabel="held-out accuracy (%)")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--every", type=int, default=4, help="Steps between evaluations.")
+    parser.add_argument("--gain", type=float, default=0.2, help="The goal, above the baseline.")
+    parser.add_argument("--trl-micro-batch", type=int, default=8)
+    parser.add_argument("--plot", type=Path, default=Path("learning.png"))
+    arguments = parser.parse_args()
+
+    job: dict[str, Any] = {"seed": arguments.seed, "every": arguments.every}
+    ours = isolated("benchmarks.learning:groupwise_curve", **job)["curve"]
+    print("Groupwise", json.dumps(ours), flush=True)
+    start = ours[0][2]
+    goal = round(start + arguments.gain, 6)
+    theirs = trl_curve(**job, micro_batch=arguments.trl_micro_batch, start=start, goal=goal)
+    print("TRL", json.dumps(theirs))
+    plot({"Groupwise": ours, "TRL": theirs}, goal, arguments.plot)
+
+    times = [seconds_to(curve, goal) for curve in (ours, theirs)]
+    for name, seconds in zip(("Groupwise", "TRL"), times, strict=True):
+        print(
+            name,
+            f"reached {goal:.1%} after {seconds:.0f} s" if seconds else "did not reach the goal",
+        )
+    if times[0] and times[1]:
+        print(f"Groupwise was {times[1] / times[0]:.2f} times as fast.")
+
+
+if __name__ == "__main__":
+    main()

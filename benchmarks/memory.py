@@ -1,0 +1,135 @@
+"""Predicted against measured memory, and how cost grows: `python -m benchmarks.memory`."""
+
+import argparse
+import random
+import tempfile
+import time
+from dataclasses import astuple, replace
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import groupwise
+from benchmarks.job import isolated
+from benchmarks.workloads import MODEL, never_flat
+from groupwise.algorithm.targets import build_targets
+from groupwise.backends import host_memory
+from groupwise.backends.pytorch.backend import TorchBackend
+from groupwise.backends.pytorch.device import APPETITES
+from groupwise.backends.pytorch.head import Head
+from groupwise.records import Group, Problem, Request, Sampling, Shape
+
+SHAPES: list[tuple[Shape, dict[str, Any]]] = [
+    (Shape(8, 8, 60, 16, 24), {}),
+    (Shape(1, 8, 1220, 16, 0), {"beta": 0.04}),
+    (Shape(2, 4, 150, 128, 80), {"beta": 0.04, "lora_layers": 8}),
+    (Shape(2, 4, 300, 64, 0), {"memory_limit": "1.6GB"}),
+    (Shape(1, 2, 1000, 1000, 0), {"beta": 0.04, "memory_limit": "2.5GB"}),
+]
+
+
+def full_step(shape: list[int], options: dict[str, Any]) -> dict[str, Any]:
+    """One step of exactly this shape: random prompts, and completions that never stop early."""
+    size, rng = Shape(*shape), random.Random(0)
+    config = groupwise.Config(model=MODEL, **options)
+    backend = TorchBackend(config, training=True)
+    predicted, plan = backend.planner.peak(size), backend.plan(size)
+    opening = rng.choices(range(100, 40_000), k=size.shared_length)
+    prompts = [
+        (*opening, *rng.choices(range(100, 40_000), k=size.prompt_length - len(opening)))
+        for _ in range(size.prompts)
+    ]
+    requests = [Request(ids, size.completion_length, (i,)) for i, ids in enumerate(prompts)]
+    start = time.perf_counter()
+    sampled = backend.sampler.sample(requests, Sampling(size.group_size, 1.0, lambda _: False))
+    groups = [Group(Problem(""), ids, tuple(g)) for ids, g in zip(prompts, sampled, strict=True)]
+    advantages = [[(-1.0) ** i for i in range(size.group_size)]] * size.prompts
+    backend.learner.step(build_targets(groups, advantages, config, size.completion_length, 0), 1e-5)
+    return {"predicted": predicted, "plan": plan, "seconds": time.perf_counter() - start}
+
+
+def head(width: int) -> dict[str, Any]:
+    """What the head adds for 8 x 1,024 tokens at once and 152,000 words, backward included."""
+    layer = torch.nn.Linear(width, 152_000, bias=False).requires_grad_(False)
+    hidden, targets = torch.randn(8 * 1024, width, requires_grad=True), torch.arange(8 * 1024)
+    before = host_memory.resident()
+    Head(layer).logprobs(hidden, targets, 1.0, APPETITES["cpu"].head_chunk).sum().backward()
+    return {"added": host_memory.peak_resident() - before}
+
+
+def tiny_run(rows: int, **options: Any) -> dict[str, Any]:
+    """A whole run of a two-block model, with the resident memory at each step."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    model = AutoModelForCausalLM.from_config(
+        LlamaConfig(vocab_size=49_152, num_hidden_layers=2, **sizes)
+    )
+    resident = []
+
+    def reward(completions: list[str]) -> list[float]:
+        resident.append(host_memory.resident())
+        return never_flat(completions)
+
+    data = [f"What is {number} and {number % 97}?" for number in range(rows)]
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        run = groupwise.train(
+            model=model, tokenizer=MODEL, data=data, rewards=[reward], output=folder, **options
+        )
+        stepping = sum(step["step_seconds"] for step in run.metrics)
+        setup = time.perf_counter() - start - stepping
+    return {"resident": resident, "step": stepping / options["steps"], "setup": setup}
+
+
+def _step(shape: Shape, **options: Any) -> dict[str, Any]:
+    return isolated("benchmarks.memory:full_step", shape=astuple(shape), options=options)
+
+
+def show_shapes() -> None:
+    for shape, options in SHAPES:
+        result = _step(shape, **options)
+        predicted, measured = result["predicted"] / 1e9, result["peak_bytes"] / 1e9
+        print(
+            f"{shape} {options}\n  {result['plan']}\n  predicted {predicted:.2f} GB, measured "
+            f"{measured:.2f} GB ({predicted / measured - 1:+.0%}), {result['seconds']:.0f} s"
+        )
+
+
+def show_head() -> None:
+    print(f"The head adds {isolated('benchmarks.memory:head', width=576)['added'] / 1e9:.2f} GB.")
+
+
+_SMALL = {"prompts_per_step": 2, "group_size": 2, "max_completion_length": 4, "beta": 0.04}
+
+
+def show_drift() -> None:
+    resident = isolated("benchmarks.memory:tiny_run", rows=100, steps=500, **_SMALL)["resident"]
+    for start in range(0, 500, 100):
+        print(
+            f"Steps {start + 1} to {start + 100}: {max(resident[start : start + 100]) / 1e6:.0f} MB"
+        )
+
+
+def show_scaling() -> None:
+    base = Shape(1, 4, 100, 16, 40)
+    for shape in (base, replace(base, group_size=40), replace(base, prompts=10)):
+        result = _step(shape, beta=0.04)
+        own = shape.prompt_length - shape.shared_length + shape.group_size * shape.completion_length
+        tokens = shape.shared_length + shape.prompts * own
+        seconds, peak = result["seconds"], result["peak_bytes"] / 1e9
+        print(f"{shape}: {tokens} tokens, {seconds:.1f} s, {peak:.2f} GB")
+    for rows in (10_000, 100_000):
+        result = isolated("benchmarks.memory:tiny_run", rows=rows, steps=20, **_SMALL)
+        print(
+            f"{rows} rows: {result['setup']:.1f} s to set up, {result['step']:.3f} s a step, "
+            f"{result['peak_bytes'] / 1e9:.2f} GB"
+        )
+
+
+PARTS = {"shapes": show_shapes, "head": show_head, "drift": show_drift, "scaling": show_scaling}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    for part in parser.parse_args().parts:
+        PARTS[part]()

@@ -1,0 +1,153 @@
+"""TRL's GRPOTrainer, set up from a Groupwise recipe and timed by phase."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.job import isolated
+from benchmarks.workloads import never_flat
+from groupwise import Config
+from groupwise.answers.equivalence import same_answer
+from groupwise.answers.extraction import final_answer
+from groupwise.data.order import step_batch
+from groupwise.data.problems import training_problems
+from groupwise.recipe import read_recipe
+
+
+class TimedTrainer(GRPOTrainer):
+    """Records the seconds and completion tokens of each phase."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.totals: Counter[str] = Counter()
+
+    def _timed(self, phase: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        result = call(*args, **kwargs)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.totals[phase] += time.perf_counter() - start
+        return result
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        result = self._timed("sample_seconds", super()._generate, prompts)
+        self.totals["completion_tokens"] += sum(map(len, result[1]))
+        return result
+
+    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
+        call = super()._get_per_token_logps_and_entropies
+        if torch.is_grad_enabled():
+            return call(*args, **kwargs)
+        return self._timed("reference_seconds", call, *args, **kwargs)
+
+
+def build(
+    recipe: dict[str, Any],
+    rows: list[dict[str, Any]],
+    rewards: list[Callable[..., Any]],
+    micro_batch: int,
+    folder: str,
+    **extra: Any,
+) -> TimedTrainer:
+    """A trainer with the recipe's algorithm settings, and TRL's slow defaults switched off."""
+    completions = recipe["prompts_per_step"] * recipe["group_size"]
+    gpu = torch.cuda.is_available()
+    arguments = GRPOConfig(
+        output_dir=folder,
+        model_init_kwargs={"dtype": "bfloat16" if gpu else "float32"},
+        bf16=gpu,
+        gradient_checkpointing=False,
+        disable_dropout=True,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=completions // micro_batch,
+        num_generations=recipe["group_size"],
+        max_completion_length=recipe["max_completion_length"],
+        max_steps=recipe["steps"],
+        learning_rate=recipe["learning_rate"],
+        lr_scheduler_type=recipe.get("schedule", "constant"),
+        beta=recipe["beta"],
+        temperature=recipe["temperature"],
+        seed=recipe["seed"],
+        shuffle_dataset=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **extra,
+    )
+    lora = LoraConfig(
+        r=recipe["lora_rank"], lora_alpha=recipe["lora_alpha"], target_modules="all-linear"
+    )
+    return TimedTrainer(
+        recipe["model"], rewards, arguments, Dataset.from_list(rows), peft_config=lora
+    )
+
+
+def time_steps(
+    recipe: dict[str, Any], prompts: list[Any], micro_batch: int, continuous: bool = False
+) -> dict[str, float]:
+    """Train on `prompts` in order, and return totals over the steps."""
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = build(
+            recipe,
+            [{"prompt": prompt} for prompt in prompts],
+            [never_flat],
+            micro_batch,
+            folder,
+            use_transformers_continuous_batching=continuous,
+        )
+        start = time.perf_counter()
+        trainer.train()
+        return {**trainer.totals, "step_seconds": time.perf_counter() - start}
+
+
+def learn(seed: int, every: int, micro_batch: int, goal: float) -> dict[str, Any]:
+    """The quickstart under TRL, stopping at the first evaluation that reaches `goal`."""
+    config = Config(**read_recipe("quickstart"), seed=seed)
+    problems, _ = training_problems(config)
+    template = config.prompt_template or "{prompt}"
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": template.replace("{prompt}", str(each.prompt))}],
+            "answer": each.answer,
+        }
+        for step in range(config.steps)
+        for each in step_batch(problems, step, config.prompts_per_step, seed)
+    ]
+    curve = []
+
+    def accuracy(completions: Any, completion_ids: Any, answer: Any, **_: Any) -> list[float]:
+        end = trainer.processing_class.eos_token_id
+        given = [
+            final_answer(messages[0]["content"], config, truncated=ids[-1] != end)
+            for messages, ids in zip(completions, completion_ids, strict=True)
+        ]
+        return [float(bool(a) and same_answer(a, b)) for a, b in zip(given, answer, strict=True)]
+
+    class Evaluate(TrainerCallback):
+        seconds = began = 0.0
+
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.began = time.perf_counter()
+
+        def on_step_end(self, _: Any, state: Any, control: Any, model: Any, **__: Any) -> None:
+            self.seconds += time.perf_counter() - self.began
+            if state.global_step % every == 0 or state.global_step == config.steps:
+                model.save_pretrained(folder, save_embedding_layers=False)
+                reached = isolated("benchmarks.learning:accuracy_of", adapter=folder)["accuracy"]
+                curve.append((state.global_step, self.seconds, reached))
+                control.should_training_stop |= reached >= goal
+
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = dict(config) | {"lora_alpha": config.lora_alpha or 2 * config.lora_rank}
+        trainer = build(recipe, rows, [accuracy], micro_batch, folder)
+        trainer.add_callback(Evaluate())
+        trainer.train()
+    return {"curve": curve}
