@@ -23,10 +23,10 @@ def isolated(function: str, **arguments: Any) -> dict[str, Any]:
 
 
 def peak_bytes() -> int:
-    from groupwise.backends.pytorch.device import choose_device, peak_memory
+    from groupwise.backends.pytorch.device import DeviceMemory, choose_device
     from groupwise.config import ModelOptions
 
-    return peak_memory(choose_device(ModelOptions()))
+    return DeviceMemory(choose_device(ModelOptions())).peak()
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """Time to the same held-out accuracy on the quickstart's task: `python -m benchmarks.learning`.
 
 Both trainers get the quickstart recipe's settings and the same problems in the same order. Only
-training is timed. Each one's checkpoints are then scored by the same evaluation.
+training is timed. Each one's checkpoints are scored by the same evaluation, and it stops at
+the first that reaches the goal.
 """
 
 import argparse
 import itertools
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -25,24 +25,11 @@ Curve = list[tuple[int, float, float]]
 """Step, seconds of training, and held-out accuracy."""
 
 
-def groupwise_curve(seed: int, every: int) -> dict[str, Curve]:
-    with tempfile.TemporaryDirectory() as folder:
-        run = groupwise.train("quickstart", seed=seed, eval_every=every, output=folder)
-        clock = [0.0, *itertools.accumulate(step["step_seconds"] for step in run.metrics)]
-        return {"curve": [(e["step"], clock[e["step"]], e["accuracy"]) for e in run.evaluations]}
-
-
-def accuracy_of(adapter: str) -> dict[str, float]:
+def accuracy_of(adapter: str | None) -> dict[str, float]:
     config = groupwise.Config(**read_recipe("quickstart"), adapter=adapter)
     rollouts = Rollouts(config, training=False)
     prompts = rollouts.prompts(training_problems(config)[1])
     return evaluate(rollouts, Rubric(config, config), prompts, answer_budget(config)).figures()
-
-
-def trl_curve(seed: int, every: int, micro_batch: int, start: float, goal: float) -> Curve:
-    """Train with TRL until it reaches `goal`, or to the recipe's end."""
-    job = {"seed": seed, "every": every, "micro_batch": micro_batch, "goal": goal}
-    return [(0, 0.0, start), *isolated("benchmarks.with_trl:learn", **job)["curve"]]
 
 
 def seconds_to(curve: Curve, goal: float) -> float | None:
@@ -70,17 +57,21 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--every", type=int, default=4, help="Steps between evaluations.")
     parser.add_argument("--gain", type=float, default=0.2, help="The goal, above the baseline.")
-    parser.add_argument("--trl-micro-batch", type=int, default=8)
+    parser.add_argument("--trl-micro-batch", type=int, default=4)
     parser.add_argument("--plot", type=Path, default=Path("learning.png"))
     arguments = parser.parse_args()
 
-    job: dict[str, Any] = {"seed": arguments.seed, "every": arguments.every}
-    ours = isolated("benchmarks.learning:groupwise_curve", **job)["curve"]
-    print("Groupwise", json.dumps(ours), flush=True)
-    start = ours[0][2]
+    start = accuracy_of(None)["accuracy"]
     goal = round(start + arguments.gain, 6)
-    theirs = trl_curve(**job, micro_batch=arguments.trl_micro_batch, start=start, goal=goal)
-    print("TRL", json.dumps(theirs))
+
+    def curve(side: str, **extra: Any) -> Curve:
+        job = {"seed": arguments.seed, "every": arguments.every, "goal": goal, **extra}
+        points = [(0, 0.0, start), *isolated(f"benchmarks.{side}:learn", **job)["curve"]]
+        print(side, json.dumps(points), flush=True)
+        return points
+
+    ours = curve("with_groupwise")
+    theirs = curve("with_trl", micro_batch=arguments.trl_micro_batch)
     plot({"Groupwise": ours, "TRL": theirs}, goal, arguments.plot)
 
     times = [seconds_to(curve, goal) for curve in (ours, theirs)]

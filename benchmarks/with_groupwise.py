@@ -1,11 +1,16 @@
-"""Groupwise's own `train`, timed by phase."""
+"""Groupwise's side of the benchmarks."""
 
 import tempfile
+import time
 from typing import Any
 
 import groupwise
 from benchmarks import floor
+from benchmarks.job import isolated
 from benchmarks.workloads import never_flat
+from groupwise.data.order import step_batch
+from groupwise.data.problems import training_problems
+from groupwise.recipe import read_recipe
 
 PHASES = ("sample_seconds", "reference_seconds", "step_seconds", "completion_tokens")
 
@@ -17,3 +22,21 @@ def time_steps(recipe: dict[str, Any], prompts: list[Any]) -> dict[str, float]:
         run = groupwise.train(**recipe, data=prompts, rewards=[never_flat], output=folder)
         totals = {key: sum(step[key] for step in run.metrics) for key in PHASES}
     return totals | {"flops": (speed + floor.flops()) / 2}
+
+
+def learn(seed: int, every: int, goal: float) -> dict[str, Any]:
+    """The quickstart, stopping at the first evaluation that reaches `goal`."""
+    config = groupwise.Config(**read_recipe("quickstart"), seed=seed)
+    trainer, (problems, _) = groupwise.Trainer(config), training_problems(config)
+    curve, seconds, reached = [], 0.0, 0.0
+    while trainer.step < config.steps and reached < goal:
+        began = time.perf_counter()
+        batch = step_batch(problems, trainer.step, config.prompts_per_step, seed)
+        trainer.update(trainer.generate(batch))
+        seconds += time.perf_counter() - began
+        if trainer.step % every == 0 or trainer.step == config.steps:
+            with tempfile.TemporaryDirectory() as folder:
+                trainer.save(folder)
+                reached = isolated("benchmarks.learning:accuracy_of", adapter=folder)["accuracy"]
+            curve.append((trainer.step, seconds, reached))
+    return {"curve": curve}

@@ -31,6 +31,14 @@ def _work_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _hide_gpus(request, monkeypatch):
+    """Exact comparisons need the CPU's float32, whatever else the machine has."""
+    if request.path.name != "test_gpu.py":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.mps, "is_available", lambda: False)
+
+
 @pytest.fixture
 def jsonl(tmp_path):
     def write(name, rows):

@@ -10,17 +10,18 @@ from groupwise import Config, UsageError
 from groupwise.backends import host_memory
 from groupwise.backends.packing import plan_passes
 from groupwise.backends.planner import Appetite, Footprint, Planner
-from groupwise.backends.pytorch.device import is_out_of_memory
+from groupwise.backends.pytorch.device import DeviceMemory
 from groupwise.records import Shape
 from tests import tiny
 
 GB = 10**9
+CPU = DeviceMemory(torch.device("cpu"))
 SMOL = Footprint(GB, 540_000_000, 46_080, 42_000, 2304, 30, 49_152, shares_prompts=True)
 LONG = Shape(prompts=4, group_size=2, prompt_length=1000, completion_length=1000)
 
 
 def planner(limit, **options):
-    return Planner(SMOL, Appetite(64, 512, 2**19), int(limit), Config(**options), is_out_of_memory)
+    return Planner(SMOL, Appetite(64, 512, 2**19), int(limit), Config(**options), CPU)
 
 
 def test_speed_is_given_up_only_as_memory_requires():

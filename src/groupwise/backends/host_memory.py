@@ -1,5 +1,6 @@
 """How much main memory this process holds, and how much more it may take."""
 
+import ctypes
 import sys
 from pathlib import Path
 
@@ -24,6 +25,12 @@ def peak_resident() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def release() -> None:
+    """Return freed memory to the system, where the C library is one that keeps it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def available(root: Path = Path("/")) -> int:

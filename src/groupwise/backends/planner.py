@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from groupwise.config import MemoryOptions
 from groupwise.errors import UsageError
@@ -49,6 +49,17 @@ class Appetite:
     micro_batch_tokens: int
     head_chunk: int
     """Logits that exist at once."""
+
+
+class Memory(Protocol):
+    """A device's memory, in bytes."""
+
+    def held(self) -> int: ...
+
+    def release(self) -> None:
+        """Give back what the allocator holds but does not use."""
+
+    def ran_out(self, error: Exception) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -95,11 +106,11 @@ class Planner:
         appetite: Appetite,
         limit: int,
         options: MemoryOptions,
-        is_out_of_memory: Callable[[Exception], bool],
+        memory: Memory,
     ) -> None:
         self.footprint, self.limit = footprint, limit
         self._appetite, self._options = appetite, options
-        self._is_out_of_memory = is_out_of_memory
+        self._memory = memory
 
     def sampling(self, shape: Shape) -> SamplingPlan:
         return self._first_that_fits(list(self._sampling_plans(shape)), shape)
@@ -120,10 +131,13 @@ class Planner:
         """Do `work`, and if memory runs out, lower the limit for good and do it again."""
         plan = choose(shape)
         while True:
+            # What the last phase freed may not suit this one. Releasing it costs time.
+            if self._memory.held() + plan.memory > self.limit:
+                self._memory.release()
             try:
                 return work(plan)
             except Exception as error:
-                if not self._is_out_of_memory(error):
+                if not self._memory.ran_out(error):
                     raise
             # Out here the traceback is gone, and with it the failed attempt's tensors.
             self.limit = self.footprint.resident + int(plan.memory * 0.75)

@@ -46,12 +46,13 @@ class TorchBackend:
             recorder = CudaGraphs() if policy.device.type == "cuda" else None
             writer = FastWriter(policy, linears, cache_shape, burst, recorder)
 
+        self._memory = device.DeviceMemory(policy.device)
         footprint = self._footprint(linears, cache_shape, training)
         # A tenth of what is free is left to the allocator's waste and to other programs.
-        free = device.memory_held(policy.device) + int(0.9 * device.memory_free(policy.device))
+        free = self._memory.held() + int(0.9 * self._memory.free())
         appetite = device.APPETITES[policy.device.type]
         self.planner = Planner(
-            footprint, appetite, config.memory_limit or free, config, device.is_out_of_memory
+            footprint, appetite, config.memory_limit or free, config, self._memory
         )
         self.sampler = TorchSampler(policy, writer, self.planner)
 
@@ -89,7 +90,7 @@ class TorchBackend:
         )
 
     def peak_memory(self) -> int:
-        return device.peak_memory(self.policy.device)
+        return self._memory.peak()
 
     def _check_fast_path(self, linears: Linears) -> CacheShape | None:
         try:
@@ -114,8 +115,9 @@ class TorchBackend:
             cached = cache_shape.heads * (cache_shape.key_dim + cache_shape.value_dim)
         block = probe.block_bytes_per_token(policy, linears.learning if self.fast else {})
         gradients_and_moments = 3 * sum(p.nbytes for p in policy.trainable.values()) * training
+        self._memory.release()
         return Footprint(
-            resident=device.memory_held(policy.device) + gradients_and_moments,
+            resident=self._memory.held() + gradients_and_moments,
             sampling_copy=copy_bytes(policy, linears) if self.fast else 0,
             cache_per_token=cached * len(policy.blocks) * policy.dtype.itemsize,
             block_per_token=block,

@@ -3,6 +3,7 @@
 import errno
 import math
 import mmap
+from dataclasses import dataclass
 
 import torch
 
@@ -41,29 +42,41 @@ def choose_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
     return torch.float32
 
 
-def memory_held(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.memory_reserved(device)
-    if device.type == "mps":
-        return torch.mps.driver_allocated_memory()
-    return host_memory.resident()
+@dataclass(frozen=True)
+class DeviceMemory:
+    device: torch.device
 
+    def held(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.memory_reserved(self.device)
+        if self.device.type == "mps":
+            return torch.mps.driver_allocated_memory()
+        return host_memory.resident()
 
-def memory_free(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    if device.type == "mps":
-        room = torch.mps.recommended_max_memory() - memory_held(device)
-        return min(room, host_memory.available())
-    return host_memory.available()
+    def free(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0]
+        if self.device.type == "mps":
+            return min(torch.mps.recommended_max_memory() - self.held(), host_memory.available())
+        return host_memory.available()
 
+    def peak(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_reserved(self.device)
+        if self.device.type == "mps":  # It keeps no peak, but its cache seldom shrinks.
+            return self.held()
+        return host_memory.peak_resident()
 
-def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    if device.type == "mps":  # It keeps no peak, but its cache seldom shrinks.
-        return memory_held(device)
-    return host_memory.peak_resident()
+    def release(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        elif self.device.type == "mps":
+            torch.mps.empty_cache()
+        else:
+            host_memory.release()
+
+    def ran_out(self, error: Exception) -> bool:
+        return is_out_of_memory(error)
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
