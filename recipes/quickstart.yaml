@@ -10,10 +10,10 @@ output: runs/quickstart
 prompt_template: "{prompt} Answer in one short sentence."
 rewards: [accuracy]
 
-steps: 16
+steps: 28
 prompts_per_step: 8
 group_size: 8
-max_completion_length: 40
+max_completion_length: 24  # Enough for one calculation. Real problems need far more.
 temperature: 0.8
 
 learning_rate: 4e-4
