@@ -75,6 +75,7 @@ def test_values(parse, argv, name, expected):
         (["train", "--beta", "nan"], "beta cannot be"),
         (["train", "--memory-limit", "8"], "with its unit"),
         (["train", "--reward-weights", "1,2"], "2 values for 1 rewards"),
+        (["train", "--chat-template", "chat.jinja"], "not a file's name"),
         (["train", "--resume"], "resume needs output"),
         (["train"], "nothing to train on"),
         (["train", "--data", "generated:word-problems"], "There is no model"),

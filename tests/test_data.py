@@ -74,6 +74,12 @@ def test_a_bad_file_is_explained(content, message):
         load("rows.jsonl")
 
 
+def test_rows_from_python():
+    rows = datasets.Dataset.from_list([{"prompt": "a", "answer": 1}])
+    for data in (rows, rows.to_pandas(), iter(["a"])):
+        assert load(data) == (["a"], [])
+
+
 def test_a_folder_of_splits(jsonl):
     for split in ("train", "valid", "test"):
         jsonl(f"data/{split}.jsonl", [{"prompt": split}])

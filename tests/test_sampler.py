@@ -121,6 +121,40 @@ def test_a_recorded_step_replays_exactly(backend):
     assert len(recordings) == 2  # For 12 rows, and for the last 8.
 
 
+def scripted(writer, prompts, lengths, plan):
+    """Completion i of prompt p ends after lengths[p][i] tokens."""
+    drafts = start_drafts(
+        [Request(ids, 150, (0, i)) for i, ids in enumerate(prompts)],
+        Sampling(len(lengths[0]), 1.0, bool),
+    )
+    for group, row in zip(drafts, lengths, strict=True):
+        for draft, length in zip(group, row, strict=True):
+            draft.sampling = replace(
+                draft.sampling, is_finished=lambda ids, n=length: len(ids) == n
+            )
+    with torch.no_grad():
+        writer.write(drafts, plan, no_progress)
+    return [draft for group in drafts for draft in group]
+
+
+def test_idle_rows_of_a_recorded_step_stay_in_bounds(backend):
+    writer, job = backend.sampler.writer, (some_prompts((5, 6, 7)), [[140], [140], [3]])
+    recording = replace(writer, recorder=lambda: lambda step: (step(), step)[1])
+    assert_same(
+        scripted(recording, *job, SamplingPlan(2, 2, 16, False)), scripted(writer, *job, WIDE)
+    )
+
+
+def test_a_prompt_whose_rows_are_waiting_moves_whole():
+    """The long prompt's first row ends, and then its slot moves while only short ones are live."""
+    writer = tiny.backend().sampler.writer
+    lengths = [[3] * 8, [9] * 8, [9] * 8, [9] * 8, [1] + [4] * 7]
+    job = some_prompts((5, 5, 5, 5, 20), shared=0), lengths
+    assert_same(
+        scripted(writer, *job, SamplingPlan(33, 5, 64, False)), scripted(writer, *job, WIDE)
+    )
+
+
 def test_a_burst_visits_the_host_once(backend, monkeypatch):
     visits, read = [], Decoder.read
     monkeypatch.setattr(Decoder, "read", lambda *args: (visits.append(1), read(*args)))

@@ -1,13 +1,14 @@
 """Whole runs through the Python API."""
 
 import json
+import shutil
 import statistics
 from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import groupwise
@@ -152,6 +153,13 @@ def test_a_run_overwrites_nothing(train):
         train(resume=True, steps=5)
     with pytest.raises(UsageError, match="in use by other files"):
         train(output=".")
+    with pytest.raises(UsageError, match="data has changed"):
+        train(resume=True, eval_data=HELD_OUT[::-1])
+    with pytest.raises(UsageError, match="--adapter run/adapter"):
+        train(model="run", output="more")
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(UsageError, match="no checkpoint left"):
+        train(resume=True)
     assert Path("run/metrics.jsonl").read_text() == before
 
 
@@ -220,6 +228,25 @@ def test_your_own_loop(model_folder):
     ]:
         with pytest.raises(UsageError, match=message):
             trainer.update(groups, rewards)
+
+
+def test_a_named_adapter_is_saved_where_peft_looks_for_it():
+    tiny.trainer(get_peft_model(tiny.model(), LoraConfig(r=3), adapter_name="mine")).save("saved")
+    assert PeftModel.from_pretrained(tiny.model(), "saved").active_peft_config.r == 3
+
+
+def test_float16_is_refused():
+    with pytest.raises(UsageError, match="underflow in float16"):
+        tiny.trainer(tiny.model().half())
+
+
+def test_eval_opens_a_run_whose_reward_was_a_lambda(train, cli, jsonl):
+    train(steps=1, rewards=[lambda completions: [0] * len(completions)])
+    status, out, error = cli(
+        "eval", "--model", "run", "--data", jsonl("rows.jsonl", ROWS), "--json"
+    )
+    assert (status, json.loads(out)["n"]) == (0, 5)
+    assert "only accuracy is scored" in error
 
 
 def test_every_public_name_imports():

@@ -179,7 +179,7 @@ class ObjectiveOptions(Section):
     beta: NonNegativeFloat = 0.0
     """The weight of the KL to the starting model. At 0 the reference is never run."""
     epsilon: _Fraction = 0.2
-    """The ratio is clipped below at 1 - epsilon."""
+    """The ratio is clipped below at 1 - epsilon, when Trainer.update reuses older groups."""
     epsilon_high: NonNegativeFloat | None = None
     """The ratio is clipped above at 1 + epsilon_high. Default: epsilon."""
     advantage_scaling: Literal["group", "batch", "none"] = "group"
@@ -297,6 +297,10 @@ class Config(
             )
         if self.prompt_template is not None and "{prompt}" not in self.prompt_template:
             raise ValueError("prompt_template needs {prompt} where the problem's text goes.")
+        if self.chat_template is not None and "messages" not in self.chat_template:
+            raise ValueError(
+                "chat_template never reads `messages`. Give Jinja text, not a file's name."
+            )
         if self.resume and self.output is None:
             raise ValueError("resume needs output: the folder of the run to continue.")
         return self

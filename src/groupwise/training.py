@@ -4,12 +4,13 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from groupwise.backends.packing import shape_of
 from groupwise.config import Config
 from groupwise.data.order import fixed_subset, step_batch
-from groupwise.data.problems import training_problems
+from groupwise.data.problems import fingerprint, training_problems
 from groupwise.data.prompts import Prompt
 from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget, evaluate
@@ -18,7 +19,7 @@ from groupwise.records import Group, Problem, Shape
 from groupwise.rewards.custom import Context
 from groupwise.rewards.rubric import Score, mean
 from groupwise.runs.display import Display
-from groupwise.runs.folder import Run, RunWriter
+from groupwise.runs.folder import Run, RunWriter, is_run, resume_command
 from groupwise.runs.report import write_report
 from groupwise.runs.summary import summarize
 from groupwise.trainer import Trainer
@@ -36,13 +37,24 @@ def train(recipe: str | os.PathLike[str] | Config | None = None, /, **options: A
     else:
         config = Config(**(read_recipe(recipe) if recipe else {}) | options)
 
+    if isinstance(config.model, str) and is_run(Path(config.model)):
+        run = Run(config.model)
+        raise UsageError(
+            f"{run.path} is a run. To train on from its result, give --model {run.config.model} "
+            f"--adapter {run.path / 'adapter'}."
+        )
+
     with Display() as display:
         problems, held_out = training_problems(config)
-        writer = RunWriter(config)
+        writer = RunWriter(config, fingerprint(problems, held_out))
         display.phase("Loading the model")
         loop = Loop(Trainer(config), problems, held_out, writer, display)
         with writer.open() as run:
-            loop.run()
+            try:
+                loop.run()
+            except KeyboardInterrupt:
+                display.facts(Resume=resume_command(run))
+                raise
         display.conclude(run)
     return run
 
@@ -171,7 +183,8 @@ class Loop:
         return answered if self._rubric.only_accuracy else problems
 
     def _warn_of_limits(self, prompts: Sequence[Prompt]) -> None:
-        budget = self._config.max_completion_length
+        config = self._config
+        budget = config.max_completion_length
         if cramped := sum(self._rollouts.room(prompt, budget) < budget for prompt in prompts):
             log.warning(
                 "%d prompts leave less than max_completion_length of the model's %d-token "
@@ -179,6 +192,9 @@ class Loop:
                 cramped,
                 self._backend.context_length,
             )
+        defaults = Config()
+        if (config.epsilon, config.epsilon_high) != (defaults.epsilon, defaults.epsilon_high):
+            log.warning("epsilon has no effect here: each batch is used once, so its ratio is 1.")
         if not self._held_out:
             log.warning("Without eval_data, this run cannot tell whether the model improves.")
         trained_on = {prompt.ids for prompt in prompts}

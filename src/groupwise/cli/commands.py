@@ -21,7 +21,7 @@ from groupwise.data.problems import find_column, held_out_problems, to_messages,
 from groupwise.data.sources import open_source, read_file
 from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget, evaluate
-from groupwise.recipe import shipped_recipes
+from groupwise.recipe import IN_MEMORY, shipped_recipes
 from groupwise.records import Completion, Group, Problem
 from groupwise.rewards.rubric import Rubric, mean
 from groupwise.rollouts import Rollouts
@@ -78,6 +78,9 @@ def evaluate_model(argv: Sequence[str]) -> None:
         raise UsageError("--samples must be 1, or more than 1 at a temperature above 0.")
 
     problems = fixed_subset(_evaluation_problems(config), config.eval_size)
+    if any(str(reward).startswith(IN_MEMORY) for reward in config.rewards):
+        print("The run's rewards were Python objects, so only accuracy is scored.", file=sys.stderr)
+        config = config.replace(rewards="accuracy", reward_weights=None)
     rubric = Rubric(config, config)
     if rubric.only_accuracy and all(problem.answer is None for problem in problems):
         raise UsageError("No problem has an answer. Add an answer column, or give --rewards.")

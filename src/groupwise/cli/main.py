@@ -28,8 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        hint = " Run it again with --resume to continue from the last checkpoint."
-        print("Interrupted." + hint * (name == "train"), file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
         return 1
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

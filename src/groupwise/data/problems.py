@@ -1,5 +1,6 @@
 """Read rows as problems, and choose the ones to train and to evaluate on."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
@@ -48,6 +49,16 @@ def _read(splits: Splits, split: str | None) -> list[Problem]:
     if not (problems := to_problems(splits[split]())):
         raise UsageError(f"The data{f' split {split!r}' if split else ''} has no rows. Add some.")
     return problems
+
+
+def fingerprint(*splits: Sequence[Problem]) -> str:
+    """A hash that changes when any prompt or answer does, or their order."""
+    digest = hashlib.sha256()
+    for split in splits:
+        for problem in split:
+            digest.update(ascii((problem.prompt, problem.answer, problem.system)).encode())
+        digest.update(b"\n")
+    return digest.hexdigest()
 
 
 def to_problems(rows: Iterable[Row]) -> list[Problem]:

@@ -27,6 +27,8 @@ def open_source(source: Any) -> Splits:
     if isinstance(source, Mapping):
         return {name: partial(_numbered, f"split {name}", rows) for name, rows in source.items()}
     if not isinstance(source, str):
+        if hasattr(source, "iterrows"):  # A DataFrame would iterate over its column names.
+            source = source.to_dict("records")
         if not isinstance(source, Iterable):
             raise UsageError(f"The data is {source!r}. Give a file, a folder or a Hub name.")
         return {None: partial(_numbered, "the data", source)}

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -66,8 +67,7 @@ class Run:
     def _result(self, name: str) -> Path:
         if not (path := self._file(name)).exists():
             raise UsageError(
-                f"The run in {self.path} has not finished. Continue it with: "
-                f"groupwise train {self.path / 'config.yaml'} --resume"
+                f"The run in {self.path} has not finished. Continue it with: {resume_command(self)}"
             )
         return path
 
@@ -84,6 +84,10 @@ class Run:
 
 def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
+
+
+def resume_command(run: Run) -> str:
+    return shlex.join(["groupwise", "train", str(run.path / "config.yaml"), "--resume"])
 
 
 def read_log(run: Run, log: Log) -> Iterator[dict[str, Any]]:
@@ -111,8 +115,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
 class RunWriter:
     """Making one checks that the folder may be used. Nothing is written until `open`."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, data_hash: str) -> None:
+        self._config, self._data_hash = config, data_hash
         self.run = Run(Path(config.output).expanduser() if config.output else _unused_name())
         self._path = self.run.path
         self._check()
@@ -143,6 +147,16 @@ class RunWriter:
                 f"This is not the run in {self._path}: {'; '.join(changed)}. Resume with the same "
                 "options, or start a new run with another --output."
             )
+        if json.loads((self._path / "run.json").read_text())["data_hash"] != self._data_hash:
+            raise UsageError(
+                f"The data has changed since the run in {self._path} began. Restore it, or start "
+                "a new run with another --output."
+            )
+        if (self._path / "adapter").exists() and not self._checkpoints():
+            raise UsageError(
+                f"The run in {self._path} has finished, and has no checkpoint left to continue "
+                "from. Give a new --output."
+            )
         for newest in self._checkpoints()[-1:]:
             if (step := _checkpoint_step(newest)) > self._config.steps:
                 raise UsageError(f"The run in {self._path} is at step {step}. Raise steps past it.")
@@ -163,7 +177,11 @@ class RunWriter:
             ) from error
         try:
             self._check()  # Another run may have come and gone while the model loaded.
-            marker = {"format_version": FORMAT_VERSION, "groupwise": __version__}
+            marker = {
+                "format_version": FORMAT_VERSION,
+                "groupwise": __version__,
+                "data_hash": self._data_hash,
+            }
             atomic.write_file(self._path / "run.json", to_json(marker))
             recipe = as_recipe(self._config.replace(output=self._path, resume=False))
             text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)

@@ -29,15 +29,15 @@ class Variant:
     """[heads]: a logit that takes probability but has no value."""
 
     def probabilities(self, scores: Tensor, bias: Tensor) -> Tensor:
-        """The softmax of `scores` [batch, heads, queries, keys] under an additive mask."""
+        """The softmax of float32 `scores` [batch, heads, queries, keys] under an additive mask."""
         if self.softcap:
-            logits = bias + torch.tanh(scores.float() * (self.scale / self.softcap)) * self.softcap
+            logits = bias + torch.tanh(scores * (self.scale / self.softcap)) * self.softcap
         else:
-            logits = torch.add(bias.float(), scores, alpha=self.scale)
+            logits = torch.add(bias, scores, alpha=self.scale)
         if self.sinks is None:
-            return logits.softmax(-1).to(scores.dtype)
+            return logits.softmax(-1)
         sinks = self.sinks.view(1, -1, 1, 1).expand(*logits.shape[:-1], 1)
-        return torch.cat([logits, sinks], -1).softmax(-1)[..., :-1].to(scores.dtype)
+        return torch.cat([logits, sinks], -1).softmax(-1)[..., :-1]
 
 
 class Layout(Protocol):

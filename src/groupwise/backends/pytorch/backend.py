@@ -43,7 +43,7 @@ class TorchBackend:
         if cache_shape is not None:
             self.scorer = FastScorer(policy, linears, config.temperature)
             burst = 1 if policy.device.type == "cpu" else GPU_BURST
-            recorder = CudaGraphs() if policy.device.type == "cuda" else None
+            recorder = CudaGraphs(policy.device) if policy.device.type == "cuda" else None
             writer = FastWriter(policy, linears, cache_shape, burst, recorder)
 
         self._memory = device.DeviceMemory(policy.device)

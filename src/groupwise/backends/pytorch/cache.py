@@ -7,7 +7,7 @@ On a CPU the products are so small that an operator's overhead rivals its work. 
 is sliced and indexed once for a step, not once for each layer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,8 @@ from torch import Tensor
 from groupwise.backends.pytorch.attention import Layout, Variant, additive_mask
 from groupwise.backends.pytorch.device import lazy_zeros
 from groupwise.backends.pytorch.policy import Policy
+
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,9 @@ class Level:
         self.values = values.unbind()
         """For each layer, [entries * kv heads, length, dim]."""
 
-    def multiply(self, x: Tensor, entries: Tensor) -> Tensor:
+    def multiply(self, product: Product, x: Tensor, entries: Tensor) -> Tensor:
         """Each of x [rows * kv heads, queries, n] times its own matrix among `entries`."""
-        return torch.bmm(x, entries)
+        return product(x, entries)
 
 
 class SharedLevel(Level):
@@ -87,10 +89,17 @@ class SharedLevel(Level):
         self._to_grid = (occupants[:, None, :] * heads + head[:, None]).flatten()
         self._to_rows = ((cells // lanes * heads + head) * lanes + cells % lanes).flatten()
 
-    def multiply(self, x: Tensor, entries: Tensor) -> Tensor:
+    def multiply(self, product: Product, x: Tensor, entries: Tensor) -> Tensor:
         batch, inner, outer = entries.shape
-        product = torch.bmm(x.index_select(0, self._to_grid).view(batch, -1, inner), entries)
-        return product.view(-1, x.shape[1], outer).index_select(0, self._to_rows)
+        grid = product(x.index_select(0, self._to_grid).view(batch, -1, inner), entries)
+        return grid.view(-1, x.shape[1], outer).index_select(0, self._to_rows)
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """In float32, as the learner's fused attention has them. bfloat16 is too coarse."""
+    if queries.is_cuda and queries.dtype != torch.float32:
+        return torch.bmm(queries, keys, out_dtype=torch.float32)
+    return torch.bmm(queries.float(), keys.float())
 
 
 class DecodeLayout:
@@ -116,12 +125,16 @@ class DecodeLayout:
 
         # Heads that share keys are extra queries on them.
         query = query.transpose(1, 2).reshape(batch, -1, dim)
-        scores = torch.cat([level.multiply(query, level.keys[layer]) for level in levels], 2)
+        scores = torch.cat(
+            [level.multiply(_scores, query, level.keys[layer]) for level in levels], 2
+        )
         weights = variant.probabilities(scores.view(rows, heads, 1, -1), self._mask(variant.window))
-        *parts, own_part = weights.reshape(scores.shape).split_with_sizes(self._widths, 2)
-        out = own.multiply(own_part, own.values[layer])
+        *parts, own_part = (
+            weights.to(value.dtype).reshape(scores.shape).split_with_sizes(self._widths, 2)
+        )
+        out = own.multiply(torch.bmm, own_part, own.values[layer])
         for level, part in zip(levels, parts, strict=False):
-            out += level.multiply(part, level.values[layer])
+            out += level.multiply(torch.bmm, part, level.values[layer])
         return out.view(1, rows, heads, -1)
 
     def _mask(self, window: int | None) -> Tensor:

@@ -103,12 +103,14 @@ class Decoder:
     def seat(self, cells: Sequence[int]) -> None:
         """Tell each row which slot and lane are its own."""
         seats = self._policy.tensor(cells)
+        self._lengths[len(cells) :] = 0  # A step may cover idle rows, which must write in bounds.
         self._cells.zero_()[: len(cells)] = seats
         self._occupants.zero_().view(-1)[seats] = self._policy.tensor(range(len(cells)))
 
     def move(self, rows: Moves, slots: Moves, extent: Extent) -> None:
         for source, gap in slots:
-            self._prompts.move(source, gap, extent.prompt_length)
+            # All of it: a slot whose rows are still waiting may be longer than `extent`.
+            self._prompts.move(source, gap, self.capacity.prompt_length)
         for source, gap in rows:
             self._own.move(source, gap, extent.own_length)
             for state in (self._inputs, self._starts, self._lengths, self._limits, self._uniforms):

@@ -103,19 +103,21 @@ def _power_of_two(least: int) -> int:
 class CudaGraphs:
     """Records steps as CUDA graphs, which launch all of a step's kernels at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._usable = True
 
     def __call__(self) -> Recorder:
         pool = torch.cuda.graph_pool_handle()  # Steps never overlap, so they can share memory.
+        capturing = torch.cuda.Stream(self._device)  # The default may be on another device.
 
         def record(step: Step) -> Step:
             step()  # Also the warm-up that a capture needs. The capture itself runs nothing.
             if not self._usable:
                 return step
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
             try:
-                with torch.cuda.graph(graph, pool=pool):
+                with torch.cuda.device(self._device), torch.cuda.graph(graph, pool, capturing):
                     step()
             except RuntimeError as error:
                 torch.cuda.set_stream(stream)  # A failed capture leaves its own stream current.

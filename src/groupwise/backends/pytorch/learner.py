@@ -137,5 +137,11 @@ class TorchLearner:
 
     def save_adapter(self, folder: Path) -> None:
         # "auto" would ask the Hub whether the vocabulary has grown, which it never does here.
-        self._policy.model.save_pretrained(folder, save_embedding_layers=False)
+        model = self._policy.model
+        name = model.active_adapter
+        model.save_pretrained(folder, selected_adapters=[name], save_embedding_layers=False)
+        if name != "default":  # PEFT puts it in a subfolder, where nothing would look for it.
+            for file in (folder / name).iterdir():
+                file.replace(folder / file.name)
+            (folder / name).rmdir()
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.

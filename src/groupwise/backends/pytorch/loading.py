@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from groupwise.backends.pytorch.device import choose_device, choose_dtype
+from groupwise.backends.pytorch.device import choose_device, choose_dtype, is_out_of_memory
 from groupwise.config import LoraOptions, ModelOptions
 from groupwise.errors import UsageError, first_line, suggestion
 
@@ -54,14 +54,21 @@ def _from_pretrained(name: str, options: ModelOptions) -> Any:
         model = AutoModelForCausalLM.from_pretrained(
             name, dtype=choose_dtype(options, device), trust_remote_code=False
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         raise UsageError(
             f"Cannot load the model {name}: {first_line(error)} "
             "Give the Hub name or the folder of a causal language model."
         ) from error
     if Path(name).exists():  # The adapter records this name, and may be loaded from elsewhere.
         model.name_or_path = str(Path(name).resolve())
-    return model.to(device)
+    try:
+        return model.to(device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UsageError(
+            f"The weights of {name} do not fit on {device}. Use a smaller model, or device=cpu."
+        ) from error
 
 
 def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
@@ -77,6 +84,8 @@ def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
 
 def make_trainable(model: Any, options: LoraOptions, seed: int) -> PeftModel:
     """Add a new adapter, or unfreeze the one that the model has."""
+    if model.get_input_embeddings().weight.dtype == torch.float16:
+        raise UsageError("Gradients underflow in float16. Set dtype to bfloat16 or float32.")
     if isinstance(model, PeftModel):
         _continue_adapter(model, options)
         adapted = model

@@ -164,8 +164,8 @@ class Bundle:
 
 
 def _unfused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, variant: Variant) -> Tensor:
-    scores = query @ _repeat_heads(query, key).mT
-    return variant.probabilities(scores, mask) @ _repeat_heads(query, value)
+    scores = query.float() @ _repeat_heads(query, key).mT.float()
+    return variant.probabilities(scores, mask).to(value.dtype) @ _repeat_heads(query, value)
 
 
 def _repeat_heads(query: Tensor, shared: Tensor) -> Tensor:
