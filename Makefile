@@ -8,6 +8,7 @@ install: .venv/.dev
 # Repeating it continues an interrupted run, or shows a finished one's result again.
 quickstart: .venv/.base
 	@$(BIN)/groupwise train recipes/quickstart.yaml --resume $(ARGS)
+	@echo "        (after: source $(BIN)/activate)"
 
 test: lint
 	$(BIN)/pytest $(ARGS)
