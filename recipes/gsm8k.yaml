@@ -1,7 +1,6 @@
 # GSM8K with a Qwen-class model, for one GPU of 16 GB or more, or a Mac with 24 GB or more.
 #
-# NOT YET RUN AT THIS SIZE. These are recommendations, not measurements: the recipe has run only
-# on a CPU, with a 135M model in place of this one.
+# NOT YET RUN AT THIS SIZE. These are recommendations, not measurements.
 #
 #     groupwise train gsm8k
 
