@@ -102,7 +102,7 @@ def test_help_imports_no_tensor_framework(argv):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "usage: groupwise" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "groupwise.config" in imported
+    assert "groupwise.cli.main" in imported
     assert not imported & {"torch", "transformers", "sympy", "datasets"}
 
 

@@ -1,1 +1,9 @@
 """The `groupwise` command: arguments in, text out."""
+
+SUMMARIES = {
+    "train": "Train a model, and say whether it improved.",
+    "eval": "Measure a model or a run on held-out problems.",
+    "generate": "Answer a prompt, with a run's own system prompt and template.",
+    "score": "Apply rewards to a file of completions, without a model.",
+}
+"""Apart from the commands, so that `groupwise --help` need not import them."""

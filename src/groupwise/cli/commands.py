@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise import training
+from groupwise.cli import SUMMARIES
 from groupwise.cli.options import Parser
 from groupwise.config import (
     Config,
@@ -43,11 +44,10 @@ _SAMPLING_HELP = {
 
 
 def train(argv: Sequence[str]) -> None:
-    """Train a model, and say whether it improved."""
     parser = Parser(
         "train",
         "[RECIPE.yaml] [flags] [key=value ...]",
-        f"{train.__doc__} The command line overrides the recipe, which is a YAML file or one of: "
+        f"{SUMMARIES['train']} Flags override the recipe, which is a YAML file or one of: "
         f"{', '.join(shipped_recipes())}.",
     )
     parser.add_options(Config.model_fields)
@@ -58,8 +58,7 @@ def train(argv: Sequence[str]) -> None:
 
 
 def evaluate_model(argv: Sequence[str]) -> None:
-    """Measure a model or a run on held-out problems."""
-    parser = Parser("eval", "--model MODEL|RUN --data DATA [flags]", str(evaluate_model.__doc__))
+    parser = Parser("eval", "--model MODEL|RUN --data DATA [flags]", SUMMARIES["eval"])
     parser.add_argument("--samples", type=int, default=1, metavar="K", help="Answers per problem.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_options(
@@ -101,8 +100,7 @@ def evaluate_model(argv: Sequence[str]) -> None:
 
 
 def generate(argv: Sequence[str]) -> None:
-    """Answer a prompt, with a run's own system prompt and template."""
-    parser = Parser("generate", '--model MODEL|RUN [flags] "prompt"', str(generate.__doc__))
+    parser = Parser("generate", '--model MODEL|RUN [flags] "prompt"', SUMMARIES["generate"])
     parser.add_options(_SAMPLING, **_SAMPLING_HELP, temperature="Default: 0, which is greedy.")
     _, options, words = parser.read(argv)
     if len(words) != 1:
@@ -129,11 +127,10 @@ def generate(argv: Sequence[str]) -> None:
 
 
 def score(argv: Sequence[str]) -> None:
-    """Apply rewards to a file of completions, without a model."""
     parser = Parser(
         "score",
         "FILE [--rewards ...] [--json]",
-        f"{score.__doc__} Each row has a `completion`, and usually an `answer`.",
+        f"{SUMMARIES['score']} Each row has a `completion`, and usually an `answer`.",
     )
     parser.add_argument("--json", action="store_true", help="Print a JSON object for each row.")
     parser.add_options(_GRADING)

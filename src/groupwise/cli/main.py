@@ -6,9 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from groupwise import __version__
-from groupwise.cli.commands import COMMANDS
+from groupwise.cli import SUMMARIES
 from groupwise.errors import UsageError, suggestion
-from groupwise.runs.display import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,12 +21,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(_overview())
         elif name == "--version":
             print(f"groupwise {__version__}")
-        elif name in COMMANDS:
+        elif name in SUMMARIES:
+            from groupwise.cli.commands import COMMANDS  # Takes most of a second.
+
             COMMANDS[name](arguments)
         else:
-            hint = suggestion(name, COMMANDS) or f" Choose from {', '.join(COMMANDS)}."
+            hint = suggestion(name, SUMMARIES) or f" Choose from {', '.join(SUMMARIES)}."
             raise UsageError(f"There is no command {name!r}.{hint}")
     except UsageError as error:
+        from groupwise.runs.display import printable
+
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -40,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<9} {run.__doc__}" for name, run in COMMANDS.items())
+    commands = "\n".join(f"  {name:<9} {summary}" for name, summary in SUMMARIES.items())
     return (
         "usage: groupwise COMMAND [options]\n\nTrain language models with GRPO.\n\n"
         f"{commands}\n\n"
