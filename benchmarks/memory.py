@@ -41,8 +41,9 @@ def full_step(shape: list[int], options: dict[str, Any]) -> dict[str, Any]:
         for _ in range(size.prompts)
     ]
     requests = [Request(ids, size.completion_length, (i,)) for i, ids in enumerate(prompts)]
+    sampling = Sampling(size.group_size, 1.0, lambda _: False, to_learn=True)
     start = time.perf_counter()
-    sampled = backend.sampler.sample(requests, Sampling(size.group_size, 1.0, lambda _: False))
+    sampled = backend.sampler.sample(requests, sampling)
     groups = [Group(Problem(""), ids, tuple(g)) for ids, g in zip(prompts, sampled, strict=True)]
     advantages = [[(-1.0) ** i for i in range(size.group_size)]] * size.prompts
     backend.learner.step(build_targets(groups, advantages, config, size.completion_length, 0), 1e-5)

@@ -18,6 +18,11 @@ torch.set_num_threads(1)  # Tiny tensors only lose from more.
 Outcome = namedtuple("Outcome", "status out err")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _keep_builds_out_of_the_users_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")

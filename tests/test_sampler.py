@@ -19,9 +19,14 @@ from tests import tiny
 WIDE = SamplingPlan(width=64, slots=16, prefill_tokens=512, merged=False)
 
 
+@pytest.fixture(scope="module", params=[True, False], ids=["kernels", "operators"])
+def backend(request):
+    return tiny.backend("gemma3_text", cpu_kernels=request.param)
+
+
 @pytest.fixture(scope="module")
-def backend():
-    return tiny.backend("gemma3_text")
+def on_operators():
+    return tiny.backend("gemma3_text", cpu_kernels=False)
 
 
 def write(writer, prompts, plan, count=3, max_tokens=14):
@@ -82,7 +87,7 @@ def test_greedy_equals_transformers(backend):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_recorded_step_replays_exactly(backend):
+def test_a_recorded_step_replays_exactly(on_operators):
     """What a CUDA graph needs, on the CPU: the operators of one step, on the same tensors, are
     right for every later step of that extent, and none reads a value back."""
     recordings = []
@@ -115,7 +120,7 @@ def test_a_recorded_step_replays_exactly(backend):
         recordings.append(tape)
         return tape.replay
 
-    writer, plan = backend.sampler.writer, SamplingPlan(12, 5, 16, merged=False)
+    writer, plan = on_operators.sampler.writer, SamplingPlan(12, 5, 16, merged=False)
     replayed = write(replace(writer, burst=4, recorder=lambda: record), some_prompts(), plan)
     assert_same(replayed, write(writer, some_prompts(), WIDE))
     assert len(recordings) == 2  # For 12 rows, and for the last 8.
@@ -176,7 +181,11 @@ def test_a_long_completion_does_not_hold_up_the_rest():
     assert steps == 100  # Fixed batches of four would take 148.
 
 
-def test_without_the_private_operator_sampling_falls_back_and_says_so(backend, monkeypatch, caplog):
+def test_without_the_private_operator_sampling_falls_back_and_says_so(
+    on_operators, monkeypatch, caplog
+):
+    backend = on_operators
+
     def missing(*_):
         raise AttributeError("no such operator")
 

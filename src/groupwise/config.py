@@ -81,6 +81,9 @@ class ModelOptions(Section):
     """Of the frozen weights; what trains is float32. auto is bfloat16 on a GPU that has it."""
     fast_path: bool = True
     """Compute each prompt once per group. When off, the model's own forward pass runs."""
+    cpu_kernels: bool = True
+    """Compile the fast path's C kernels at start-up, for float32 on a CPU. When off, it uses
+    PyTorch's operators alone."""
 
 
 class MemoryOptions(Section):

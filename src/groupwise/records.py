@@ -71,6 +71,8 @@ class Sampling:
     """Whether a completion ends with the last of these ids."""
     top_k: int = 0
     top_p: float = 1.0
+    to_learn: bool = False
+    """A step on these completions is expected next, so a sampler may keep work for it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,6 +60,7 @@ class Rollouts:
         temperature: float,
         max_tokens: int,
         stream: tuple[int, int] = (0, 0),
+        to_learn: bool = False,
         progress: Progress = no_progress,
     ) -> list[Group]:
         """Sample a group for each prompt. Calls with the same `stream` draw the same numbers."""
@@ -68,7 +69,9 @@ class Rollouts:
             Request(prompt.ids, self.room(prompt, max_tokens), (config.seed, *stream, index))
             for index, prompt in enumerate(prompts)
         ]
-        sampling = Sampling(count, temperature, self._is_finished, config.top_k, config.top_p)
+        sampling = Sampling(
+            count, temperature, self._is_finished, config.top_k, config.top_p, to_learn
+        )
         sampled = self.backend.sampler.sample(requests, sampling, progress)
         return [
             Group(

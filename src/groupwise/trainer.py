@@ -54,6 +54,7 @@ class Trainer:
             temperature=self.config.temperature,
             max_tokens=self.config.max_completion_length,
             stream=(self.step, self._batches_drawn),
+            to_learn=True,
             progress=progress,
         )
 

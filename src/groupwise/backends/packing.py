@@ -81,6 +81,10 @@ def _common_length(first: TokenIds, second: TokenIds) -> int:
     return next(differences, min(len(first), len(second)))
 
 
+def opening_of(prompts: Sequence[TokenIds]) -> Segment | None:
+    return extend(None, prompts[0][: shared_length(prompts)])
+
+
 def shape_of(prompts: Sequence[TokenIds], group_size: int, completion_length: int) -> Shape:
     longest = max(map(len, prompts))
     return Shape(len(prompts), group_size, longest, completion_length, shared_length(prompts))
@@ -120,12 +124,19 @@ def joined_paths(segments: Sequence[Segment]) -> list[list[int]]:
     return paths
 
 
-def plan_passes(groups: Sequence[TargetGroup], max_tokens: int) -> list[Pass]:
-    """Passes of at most `max_tokens` tokens, unless a single segment is longer."""
+def plan_passes(
+    groups: Sequence[TargetGroup], max_tokens: int, known: Segment | None = None
+) -> list[Pass]:
+    """Passes of at most `max_tokens` tokens, unless a single segment is longer.
+
+    If every prompt opens with the segment `known`, that has the first pass to itself.
+    """
     if not groups:
         return []
-    shared = shared_length([group.prompt_ids for group in groups])
-    opening = extend(None, groups[0].prompt_ids[:shared])
+    opening = opening_of([group.prompt_ids for group in groups])
+    if opening and known and opening.ids[: len(known.ids)] == known.ids:
+        opening = known
+    shared = len(opening.ids) if opening else 0
 
     passes = []
     for batch in batches(groups, lambda group: len(group.prompt_ids) - 1 - shared, max_tokens):
@@ -140,7 +151,8 @@ def plan_passes(groups: Sequence[TargetGroup], max_tokens: int) -> list[Pass]:
 
     if opening is None:
         return passes
-    if len(passes) == 1 and passes[0].children:  # One pass fewer, at no cost in memory.
+    if len(passes) == 1 and passes[0].children and opening is not known:
+        # One pass fewer, at no cost in memory.
         return [Pass([opening, *passes[0].segments], passes[0].children)]
     return [Pass([opening], passes)]
 

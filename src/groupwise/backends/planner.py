@@ -7,7 +7,7 @@ changes the mathematics.
 import logging
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from groupwise.config import MemoryOptions
@@ -20,6 +20,8 @@ FLOAT32 = 4
 MAX_HEAD_COLUMNS = 8192
 COPIED_OPENING_TOKENS = 512
 """Reading this many copied keys at each token costs less than one more level of attention."""
+HANDED_OVER_TOKENS = 256
+"""A shorter opening costs the learner less in a pass with the prompts than in one of its own."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class SamplingPlan:
     opening_level: bool = False
     """Whether the prompts' shared opening is stored once, or copied into each slot."""
     memory: int = 0
+    hands_over: bool = False
+    """Whether the opening is computed with its graph, so that the learner need not repeat it."""
 
     def __str__(self) -> str:
         return f"sampling {self.width} rows at a time" + " on merged weights" * self.merged
@@ -112,15 +116,21 @@ class Planner:
         self._appetite, self._options = appetite, options
         self._memory = memory
 
-    def sampling(self, shape: Shape) -> SamplingPlan:
-        return self._first_that_fits(list(self._sampling_plans(shape)), shape)
+    def sampling(self, shape: Shape, to_learn: bool = False) -> SamplingPlan:
+        cost, plan = self.footprint, self._first_that_fits(list(self._sampling_plans(shape)), shape)
+        if not (to_learn and cost.shares_prompts and shape.shared_length >= HANDED_OVER_TOKENS):
+            return plan
+        graph = shape.shared_length * cost.trained_blocks * cost.block_per_token
+        longer = replace(plan, hands_over=True, memory=plan.memory + graph)
+        usable = any(self._fits(p) and not p.checkpointing for p in self._learning_plans(shape))
+        return longer if usable and self._fits(longer) else plan
 
     def learning(self, shape: Shape) -> LearningPlan:
         return self._first_that_fits(list(self._learning_plans(shape)), shape)
 
     def peak(self, training: Shape, evaluation: Shape | None = None) -> int:
         """The most memory that such steps are predicted to hold."""
-        phases = [self.sampling(training).memory, self.learning(training).memory]
+        phases = [self.sampling(training, to_learn=True).memory, self.learning(training).memory]
         if evaluation:
             phases.append(self.sampling(evaluation).memory)
         return self.footprint.resident + max(phases)
@@ -144,9 +154,12 @@ class Planner:
             plan = choose(shape)
             log.warning("Memory ran out. Trying the step again, %s.", plan)
 
+    def _fits(self, plan: SamplingPlan | LearningPlan) -> bool:
+        return self.footprint.resident + plan.memory <= self.limit
+
     def _first_that_fits(self, plans: list[Plan], shape: Shape) -> Plan:
         for plan in plans:
-            if self.footprint.resident + plan.memory <= self.limit:
+            if self._fits(plan):
                 return plan
         least = self.footprint.resident + min(plan.memory for plan in plans)
         remedies = ["raise memory_limit", "lower max_completion_length or max_prompt_length"]

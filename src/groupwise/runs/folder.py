@@ -26,7 +26,7 @@ Log = Literal["metrics", "samples", "evaluations", "eval_samples"]
 
 MAY_CHANGE_ON_RESUME = frozenset(
     {"output", "resume", "steps", "save_every", "keep_checkpoints", "eval_every"}
-    | {"backend", "device", "fast_path", *MemoryOptions.model_fields}
+    | {"backend", "device", "fast_path", "cpu_kernels", *MemoryOptions.model_fields}
 )
 
 

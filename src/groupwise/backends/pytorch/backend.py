@@ -8,6 +8,7 @@ from groupwise.backends.pytorch import device, probe
 from groupwise.backends.pytorch.cache import CacheShape
 from groupwise.backends.pytorch.fast_scorer import FastScorer
 from groupwise.backends.pytorch.fast_writer import CudaGraphs, FastWriter
+from groupwise.backends.pytorch.handover import Handover
 from groupwise.backends.pytorch.learner import TorchLearner
 from groupwise.backends.pytorch.linear import Linears
 from groupwise.backends.pytorch.loading import load_model, make_trainable
@@ -31,7 +32,12 @@ class TorchBackend:
         if training:
             model = make_trainable(model, config, config.seed)
         self._config = config
-        self.policy = policy = Policy(model, training=training, keep_reference=config.beta > 0)
+        self.policy = policy = Policy(
+            model,
+            training=training,
+            keep_reference=config.beta > 0,
+            kernels=config.fast_path and config.cpu_kernels,
+        )
         if policy.device.type not in device.APPETITES:
             raise UsageError(f"The model is on {policy.device}. Move it to the CPU, CUDA or MPS.")
         linears = Linears(policy)
@@ -41,10 +47,11 @@ class TorchBackend:
         self.scorer: Scorer = PlainScorer(policy, config.temperature)
         writer: Writer = PlainWriter(policy)
         if cache_shape is not None:
-            self.scorer = FastScorer(policy, linears, config.temperature)
+            handover = Handover(policy)
+            self.scorer = FastScorer(policy, linears, config.temperature, handover)
             burst = 1 if policy.device.type == "cpu" else GPU_BURST
             recorder = CudaGraphs(policy.device) if policy.device.type == "cuda" else None
-            writer = FastWriter(policy, linears, cache_shape, burst, recorder)
+            writer = FastWriter(policy, linears, cache_shape, handover, burst, recorder)
 
         self._memory = device.DeviceMemory(policy.device)
         footprint = self._footprint(linears, cache_shape, training)
@@ -80,13 +87,14 @@ class TorchBackend:
 
     def describe(self) -> str:
         dtype = str(self.policy.dtype).removeprefix("torch.")
-        return f"PyTorch on {self.policy.device}, {dtype}, {'fast' if self.fast else 'plain'} path"
+        path = "fast path" + " with C kernels" * self.policy.native if self.fast else "plain path"
+        return f"PyTorch on {self.policy.device}, {dtype}, {path}"
 
     def plan(self, training: Shape, evaluation: Shape | None = None) -> str:
         planner = self.planner
         return (
             f"up to {gigabytes(planner.peak(training, evaluation))} of {gigabytes(planner.limit)}; "
-            f"{planner.sampling(training)}; {planner.learning(training)}"
+            f"{planner.sampling(training, to_learn=True)}; {planner.learning(training)}"
         )
 
     def peak_memory(self) -> int:
@@ -113,7 +121,7 @@ class TorchBackend:
             cached = 2 * width
         else:
             cached = cache_shape.heads * (cache_shape.key_dim + cache_shape.value_dim)
-        block = probe.block_bytes_per_token(policy, linears.learning if self.fast else {})
+        block = probe.block_bytes_per_token(policy, linears.learning if self.fast else None)
         gradients_and_moments = 3 * sum(p.nbytes for p in policy.trainable.values()) * training
         self._memory.release()
         return Footprint(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from groupwise.backends.packing import batches, extend, shared_length
+from groupwise.backends.packing import Segment, batches, extend
 from groupwise.backends.planner import SamplingPlan
 from groupwise.backends.pytorch.attention import Layout, run_blocks
 from groupwise.backends.pytorch.cache import (
@@ -23,6 +23,7 @@ from groupwise.backends.pytorch.cache import (
 )
 from groupwise.backends.pytorch.choice import choose_tokens
 from groupwise.backends.pytorch.head import Head
+from groupwise.backends.pytorch.native.decode import NativeDecodeLayout
 from groupwise.backends.pytorch.packed import KeysValues, keys_and_values
 from groupwise.backends.pytorch.policy import Policy
 from groupwise.backends.scheduling import Draft, Moves, Twins
@@ -46,13 +47,12 @@ class Decoder:
         requests: Sequence[Request],
         sampling: Sampling,
         plan: SamplingPlan,
+        opening: Segment | None,
     ) -> None:
         self._policy, self._sampling, self._plan = policy, sampling, plan
+        self._native = policy.native and shape.key_dim == shape.value_dim
         self._head = Head.of(policy)
-        self._opening = extend(
-            None, requests[0].prompt_ids[: shared_length([r.prompt_ids for r in requests])]
-        )
-        self._opening_length = len(self._opening.ids) if self._opening else 0
+        self._opening, self._opening_length = opening, len(opening.ids) if opening else 0
         self.shared = self._opening_length if plan.opening_level else 0
         """Where the prompts' slots begin. A short opening is copied into each of them."""
         rest = max(len(request.prompt_ids) for request in requests) - 1 - self.shared
@@ -75,10 +75,12 @@ class Decoder:
         self._occupants = policy.tensor([[0] * sampling.count] * plan.slots)
 
         self._context: KeysValues = {}
-        if self._opening:
-            self._context = keys_and_values(policy, [self._opening], {})
-            for (_, layer), pair in self._context.items():
-                (self._openings if self.shared else self._prompts).put(slice(None), layer, 0, pair)
+
+    def open(self, computed: KeysValues) -> None:
+        """Take the opening's keys and values, before any prefill."""
+        self._context = computed
+        for (_, layer), pair in computed.items():
+            (self._openings if self.shared else self._prompts).put(slice(None), layer, 0, pair)
 
     def prefill(self, slots: dict[int, Request]) -> None:
         """Compute each request's prompt into its slot."""
@@ -121,8 +123,7 @@ class Decoder:
         rows = extent.rows
         lengths = self._lengths[:rows]
         positions = self._starts[:rows] + lengths
-        layout = DecodeLayout(self._levels(extent), lengths, positions)
-        logits = self._logits(self._inputs[:rows], positions, layout, twins)
+        logits = self._logits(self._inputs[:rows], positions, self._layout(extent, twins), twins)
 
         column = lengths[:, None]
         uniforms = self._uniforms[:rows].gather(1, column[:, :, None].expand(-1, 1, 2))[:, 0]
@@ -138,7 +139,6 @@ class Decoder:
         if twins is None:
             return self._head.logits(run_blocks(self._policy, ids, positions, layout))
         leaders, leader_of = map(self._policy.tensor, twins)
-        layout = TwinLayout(layout, leaders, leader_of)
         hidden = run_blocks(self._policy, ids[leaders], positions[leaders], layout)
         return self._head.logits(hidden).index_select(0, leader_of)
 
@@ -150,6 +150,23 @@ class Decoder:
         for draft, *new in zip(drafts, ids, logprobs, strict=True):
             for token, logprob in zip(*new, strict=True):
                 draft.append(token, logprob)
+
+    def _layout(self, extent: Extent, twins: Twins | None) -> Layout:
+        if self._native:
+            return self._native_layout(extent.rows, twins)
+        starts, lengths = self._starts[: extent.rows], self._lengths[: extent.rows]
+        layout = DecodeLayout(self._levels(extent), lengths, starts + lengths)
+        return TwinLayout(layout, *map(self._policy.tensor, twins)) if twins else layout
+
+    def _native_layout(self, rows: int, twins: Twins | None) -> NativeDecodeLayout:
+        slots = self._cells[:rows] // self._sampling.count
+        rests = (self._starts[:rows] - self.shared).clamp(min=0)  # An idle row has no prompt.
+        return NativeDecodeLayout(
+            [self._openings, self._prompts, self._own],
+            torch.stack([torch.zeros_like(slots), slots, torch.arange(rows)], 1),
+            torch.stack([torch.full_like(rests, self.shared), rests, self._lengths[:rows] + 1], 1),
+            twins,
+        )
 
     def _levels(self, extent: Extent) -> list[Level]:
         rows = extent.rows

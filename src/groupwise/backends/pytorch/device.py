@@ -13,7 +13,7 @@ from groupwise.config import ModelOptions
 from groupwise.errors import UsageError
 
 APPETITES = {
-    "cpu": Appetite(decode_width=64, micro_batch_tokens=384, head_chunk=2**19),
+    "cpu": Appetite(decode_width=64, micro_batch_tokens=512, head_chunk=2**19),
     "mps": Appetite(decode_width=128, micro_batch_tokens=2048, head_chunk=2**24),
     "cuda": Appetite(decode_width=512, micro_batch_tokens=8192, head_chunk=2**25),
 }

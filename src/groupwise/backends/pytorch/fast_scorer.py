@@ -4,7 +4,8 @@ A prompt pass runs first and keeps its graph. The passes that attend to it see i
 as leaves, in which their gradients add up. Last, that sum goes back through the prompt, once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from groupwise.backends.packing import Pass, joined_paths, plan_passes
 from groupwise.backends.planner import LearningPlan
 from groupwise.backends.pytorch.attention import grouped_attention
+from groupwise.backends.pytorch.handover import Handover
 from groupwise.backends.pytorch.head import Head
 from groupwise.backends.pytorch.linear import Linears
 from groupwise.backends.pytorch.packed import KeysValues, hidden_states, keys_and_values
@@ -29,13 +31,21 @@ class FastScorer:
     policy: Policy
     linears: Linears
     temperature: float
+    handover: Handover
 
     def score(self, groups: Sequence[TargetGroup], plan: LearningPlan, consume: Consumer) -> float:
+        known, computed = self.handover.take()
+        roots = plan_passes(groups, plan.micro_batch_tokens, known)
+        if plan.checkpointing or not roots or known not in roots[0].segments:
+            computed = {}
         walk = _Walk(self, plan, consume)
         blocks = self.policy.checkpointed_blocks() if plan.checkpointing else {}
         with grouped_attention(self.policy), overriding({**self.linears.learning, **blocks}):
-            for root in plan_passes(groups, plan.micro_batch_tokens):
-                walk.visit(root, {}, {})
+            if computed:
+                walk.resume(roots[0], computed)
+            else:
+                for root in roots:
+                    walk.visit(root, {}, {})
         return walk.clock.seconds
 
 
@@ -50,6 +60,14 @@ class _Walk:
 
     def visit(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
         (self._prompts if node.children else self._completions)(node, context, reference_context)
+
+    def resume(self, root: Pass, computed: KeysValues) -> None:
+        """Visit a root whose keys and values under the policy are already `computed`."""
+        reference = {}
+        if self._policy.reference:
+            with self._as_reference():
+                reference = keys_and_values(self._policy, root.segments, {})
+        self._descend(root, computed, {}, reference)
 
     def _completions(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
         policy, segments = self._policy, node.segments
@@ -72,10 +90,14 @@ class _Walk:
             context,
             reference_context,
         )
+        self._descend(node, computed, context, reference_context | (reference or {}))
+
+    def _descend(
+        self, node: Pass, computed: KeysValues, context: KeysValues, reference_context: KeysValues
+    ) -> None:
         leaves = {place: (_leaf(key), _leaf(value)) for place, (key, value) in computed.items()}
         for child in node.children:
-            self.visit(child, context | leaves, reference_context | (reference or {}))
-        del reference
+            self.visit(child, context | leaves, reference_context)
         flows = [
             (output, leaf.grad)
             for place, pair in computed.items()
@@ -96,7 +118,7 @@ class _Walk:
         outputs: list[Any] = []
         hooks = [b.register_forward_hook(lambda _, __, y: outputs.append(y)) for b in frozen[-1:]]
         try:
-            with self.clock.running(), overriding(self._scorer.linears.reference):
+            with self._as_reference():
                 reference = run(reference_context)
         finally:
             for hook in hooks:
@@ -104,6 +126,11 @@ class _Walk:
         # Whatever it is given, each frozen block now answers with the last one's output.
         with overriding(dict.fromkeys(frozen, lambda *_, **__: outputs[0])):
             return run(context), reference
+
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        with self.clock.running(), overriding(self._scorer.linears.reference):
+            yield
 
 
 def _leaf(tensor: Tensor) -> Tensor:

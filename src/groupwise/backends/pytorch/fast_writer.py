@@ -6,17 +6,21 @@ from dataclasses import dataclass
 
 import torch
 
+from groupwise.backends.packing import opening_of
 from groupwise.backends.planner import SamplingPlan
 from groupwise.backends.pytorch.attention import grouped_attention
 from groupwise.backends.pytorch.cache import CacheShape
 from groupwise.backends.pytorch.decoder import Decoder, Extent
 from groupwise.backends.pytorch.device import is_out_of_memory
+from groupwise.backends.pytorch.handover import Handover
 from groupwise.backends.pytorch.linear import Linears
+from groupwise.backends.pytorch.packed import keys_and_values
 from groupwise.backends.pytorch.policy import Policy, overriding
 from groupwise.backends.pytorch.sampling_copy import merged_forwards
 from groupwise.backends.scheduling import Draft, Scheduler
 from groupwise.errors import first_line
 from groupwise.protocols import Progress
+from groupwise.records import Request
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,7 @@ class FastWriter:
     policy: Policy
     linears: Linears
     cache_shape: CacheShape
+    handover: Handover
     burst: int = 1
     """Steps between visits from the host. A row that ends within a burst runs on to its end."""
     recorder: Callable[[], Recorder] | None = None
@@ -38,32 +43,42 @@ class FastWriter:
     def write(
         self, drafts: Sequence[Sequence[Draft]], plan: SamplingPlan, progress: Progress
     ) -> None:
-        linears = self.linears.learning
-        if plan.merged:
-            linears = merged_forwards(self.policy, self.linears, plan.width)
-        with grouped_attention(self.policy), overriding(linears):
-            requests = [group[0].request for group in drafts]
-            sampling = drafts[0][0].sampling
-            decoder = Decoder(self.policy, self.cache_shape, requests, sampling, plan)
-            scheduler = Scheduler(drafts, plan.width, plan.slots)
-            advance = self._stepper(decoder, scheduler)
-            tokens = 0
-            while scheduler.busy:
-                rows, slots = scheduler.admit()
-                decoder.prefill({slot: requests[scheduler.slots[slot]] for slot in slots})
-                for row in rows:
-                    decoder.start(row, scheduler.rows[row])
-                decoder.seat(scheduler.cells())
+        policy, requests = self.policy, [group[0].request for group in drafts]
+        opening = opening_of([request.prompt_ids for request in requests])
+        self.handover.take()  # What no learner came for would only take up room.
+        with grouped_attention(policy), overriding(self.linears.learning):
+            decoder = Decoder(
+                policy, self.cache_shape, requests, drafts[0][0].sampling, plan, opening
+            )
+            if opening and plan.hands_over:
+                decoder.open(self.handover.compute(opening))
+            merged = merged_forwards(policy, self.linears, plan.width) if plan.merged else {}
+            with overriding(merged):
+                if opening and not plan.hands_over:
+                    decoder.open(keys_and_values(policy, [opening], {}))
+                self._decode(decoder, Scheduler(drafts, plan.width, plan.slots), requests, progress)
 
-                extent = self._extent(scheduler, decoder)
-                for _ in range(self.burst):
-                    advance(extent)
-                tokens -= sum(len(draft.ids) for draft in scheduler.rows)
-                decoder.read(scheduler.rows, self.burst)
-                tokens += sum(len(draft.ids) for draft in scheduler.rows)
+    def _decode(
+        self, decoder: Decoder, scheduler: Scheduler, requests: list[Request], progress: Progress
+    ) -> None:
+        advance = self._stepper(decoder, scheduler)
+        tokens = 0
+        while scheduler.busy:
+            rows, slots = scheduler.admit()
+            decoder.prefill({slot: requests[scheduler.slots[slot]] for slot in slots})
+            for row in rows:
+                decoder.start(row, scheduler.rows[row])
+            decoder.seat(scheduler.cells())
 
-                decoder.move(*scheduler.retire(), extent)
-                progress(tokens, scheduler.fraction_done)
+            extent = self._extent(scheduler, decoder)
+            for _ in range(self.burst):
+                advance(extent)
+            tokens -= sum(len(draft.ids) for draft in scheduler.rows)
+            decoder.read(scheduler.rows, self.burst)
+            tokens += sum(len(draft.ids) for draft in scheduler.rows)
+
+            decoder.move(*scheduler.retire(), extent)
+            progress(tokens, scheduler.fraction_done)
 
     def _extent(self, scheduler: Scheduler, decoder: Decoder) -> Extent:
         rows, capacity = scheduler.rows, decoder.capacity

@@ -1,5 +1,6 @@
 """One forward pass over packed segments, each attending to its ancestors and to itself."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from groupwise.backends.packing import BUNDLE_TOKENS, Segment, batches, joined_paths
 from groupwise.backends.pytorch.attention import Variant, additive_mask, run_blocks
+from groupwise.backends.pytorch.native.tree import tree_attention, tree_places
 from groupwise.backends.pytorch.policy import Policy, overriding
 
 KeysValues = dict[tuple[Segment, int], tuple[Tensor, Tensor]]
@@ -21,12 +23,12 @@ KeysValues = dict[tuple[Segment, int], tuple[Tensor, Tensor]]
 
 def hidden_states(policy: Policy, segments: Sequence[Segment], context: KeysValues) -> Tensor:
     """The head's input [tokens, hidden] for completion segments."""
-    return _run(policy, segments, PackedLayout(segments, context))
+    return _run(policy, segments, PackedLayout(policy, segments, context))
 
 
 def keys_and_values(policy: Policy, segments: Sequence[Segment], context: KeysValues) -> KeysValues:
     """The keys and values of prompt segments. The last block computes nothing else."""
-    layout = PromptLayout(segments, context, last_layer=len(policy.blocks) - 1)
+    layout = PromptLayout(policy, segments, context)
     unused_queries = {
         module: lambda x, width=module.out_features: x.new_zeros(*x.shape[:-1], width)
         for name, module in policy.blocks[-1].named_modules()
@@ -47,12 +49,14 @@ def _positions(segments: Sequence[Segment]) -> list[int]:
 
 
 class PackedLayout:
-    def __init__(self, segments: Sequence[Segment], context: KeysValues) -> None:
+    def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
         self._context = context
+        # The CPU kernel skips what a mask would discard, so it takes all siblings in one call.
+        limit = sys.maxsize if policy.native else BUNDLE_TOKENS
         self._bundles = [
-            Bundle(part)
+            Bundle(part, policy.native)
             for _, siblings in groupby(segments, lambda segment: segment.parent)
-            for part in batches(siblings, lambda segment: len(segment.ids), BUNDLE_TOKENS)
+            for part in batches(siblings, lambda segment: len(segment.ids), limit)
         ]
 
     def attend(
@@ -83,9 +87,9 @@ class _HaveAllKeys(Exception):
 class PromptLayout(PackedLayout):
     """Keeps each segment's keys and values for later passes."""
 
-    def __init__(self, segments: Sequence[Segment], context: KeysValues, last_layer: int) -> None:
-        super().__init__(segments, context)
-        self._segments, self._last_layer = segments, last_layer
+    def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
+        super().__init__(policy, segments, context)
+        self._segments, self._last_layer = segments, len(policy.blocks) - 1
         self._kept: KeysValues | None = {}
 
     def hand_over(self) -> KeysValues:
@@ -113,13 +117,16 @@ def _split_tokens(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
 class Bundle:
     """Sibling segments that share one call to attention."""
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
+    def __init__(self, segments: Sequence[Segment], native: bool) -> None:
         self.ancestors = segments[0].ancestors
         self.length = sum(len(segment.ids) for segment in segments)
         self._segments = segments
         self._paths = joined_paths(segments)
         self._past = segments[0].start
         self._masks: dict[int | None, Tensor] = {}
+        self._places = (
+            tree_places(self._past, self._paths, _positions(segments)) if native else None
+        )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         """`key` and `value` hold the ancestors' tokens and then the bundle's own."""
@@ -133,6 +140,8 @@ class Bundle:
             )
             return out
 
+        if self._places is not None and key.shape == value.shape:
+            return tree_attention(query, key, value, self._places, variant.scale, window)
         if not on_cpu:  # GPU kernels that take a mask do not take grouped heads.
             key, value = _repeat_heads(query, key), _repeat_heads(query, value)
         fused = partial(F.scaled_dot_product_attention, scale=variant.scale, enable_gqa=on_cpu)

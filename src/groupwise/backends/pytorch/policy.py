@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from groupwise.backends.pytorch.loading import find_blocks
+from groupwise.backends.pytorch.native import library
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 
@@ -37,7 +38,7 @@ def overriding(forwards: Forwards) -> Iterator[None]:
 class Policy:
     """A transformers model, its parts, and the reference that it started as."""
 
-    def __init__(self, model: Any, *, training: bool, keep_reference: bool) -> None:
+    def __init__(self, model: Any, *, training: bool, keep_reference: bool, kernels: bool) -> None:
         self.model = model
         self.switch_off_dropout()
         self.causal_lm = model.get_base_model() if isinstance(model, PeftModel) else model
@@ -45,6 +46,9 @@ class Policy:
         self.blocks = list(find_blocks(self.causal_lm)[1])
         self.device: torch.device = self.causal_lm.device
         self.dtype: torch.dtype = self.causal_lm.get_input_embeddings().weight.dtype
+        suits_kernels = (self.device.type, self.dtype) == ("cpu", torch.float32)
+        self.native = kernels and suits_kernels and library.available()
+        """Whether the fast path runs on the CPU kernels."""
         self.version = 0
         self.trainable: dict[str, nn.Parameter] = {
             name: parameter

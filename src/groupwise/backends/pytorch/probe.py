@@ -6,13 +6,16 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from groupwise.backends.packing import Segment
 from groupwise.backends.planner import LearningPlan
 from groupwise.backends.pytorch.attention import Variant, grouped_attention, run_blocks
 from groupwise.backends.pytorch.cache import CacheShape
 from groupwise.backends.pytorch.device import is_out_of_memory
 from groupwise.backends.pytorch.fast_scorer import FastScorer
+from groupwise.backends.pytorch.handover import Handover
 from groupwise.backends.pytorch.head import Head
 from groupwise.backends.pytorch.linear import Linears
+from groupwise.backends.pytorch.packed import hidden_states
 from groupwise.backends.pytorch.plain import PlainScorer
 from groupwise.backends.pytorch.policy import Forwards, Policy, overriding
 from groupwise.backends.pytorch.scoring import Scorer
@@ -109,7 +112,7 @@ def _check_logprobs(policy: Policy, linears: Linears) -> None:
         TargetGroup((3, 4, 5, 6, 7), (target(5, 4, 7, 6), target(5, 9, 3))),
         TargetGroup((3, 4, 9, 8), (target(6, 3),)),
     ]
-    fast = _logprobs(FastScorer(policy, linears, temperature=1.0), groups)
+    fast = _logprobs(FastScorer(policy, linears, 1.0, Handover(policy)), groups)
     plain = PlainScorer(policy, temperature=1.0)
     own = torch.cat([plain.logprobs(group.prompt_ids, group.targets) for group in groups])
     gap = float((fast - own).abs().mean())
@@ -127,8 +130,11 @@ class _Measured(Exception):
     """Ends a measuring pass early."""
 
 
-def block_bytes_per_token(policy: Policy, forwards: Forwards) -> int:
-    """What the last block keeps for its backward pass, from the growth between two lengths."""
+def block_bytes_per_token(policy: Policy, forwards: Forwards | None) -> int:
+    """What the last block keeps for its backward pass, from the growth between two lengths.
+
+    `forwards` are the fast path's, or None for the plain path.
+    """
     block = policy.blocks[-1]
     forward = block.forward
 
@@ -145,8 +151,12 @@ def block_bytes_per_token(policy: Policy, forwards: Forwards) -> int:
                 forward(hidden.detach().requires_grad_(), *args, **kwargs)
             raise _Measured
 
-        with torch.no_grad(), overriding({**forwards, block: measure}), suppress(_Measured):
-            policy.causal_lm(input_ids=policy.tensor([[0] * length]), use_cache=False)
+        with torch.no_grad(), overriding({block: measure}), suppress(_Measured):
+            if forwards is None:
+                policy.causal_lm(input_ids=policy.tensor([[0] * length]), use_cache=False)
+            else:
+                with grouped_attention(policy), overriding(forwards):
+                    hidden_states(policy, [Segment((0,) * length, None, [range(length)])], {})
         return sum(sizes.values())
 
     return (kept(8) - kept(4)) // 4

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -42,4 +43,5 @@ class TorchSampler:
 
         longest = max(request.max_tokens for request in requests)
         shape = shape_of([request.prompt_ids for request in requests], sampling.count, longest)
-        return self.planner.attempt(self.planner.sampling, shape, write)
+        choose = partial(self.planner.sampling, to_learn=sampling.to_learn)
+        return self.planner.attempt(choose, shape, write)

@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from groupwise.backends.pytorch.linear import Layer, Linears, find_layers
+from groupwise.backends.pytorch.linear import Linears
+from groupwise.backends.pytorch.lora import Layer, find_layers
+from groupwise.backends.pytorch.native.blocks import block_forwards
+from groupwise.backends.pytorch.native.operators import PackedLinear
 from groupwise.backends.pytorch.policy import Forwards, Policy
 
 log = logging.getLogger(__name__)
@@ -29,6 +32,9 @@ def copy_bytes(policy: Policy, linears: Linears) -> int:
 def merged_forwards(policy: Policy, linears: Linears, rows: int) -> Forwards:
     """Forwards over a new copy, laid out for products of `rows` rows."""
     layers = _layers(policy, linears)
+    if policy.native:
+        packed = {m: PackedLinear(layer.merged(), layer.base.bias) for m, layer in layers.items()}
+        return {**packed, **block_forwards(policy, packed)}
     forwards: dict[nn.Module, Product] = {}
     for parent in policy.causal_lm.modules():
         children = dict(parent.named_children())
@@ -41,8 +47,8 @@ def merged_forwards(policy: Policy, linears: Linears, rows: int) -> Forwards:
 
 
 def _layers(policy: Policy, linears: Linears) -> dict[nn.Module, Layer]:
-    if not _can_pack(policy.device):  # Then only a layer with an update gains from a copy.
-        return dict(linears.adapted)
+    if not (policy.native or _can_pack(policy.device)):
+        return dict(linears.adapted)  # Unpacked, only a layer with an update gains from a copy.
     return linears.layers | find_layers(policy.causal_lm.get_output_embeddings())
 
 

@@ -1,0 +1,32 @@
+"""Lets the learner go on from the sampler's pass over the opening that a step's prompts share."""
+
+import torch
+
+from groupwise.backends.packing import Segment
+from groupwise.backends.pytorch.packed import KeysValues, keys_and_values
+from groupwise.backends.pytorch.policy import Policy
+
+
+class Handover:
+    """Holds one pass with its graph, for as long as the weights stay as they were."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._held: tuple[Segment, KeysValues] | None = None
+        self._stamp: list[int] = []
+
+    def compute(self, opening: Segment) -> KeysValues:
+        """Run the opening as the learner would, and hold on to it."""
+        with torch.inference_mode(False), torch.enable_grad():
+            computed = keys_and_values(self._policy, [opening], {})
+        self._held, self._stamp = (opening, computed), self._current_stamp()
+        return computed
+
+    def take(self) -> tuple[Segment | None, KeysValues]:
+        """The pass if it is still good, once: a graph goes backward only once."""
+        held, self._held = self._held, None
+        return held if held and self._stamp == self._current_stamp() else (None, {})
+
+    def _current_stamp(self) -> list[int]:
+        # A tensor counts the writes to it, those of the model's owner included.
+        return [self._policy.version, *(p._version for p in self._policy.trainable.values())]

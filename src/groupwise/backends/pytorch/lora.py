@@ -1,0 +1,104 @@
+"""A frozen linear layer with a LoRA update, as one step of the graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.autograd import Function
+from transformers.pytorch_utils import Conv1D
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A linear layer, with the factors of its LoRA update if it has one."""
+
+    base: nn.Linear | Conv1D
+    down: Tensor | None = None
+    """[rank, in]"""
+    up: Tensor | None = None
+    """[out, rank]"""
+    scale: float = 0.0
+
+    @property
+    def weight(self) -> Tensor:
+        """[out, in]"""
+        return self.base.weight.T if isinstance(self.base, Conv1D) else self.base.weight
+
+    def forward(self, *inputs: Tensor, combine: Callable[..., Tensor] | None = None) -> Tensor:
+        """As PEFT computes it, but in the input's type.
+
+        With `combine`, the input is `combine(*inputs)`, and is computed again rather than kept.
+        """
+        assert self.down is not None
+        assert self.up is not None
+        factors = self.down.to(inputs[0].dtype), self.up.to(inputs[0].dtype)
+        out: Tensor = _Adapted.apply(self, combine, *factors, *inputs)
+        return out
+
+    def merged(self) -> Tensor:
+        """[out, in]: a new tensor where there is an update. The base is never written to."""
+        if self.down is None or self.up is None:
+            return self.weight
+        return torch.addmm(self.weight, self.up, self.down, alpha=self.scale)
+
+
+class _Adapted(Function):
+    """Adds the update's share in place in both directions, which autograd would not."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, layer: Layer, combine: Any, down: Tensor, up: Tensor, *inputs: Tensor
+    ) -> Tensor:
+        x = combine(*inputs) if combine else inputs[0]
+        rows = x.reshape(-1, x.shape[-1])
+        narrow = F.linear(rows, down).mul_(layer.scale)
+        ctx.layer, ctx.combine = layer, combine
+        ctx.save_for_backward(down, up, narrow, *inputs)
+        # Made in its final shape: a model may write to it, which is forbidden for a view.
+        out = x.new_empty(*x.shape[:-1], len(up))
+        flat = torch.mm(rows, layer.weight.T, out=out.view(-1, len(up))).addmm_(narrow, up.T)
+        if layer.base.bias is not None:
+            flat.add_(layer.base.bias)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        down, up, narrow, *inputs = ctx.saved_tensors
+        x = inputs[0]
+        if ctx.combine:
+            inputs = [each.detach().requires_grad_() for each in inputs]
+            with torch.enable_grad():
+                x = ctx.combine(*inputs)
+        gradient = gradient.reshape(-1, len(up))
+        to_narrow = (gradient @ up).mul_(ctx.layer.scale)
+        to_factors = to_narrow.T @ x.reshape(-1, x.shape[-1]), gradient.T @ narrow
+        if not any(ctx.needs_input_grad[4:]):
+            return None, None, *to_factors, *[None] * len(inputs)
+        to_x = (gradient @ ctx.layer.weight).addmm_(to_narrow, down).view(x.shape)
+        to_inputs = torch.autograd.grad(x, inputs, to_x) if ctx.combine else (to_x,)
+        return None, None, *to_factors, *to_inputs
+
+
+def find_layers(root: nn.Module) -> dict[nn.Module, Layer]:
+    """The ordinary linear and LoRA layers under `root`. Other kinds keep their own forward."""
+    if type(root) in (nn.Linear, Conv1D):
+        return {root: Layer(root)}
+    if not isinstance(root, lora.LoraLayer):
+        return {m: layer for child in root.children() for m, layer in find_layers(child).items()}
+    if (
+        type(root) is not lora.Linear
+        or type(root.base_layer) not in (nn.Linear, Conv1D)
+        or root.lora_variant
+        or root.merged
+        or list(root.lora_A) != root.active_adapters[:1]
+        or any(root.lora_bias.values())
+        or any(parameter.requires_grad for parameter in root.base_layer.parameters())
+    ):
+        return {}
+    (name,) = root.lora_A
+    down, up = root.lora_A[name].weight, root.lora_B[name].weight
+    return {root: Layer(root.base_layer, down, up, root.scaling[name])}

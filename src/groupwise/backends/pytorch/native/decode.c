@@ -1,0 +1,155 @@
+// Attention for one new token in each row, straight from the shelves of the cache.
+//
+// A row reads only the keys that it has, so rows of different lengths cost no padding.
+
+#include <math.h>
+
+#include "kernels.h"
+
+#define CHUNK 64   // Keys at once.
+#define QUERIES 3  // Queries at once, of those that share keys: each load then serves them all.
+
+// Some queries of one row, with their softmax in progress.
+typedef struct {
+    const float *queries;  // [size, dim]
+    float *out;            // [size, dim], not yet divided by `total`.
+    count size, dim;
+    float scale, cap, highest[QUERIES], total[QUERIES];
+} Heads;
+
+INLINE void score(int size, float scores[][CHUNK], const Heads *heads, const float *keys,
+                  count length) {
+    const count dim = heads->dim;
+    // Summing the lanes of all keys together takes far fewer shuffles than key by key.
+    ALIGNED float lanes[QUERIES][CHUNK * LANES], spare[CHUNK * LANES / 2];
+    for (count j = 0; j < length; j++, keys += dim) {
+        vector sums[QUERIES] = {0};
+        count d = 0;
+#pragma GCC unroll 4
+        for (; d + LANES <= dim; d += LANES)
+            for (int q = 0; q < size; q++)
+                sums[q] += *(vector *)(heads->queries + q * dim + d) * *(vector *)(keys + d);
+        for (int q = 0; q < size; q++) {
+            *(vector *)(lanes[q] + j * LANES) = sums[q];
+            for (count e = d; e < dim; e++)
+                lanes[q][j * LANES] += heads->queries[q * dim + e] * keys[e];
+        }
+    }
+    for (int q = 0; q < size; q++) {
+        float *from = lanes[q];
+        for (int width = LANES / 2; width; width /= 2) {
+            float *to = width == 1 ? scores[q] : from == spare ? lanes[q] : spare;
+#pragma omp simd
+            for (count i = 0; i < length * width; i++) to[i] = from[2 * i] + from[2 * i + 1];
+            from = to;
+        }
+    }
+}
+
+// Turns one query's scores into weights, and shrinks what it has so far to their scale.
+static void weigh(float *scores, Heads *heads, int q, count length) {
+    float highest = heads->highest[q], total = 0;
+    for (count j = 0; j < length; j++) scores[j] *= heads->scale;
+    if (heads->cap)
+        for (count j = 0; j < length; j++) scores[j] = tanhf(scores[j] / heads->cap) * heads->cap;
+#pragma omp simd reduction(max : highest)
+    for (count j = 0; j < length; j++) highest = scores[j] > highest ? scores[j] : highest;
+#pragma omp simd reduction(+ : total)
+    for (count j = 0; j < length; j++) total += scores[j] = exp_negative(scores[j] - highest);
+    const float decay = exp_negative(heads->highest[q] - highest);
+    for (count d = 0; d < heads->dim; d++) heads->out[q * heads->dim + d] *= decay;
+    heads->highest[q] = highest;
+    heads->total[q] = heads->total[q] * decay + total;
+}
+
+INLINE void mix(int size, float weights[][CHUNK], Heads *heads, const float *values, count length) {
+    const count dim = heads->dim;
+    count d = 0;
+    for (; d + 4 * LANES <= dim; d += 4 * LANES) {
+        vector sums[QUERIES][4] = {0};
+        for (count j = 0; j < length; j++)
+            for (int q = 0; q < size; q++)
+                for (int v = 0; v < 4; v++)
+                    sums[q][v] += weights[q][j] * ((vector *)(values + j * dim + d))[v];
+        for (int q = 0; q < size; q++)
+            for (int v = 0; v < 4; v++) ((vector *)(heads->out + q * dim + d))[v] += sums[q][v];
+    }
+    for (count j = 0; d < dim && j < length; j++)
+        for (int q = 0; q < size; q++)
+            for (count e = d; e < dim; e++)
+                heads->out[q * dim + e] += weights[q][j] * values[j * dim + e];
+}
+
+INLINE void attend(int size, Heads *heads, const float *keys, const float *values, count length) {
+    for (count start = 0; start < length; start += CHUNK) {
+        ALIGNED float scores[QUERIES][CHUNK];
+        const count part = least(CHUNK, length - start);
+        score(size, scores, heads, keys + start * heads->dim, part);
+        for (int q = 0; q < size; q++) weigh(scores[q], heads, q, part);
+        mix(size, scores, heads, values + start * heads->dim, part);
+    }
+}
+
+// Where on its shelf a row's span ends, in tokens of one head.
+INLINE count span_end(const Step *step, count row, count level, count layer, count kv_heads,
+                      count head) {
+    const Shelf shelf = step->shelves[level];
+    const Span span = step->spans[row * step->levels + level];
+    return ((layer * shelf.entries + span.entry) * kv_heads + head) * shelf.capacity + span.length;
+}
+
+// From the row's newest token backward, as far as the window reaches.
+static void attend_row(Heads *heads, const float *sinks, const Step *step, count row, count layer,
+                       count kv_heads, count head, count window) {
+    const count dim = heads->dim;
+    memset(heads->out, 0, heads->size * dim * sizeof(float));
+    for (count q = 0; q < heads->size; q++) {
+        heads->highest[q] = sinks ? sinks[q] : -INFINITY;
+        heads->total[q] = sinks ? 1 : 0;
+    }
+    count room = window ? window : INT64_MAX;
+    for (count level = step->levels - 1; level >= 0; level--) {
+        const count length = least(room, step->spans[row * step->levels + level].length);
+        const count start = span_end(step, row, level, layer, kv_heads, head) - length;
+        const float *keys = step->shelves[level].keys + start * dim;
+        const float *values = step->shelves[level].values + start * dim;
+        // The sums stay in registers only if their number is a constant.
+        if (heads->size == 3) attend(3, heads, keys, values, length);
+        else if (heads->size == 2) attend(2, heads, keys, values, length);
+        else attend(1, heads, keys, values, length);
+        room -= length;
+    }
+    for (count q = 0; q < heads->size; q++)
+        for (count d = 0; d < dim; d++) heads->out[q * dim + d] /= heads->total[q];
+}
+
+// query and out are [distinct, heads, dim], and key and value [distinct, kv heads, dim]. A window
+// or a cap of 0 is none, and sinks [heads] may be null.
+void decode(float *out, const float *query, const float *key, const float *value, const Step *step,
+            const float *sinks, count layer, count heads, count kv_heads, count dim, count window,
+            float scale, float cap, count threads) {
+    const count sharing = heads / kv_heads, own = step->levels - 1;
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for collapse(2)
+        for (count row = 0; row < step->rows; row++)
+            for (count head = 0; head < kv_heads; head++) {
+                const count to = (span_end(step, row, own, layer, kv_heads, head) - 1) * dim;
+                const count from = (step->leader_of[row] * kv_heads + head) * dim;
+                memcpy(step->shelves[own].keys + to, key + from, dim * sizeof(float));
+                memcpy(step->shelves[own].values + to, value + from, dim * sizeof(float));
+            }
+        // Rows that share a prompt come one after the other, and find its keys in the cache.
+#pragma omp for collapse(3) schedule(guided) nowait
+        for (count head = 0; head < kv_heads; head++)
+            for (count index = 0; index < step->distinct; index++)
+                for (count first = 0; first < sharing; first += QUERIES) {
+                    const count size = least(QUERIES, sharing - first);
+                    const count lowest = head * sharing + first;
+                    const count at = (index * heads + lowest) * dim;
+                    Heads some = {query + at, out + at, size, dim, scale, cap};
+                    attend_row(&some, sinks ? sinks + lowest : 0, step, step->leaders[index], layer,
+                               kv_heads, head, window);
+                }
+    }
+}

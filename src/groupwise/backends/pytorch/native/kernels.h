@@ -1,0 +1,38 @@
+// What the kernels' files share with each other and with Python, which fills these structures as
+// rows of 64-bit integers.
+
+#pragma once
+
+#include "vector.h"
+
+// A matrix as `pack` leaves it, and a bias that may be null.
+typedef struct { const float *packed, *bias; count inputs, outputs; } Linear;
+
+// Keys and values, each [layers, entries, kv heads, capacity, dim].
+typedef struct { float *keys, *values; count entries, capacity; } Shelf;
+
+// The entry that a row reads on a shelf, and how many of its tokens.
+typedef struct { count entry, length; } Span;
+
+// One step of decoding. Twins are rows that have written the same so far: the model computes one
+// `leader` for them, and each keeps its own copy of the new key and value.
+typedef struct {
+    const Shelf *shelves;    // [levels]. The last is the rows' own, and takes the new token.
+    const Span *spans;       // [rows, levels]. The last span counts the new token.
+    const count *leaders;    // [distinct]
+    const count *leader_of;  // [rows], as indices into leaders.
+    count levels, rows, distinct;
+} Step;
+
+enum { SET, ADD };
+
+void product(float *out, const float *x, const Linear *linear, count rows, count mode,
+             count threads);
+void rms_norm(float *out, const float *x, const float *weight, count rows, count width,
+              float epsilon, count threads);
+void rotate(float *out, const float *x, const float *cos, const float *sin, count rows, count width,
+            count dim, float sign, count threads);
+void swiglu(float *out, const float *gate, const float *up, count rows, count width, count threads);
+void decode(float *out, const float *query, const float *key, const float *value, const Step *step,
+            const float *sinks, count layer, count heads, count kv_heads, count dim, count window,
+            float scale, float cap, count threads);

@@ -1,0 +1,115 @@
+"""The kernels as functions of tensors, differentiable in their activations."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from groupwise.backends.pytorch.native.library import Struct, call, constant
+
+_SET = 0
+
+
+def dense(x: Tensor) -> Tensor:
+    """What a kernel may be pointed at: it cannot check a tensor's type or layout itself."""
+    if x.dtype != torch.float32 or not x.is_cpu:
+        raise TypeError(
+            f"The CPU kernels take float32, but got {x.dtype} on {x.device}. Do not move the "
+            "model or turn on autocast while Groupwise has it, or set cpu_kernels=False."
+        )
+    return x.contiguous()
+
+
+def _rows_and_width(x: Tensor) -> tuple[int, int]:
+    return x.numel() // x.shape[-1], x.shape[-1]
+
+
+class PackedLinear:
+    """`F.linear` on a copy of `weight` that is laid out for few rows. Not differentiable."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.outputs, self.inputs = weight.shape
+        panel = constant("panel_width")
+        packed = weight.new_empty(math.ceil(self.outputs / panel), self.inputs, panel)
+        call("pack", packed, dense(weight), self.outputs, self.inputs)
+        self.struct = Struct(
+            packed, bias if bias is None else dense(bias), self.inputs, self.outputs
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows, width = _rows_and_width(x)
+        assert width == self.inputs
+        out = x.new_empty(*x.shape[:-1], self.outputs)
+        call("product", out, dense(x), self.struct, rows, _SET)
+        return out
+
+
+class _Kernel(Function):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*(x for x in inputs if isinstance(x, Tensor)))
+        ctx.numbers = [x for x in inputs if not isinstance(x, Tensor)]
+
+    @classmethod
+    def run(cls, *inputs: Any) -> Tensor:
+        """Skips autograd's bookkeeping where it can: in decoding it outweighs the kernel."""
+        function: Any = cls.apply if torch.is_grad_enabled() else cls.forward
+        out: Tensor = function(*inputs)
+        return out
+
+
+class RmsNorm(_Kernel):
+    """Over the last dimension, with a frozen weight."""
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        out = x.new_empty(x.shape)
+        call("rms_norm", out, dense(x), dense(weight), *_rows_and_width(x), epsilon)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        x, weight = ctx.saved_tensors
+        out, inputs = x.new_empty(x.shape), map(dense, (gradient, x, weight))
+        call("rms_norm_backward", out, *inputs, *_rows_and_width(x), *ctx.numbers)
+        return out, None, None
+
+
+class Rotate(_Kernel):
+    """Rotary positions for x [1, tokens, heads * dim], from cos and sin [1, tokens, dim]."""
+
+    @staticmethod
+    def forward(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
+        out, (rows, width), dim = x.new_empty(x.shape), _rows_and_width(x), cos.shape[-1]
+        assert (cos.shape[1], width % dim) == (rows, 0)
+        call("rotate", out, *map(dense, (x, cos, sin)), rows, width, dim, sign)
+        return out
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _Kernel.setup_context(ctx, inputs[1:], output)  # The gradient does not depend on x.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin = ctx.saved_tensors
+        return Rotate.forward(gradient, cos, sin, -ctx.numbers[0]), None, None, None
+
+
+class SwiGlu(_Kernel):
+    """silu(gate) * up."""
+
+    @staticmethod
+    def forward(gate: Tensor, up: Tensor) -> Tensor:
+        assert gate.shape == up.shape
+        out = gate.new_empty(gate.shape)
+        call("swiglu", out, dense(gate), dense(up), *_rows_and_width(gate))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        out = gate.new_empty(gate.shape), up.new_empty(up.shape)
+        call("swiglu_backward", *out, *map(dense, (gradient, gate, up)), *_rows_and_width(gate))
+        return out

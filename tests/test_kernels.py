@@ -1,0 +1,224 @@
+"""The C kernels against PyTorch in float64, at every vector width that this CPU can run."""
+
+import platform
+import random
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from groupwise.backends.packing import completion_segments
+from groupwise.backends.pytorch.attention import Variant
+from groupwise.backends.pytorch.native import blocks, library
+from groupwise.backends.pytorch.native.decode import NativeDecodeLayout
+from groupwise.backends.pytorch.native.operators import PackedLinear, RmsNorm, Rotate, SwiGlu
+from groupwise.backends.pytorch.native.tree import tree_attention, tree_places
+from tests import tiny
+
+pytestmark = pytest.mark.skipif(
+    platform.system() != "Linux" or not shutil.which("cc"), reason="needs a compiler with OpenMP"
+)
+NARROWER = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
+few = settings(max_examples=20)
+
+
+@pytest.fixture(scope="module", params=["-march=native", *NARROWER])
+def kernels(request):
+    built = library.load() if request.param == "-march=native" else library.build(request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "load", lambda: built)
+        patch.setattr(
+            library, "torch", SimpleNamespace(Tensor=torch.Tensor, get_num_threads=lambda: 2)
+        )
+        yield
+
+
+def draw(*shape, scale=1.0):
+    return scale * torch.randn(*shape)
+
+
+def agree(kernel, reference, *inputs):
+    """In value and in every input's gradient."""
+    results = []
+    for function, dtype in ((kernel, torch.float32), (reference, torch.float64)):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in inputs]
+        out = function(*leaves)
+        flow = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+        results.append([x.float() for x in (out, *torch.autograd.grad(out, leaves, flow))])
+    torch.testing.assert_close(*results, atol=3e-5, rtol=1e-4)
+
+
+@few
+@given(st.integers(1, 140), st.integers(1, 70), st.integers(1, 110), st.booleans())
+def test_packed_product(kernels, rows, inputs, outputs, biased):
+    torch.manual_seed(0)
+    x, weight, bias = draw(1, rows, inputs), draw(inputs, outputs).T, draw(outputs)
+    bias = bias if biased else None
+    torch.testing.assert_close(
+        PackedLinear(weight, bias)(x), F.linear(x, weight, bias), atol=3e-5, rtol=0
+    )
+
+
+@few
+@given(st.integers(1, 300), st.integers(1, 40), st.sampled_from([1e-3, 1.0, 40.0]))
+def test_elementwise_steps_on_columns_of_a_wider_tensor(kernels, rows, half, scale):
+    torch.manual_seed(0)
+    width, angles = 6 * half, draw(1, rows, half).repeat(1, 1, 2)
+    (first, second), weight = draw(1, rows, 2 * width, scale=scale).chunk(2, -1), draw(width)
+
+    def rotated(x):
+        heads = x.unflatten(-1, (3, -1))
+        turned = torch.cat([-heads[..., half:], heads[..., :half]], -1)
+        return (heads * angles.cos()[:, :, None] + turned * angles.sin()[:, :, None]).flatten(2)
+
+    agree(lambda x: Rotate.run(x, angles.cos(), angles.sin(), 1.0), rotated, first)
+    agree(
+        lambda x: RmsNorm.run(x, weight, 1e-2),
+        lambda x: F.rms_norm(x, [width], weight.double(), 1e-2),
+        first,
+    )
+    agree(SwiGlu.run, lambda gate, up: F.silu(gate) * up, first, second / scale)
+
+
+@few
+@given(
+    seed=st.integers(0, 99),
+    past=st.integers(0, 150),
+    heads=st.sampled_from([(1, 1), (4, 2), (9, 3)]),
+    dim=st.sampled_from([6, 64, 80]),
+    window=st.sampled_from([None, 1, 7, 90]),
+)
+def test_tree_attention_equals_each_path_alone(kernels, seed, past, heads, dim, window):
+    torch.manual_seed(0)
+    (group,) = tiny.random_groups(random.Random(seed), [1], size=5, longest=60, letters=2)
+    (segment,) = completion_segments(group, None, 1000)
+    positions = [past + position for position in segment.positions]
+    visible = torch.zeros(len(positions), past + len(positions), dtype=torch.bool)
+    for path in segment.paths:
+        for depth, token in enumerate(path):
+            history = [*range(past), *(past + index for index in path[: depth + 1])]
+            visible[token, history[-(window or 0) :]] = True
+
+    places = tree_places(past, segment.paths, positions)
+    agree(
+        lambda *qkv: tree_attention(*qkv, places, 0.3, window),
+        lambda *qkv: F.scaled_dot_product_attention(*qkv, visible, scale=0.3, enable_gqa=True),
+        draw(1, heads[0], len(positions), dim),
+        *draw(2, 1, heads[1], len(places), dim),
+    )
+
+
+@few
+@given(
+    lengths=st.lists(st.tuples(st.integers(0, 140), st.integers(1, 70)), min_size=1, max_size=4),
+    dim=st.sampled_from([6, 64, 80, 128]),
+    window=st.sampled_from([None, 1, 80]),
+    cap=st.sampled_from([None, 2.0]),
+    sinks=st.booleans(),
+)
+def test_decoding_reads_each_rows_own_history(kernels, lengths, dim, window, cap, sinks):
+    torch.manual_seed(0)
+    rows, variant = len(lengths), Variant(0.3, window, cap, draw(6) if sinks else None)
+    prompts, own = (
+        SimpleNamespace(keys=draw(2, n, 2, 140, dim), values=draw(2, n, 2, 140, dim))
+        for n in (2, rows)
+    )
+    entries = torch.tensor([(row % 2, row) for row in range(rows)])
+    query, key, value = draw(1, 6, rows, dim), draw(1, 2, rows, dim), draw(1, 2, rows, dim)
+    layout = NativeDecodeLayout([prompts, own], entries, torch.tensor(lengths))
+    out = layout.attend(1, query, key, value, variant)
+
+    for row, (shared, written) in enumerate(lengths):
+        keys, values = (
+            torch.cat([a[1, row % 2, :, :shared], b[1, row, :, :written]], 1)[:, -(window or 0) :]
+            for a, b in ((prompts.keys, own.keys), (prompts.values, own.values))
+        )
+        assert torch.equal(keys[:, -1], key[0, :, row])
+        assert torch.equal(values[:, -1], value[0, :, row])
+        scores = query[:, :, row, None] @ keys.repeat_interleave(3, 0).mT
+        expected = variant.probabilities(scores, torch.zeros(1)) @ values.repeat_interleave(3, 0)
+        torch.testing.assert_close(out[0, row], expected[0, :, 0], atol=3e-5, rtol=0)
+
+
+def test_a_nan_comes_through(kernels):
+    x = torch.full((1, 1, 2, 4), torch.nan)
+    assert SwiGlu.run(x, torch.ones_like(x)).isnan().all()
+    places = tree_places(0, [range(2)], range(2))
+    assert tree_attention(x, *torch.ones(2, 1, 1, 2, 4), places, 1.0, None).isnan().all()
+
+
+def test_another_number_type_is_refused_not_misread():
+    with pytest.raises(TypeError, match="cpu_kernels=False"):
+        SwiGlu.run(*torch.ones(2, 4, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("kind", tiny.FAST)
+def test_a_model_learns_the_same_without_them(kind):
+    groups = tiny.random_groups(random.Random(0), (9, 300, 6))
+    backends = [tiny.backend(kind, beta=0.1, cpu_kernels=on) for on in (True, False)]
+    assert ["C kernels" in backend.describe() for backend in backends] == [True, False]
+    for backend in backends:
+        backend.learner.accumulate(groups)
+    torch.testing.assert_close(*map(tiny.gradients, backends), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 64}),
+        ("mistral", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+        ("qwen3", {}),
+    ],
+)
+def test_whole_blocks_decode_as_the_model_does(kind, changes, monkeypatch):
+    model, calls = tiny.model(kind, **changes), []
+    for parameter in model.parameters():
+        if (
+            parameter.dim() == 1
+        ):  # Norms start at one and biases at zero, which would hide a mix-up.
+            parameter.data += draw(len(parameter), scale=0.2)
+    backend = tiny.backend(model)
+    monkeypatch.setattr(blocks, "call", lambda *args: (calls.append(1), library.call(*args)))
+    prompts = [group.prompt_ids for group in tiny.random_groups(random.Random(1))]
+    for prompt, group in zip(
+        prompts, tiny.sample(backend, prompts, 4, temperature=0.5), strict=True
+    ):
+        for each in group:
+            expected = tiny.own_logprobs(backend.policy.model, prompt, each.ids, 0.5)
+            assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert calls
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_training_goes_on_and_says_so(compiler, monkeypatch, caplog):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(library, "load", library.build)
+    monkeypatch.setattr(library, "available", library.available.__wrapped__)
+    trainer = tiny.trainer()
+    assert "cannot be compiled" in caplog.text
+    assert trainer.update(trainer.generate(["hi"]), [[1, 0, 0, 0]])["grad_norm"] > 0
+
+
+def test_a_build_is_stored_mended_or_done_without(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "SOURCES", [library.FOLDER / "elementwise.c"])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
+    library.build("-O0")
+    (stored,) = tmp_path.glob("first/groupwise/*")
+    stamp = stored.stat().st_mtime_ns
+    library.build("-O0")
+    assert stored.stat().st_mtime_ns == stamp
+
+    damaged = tmp_path / "second/groupwise" / stored.name
+    damaged.parent.mkdir(parents=True)
+    damaged.write_bytes(b"")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "second"))
+    assert library.build("-O0").swiglu
+    assert damaged.stat().st_size
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(damaged))  # A file, so nothing can be stored there.
+    assert library.build("-O0").swiglu
