@@ -5,6 +5,7 @@ import torch
 
 from tests import tiny
 from tests.test_fast_path import close, count_tokens
+from tests.test_planner import run_out_of_memory
 
 OPENING = "x" * 300
 REWARDS = [1, 0, 0, 0]
@@ -60,11 +61,20 @@ def test_other_prompts_are_computed_anew():
     assert update_alike(trainers, groups, [REWARDS])
 
 
+def test_a_step_that_ran_out_of_memory_computes_it_anew(caplog):
+    trainers = pair()
+    groups = trainers[0].generate([OPENING])
+    run_out_of_memory(tiny.backend_of(trainers[0]).policy.blocks[-1].mlp, on_call=1)
+    assert update_alike(trainers, groups, [REWARDS])
+    assert "Memory ran out" in caplog.text
+
+
 def test_weights_that_changed_meanwhile_are_noticed():
     trainers = pair()
     groups = trainers[0].generate([OPENING])
     for trainer in trainers:
-        tiny.disturb(tiny.backend_of(trainer).policy.model, size=0.05)
+        for weight in tiny.backend_of(trainer).policy.trainable.values():
+            weight.data *= 1.5
     assert update_alike(trainers, groups, [REWARDS])
 
 

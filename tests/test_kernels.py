@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from groupwise.backends.packing import completion_segments
@@ -23,18 +23,16 @@ pytestmark = pytest.mark.skipif(
     platform.system() != "Linux" or not shutil.which("cc"), reason="needs a compiler with OpenMP"
 )
 NARROWER = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
-few = settings(max_examples=20)
+few = settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
-@pytest.fixture(scope="module", params=["-march=native", *NARROWER])
-def kernels(request):
+@pytest.fixture(params=["-march=native", *NARROWER])
+def kernels(request, monkeypatch):
     built = library.load() if request.param == "-march=native" else library.build(request.param)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "load", lambda: built)
-        patch.setattr(
-            library, "torch", SimpleNamespace(Tensor=torch.Tensor, get_num_threads=lambda: 2)
-        )
-        yield
+    monkeypatch.setattr(library, "load", lambda: built)
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
 
 
 def draw(*shape, scale=1.0):
@@ -119,16 +117,21 @@ def test_tree_attention_equals_each_path_alone(kernels, seed, past, heads, dim, 
     window=st.sampled_from([None, 1, 80]),
     cap=st.sampled_from([None, 2.0]),
     sinks=st.booleans(),
+    sharing=st.sampled_from([1, 3, 5, 7]),
 )
-def test_decoding_reads_each_rows_own_history(kernels, lengths, dim, window, cap, sinks):
+def test_decoding_reads_each_rows_own_history(kernels, lengths, dim, window, cap, sinks, sharing):
     torch.manual_seed(0)
-    rows, variant = len(lengths), Variant(0.3, window, cap, draw(6) if sinks else None)
+    rows, variant = len(lengths), Variant(0.3, window, cap, draw(2 * sharing) if sinks else None)
     prompts, own = (
         SimpleNamespace(keys=draw(2, n, 2, 140, dim), values=draw(2, n, 2, 140, dim))
         for n in (2, rows)
     )
     entries = torch.tensor([(row % 2, row) for row in range(rows)])
-    query, key, value = draw(1, 6, rows, dim), draw(1, 2, rows, dim), draw(1, 2, rows, dim)
+    query, key, value = (
+        draw(1, 2 * sharing, rows, dim),
+        draw(1, 2, rows, dim),
+        draw(1, 2, rows, dim),
+    )
     layout = NativeDecodeLayout([prompts, own], entries, torch.tensor(lengths))
     out = layout.attend(1, query, key, value, variant)
 
@@ -139,8 +142,10 @@ def test_decoding_reads_each_rows_own_history(kernels, lengths, dim, window, cap
         )
         assert torch.equal(keys[:, -1], key[0, :, row])
         assert torch.equal(values[:, -1], value[0, :, row])
-        scores = query[:, :, row, None] @ keys.repeat_interleave(3, 0).mT
-        expected = variant.probabilities(scores, torch.zeros(1)) @ values.repeat_interleave(3, 0)
+        scores = query[:, :, row, None] @ keys.repeat_interleave(sharing, 0).mT
+        expected = variant.probabilities(scores, torch.zeros(1)) @ values.repeat_interleave(
+            sharing, 0
+        )
         torch.testing.assert_close(out[0, row], expected[0, :, 0], atol=3e-5, rtol=0)
 
 
@@ -152,7 +157,7 @@ def test_a_nan_comes_through(kernels):
 
 
 def test_another_number_type_is_refused_not_misread():
-    with pytest.raises(TypeError, match="cpu_kernels=False"):
+    with pytest.raises(TypeError, match="take float32"):
         SwiGlu.run(*torch.ones(2, 4, dtype=torch.bfloat16))
 
 
@@ -194,6 +199,23 @@ def test_whole_blocks_decode_as_the_model_does(kind, changes, monkeypatch):
     assert calls
 
 
+@pytest.mark.parametrize("part", ["", "mlp", "self_attn", "input_layernorm"])
+def test_a_forward_that_the_owner_replaced_is_still_run(part):
+    model = tiny.model()
+    module = model.model.layers[0].get_submodule(part)
+
+    def halved(*args, forward=module.forward, **keywords):
+        out = forward(*args, **keywords)
+        return (out[0] / 2, None) if isinstance(out, tuple) else out / 2
+
+    module.forward = halved
+    backend = tiny.backend(model)
+    ((each,),) = tiny.sample(backend, [(5, 6, 7)], count=1, stop_below=0)
+    expected = tiny.own_logprobs(backend.policy.model, (5, 6, 7), each.ids)
+    assert backend.fast
+    assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_without_a_compiler_training_goes_on_and_says_so(compiler, monkeypatch, caplog):
     monkeypatch.setenv("CC", compiler)
@@ -221,4 +243,14 @@ def test_a_build_is_stored_mended_or_done_without(tmp_path, monkeypatch):
     assert damaged.stat().st_size
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(damaged))  # A file, so nothing can be stored there.
+    assert library.build("-O0").swiglu
+
+
+def test_a_user_with_no_home(monkeypatch):
+    def homeless():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(library, "SOURCES", [library.FOLDER / "elementwise.c"])
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr(library.Path, "home", homeless)
     assert library.build("-O0").swiglu

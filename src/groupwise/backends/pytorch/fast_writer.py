@@ -43,9 +43,18 @@ class FastWriter:
     def write(
         self, drafts: Sequence[Sequence[Draft]], plan: SamplingPlan, progress: Progress
     ) -> None:
+        self.handover.drop()  # What no learner came for would only take up room.
+        try:
+            self._write(drafts, plan, progress)
+        except BaseException:
+            self.handover.drop()
+            raise
+
+    def _write(
+        self, drafts: Sequence[Sequence[Draft]], plan: SamplingPlan, progress: Progress
+    ) -> None:
         policy, requests = self.policy, [group[0].request for group in drafts]
         opening = opening_of([request.prompt_ids for request in requests])
-        self.handover.take()  # What no learner came for would only take up room.
         with grouped_attention(policy), overriding(self.linears.learning):
             decoder = Decoder(
                 policy, self.cache_shape, requests, drafts[0][0].sampling, plan, opening

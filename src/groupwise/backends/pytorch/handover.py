@@ -8,12 +8,12 @@ from groupwise.backends.pytorch.policy import Policy
 
 
 class Handover:
-    """Holds one pass with its graph, for as long as the weights stay as they were."""
+    """Holds one pass with its graph, for as long as what trains stays as it was."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._held: tuple[Segment, KeysValues] | None = None
-        self._stamp: list[int] = []
+        self._stamp: list[float] = []
 
     def compute(self, opening: Segment) -> KeysValues:
         """Run the opening as the learner would, and hold on to it."""
@@ -27,6 +27,11 @@ class Handover:
         held, self._held = self._held, None
         return held if held and self._stamp == self._current_stamp() else (None, {})
 
-    def _current_stamp(self) -> list[int]:
-        # A tensor counts the writes to it, those of the model's owner included.
-        return [self._policy.version, *(p._version for p in self._policy.trainable.values())]
+    def drop(self) -> None:
+        self._held = None
+
+    def _current_stamp(self) -> list[float]:
+        """The model's owner may write to what trains. Through `.data`, only the norm shows it."""
+        weights = list(self._policy.trainable.values())
+        norm = float(torch.nn.utils.get_total_norm([weight.detach() for weight in weights]))
+        return [self._policy.version, norm, *(weight._version for weight in weights)]

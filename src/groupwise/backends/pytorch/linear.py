@@ -18,7 +18,8 @@ def _is_gated(mlp: Any, layers: Mapping[nn.Module, Layer]) -> bool:
     parts = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
     if not all(isinstance(part, nn.Module) and part in layers for part in parts):
         return False
-    if not hasattr(mlp, "act_fn"):
+    activation = getattr(mlp, "act_fn", None)
+    if activation is None or (isinstance(activation, nn.Module) and list(activation.parameters())):
         return False
     weight = layers[mlp.gate_proj].weight
     x = torch.linspace(-50, 50, weight.shape[1]).to(weight)[None, None]

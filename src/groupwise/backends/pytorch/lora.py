@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -83,15 +83,20 @@ class _Adapted(Function):
         return None, None, *to_factors, *to_inputs
 
 
+def _is_ordinary(module: Any) -> TypeGuard[nn.Linear | Conv1D]:
+    """A quantised layer may be an `nn.Linear` whose weight is no plain array of numbers."""
+    return type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter
+
+
 def find_layers(root: nn.Module) -> dict[nn.Module, Layer]:
     """The ordinary linear and LoRA layers under `root`. Other kinds keep their own forward."""
-    if type(root) in (nn.Linear, Conv1D):
+    if _is_ordinary(root):
         return {root: Layer(root)}
     if not isinstance(root, lora.LoraLayer):
         return {m: layer for child in root.children() for m, layer in find_layers(child).items()}
     if (
         type(root) is not lora.Linear
-        or type(root.base_layer) not in (nn.Linear, Conv1D)
+        or not _is_ordinary(root.base_layer)
         or root.lora_variant
         or root.merged
         or list(root.lora_A) != root.active_adapters[:1]

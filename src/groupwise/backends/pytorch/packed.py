@@ -50,28 +50,35 @@ def _positions(segments: Sequence[Segment]) -> list[int]:
 
 class PackedLayout:
     def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
-        self._context = context
-        # The CPU kernel skips what a mask would discard, so it takes all siblings in one call.
-        limit = sys.maxsize if policy.native else BUNDLE_TOKENS
-        self._bundles = [
-            Bundle(part, policy.native)
-            for _, siblings in groupby(segments, lambda segment: segment.parent)
-            for part in batches(siblings, lambda segment: len(segment.ids), limit)
-        ]
+        self._segments, self._context, self._native = segments, context, policy.native
+        self._bundles: dict[bool, list[Bundle]] = {}
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant
     ) -> Tensor:
-        sizes = [bundle.length for bundle in self._bundles]
+        textbook = not variant.softcap and variant.sinks is None and key.shape == value.shape
+        bundles = self._bundled(as_trees=self._native and textbook)
+        sizes = [bundle.length for bundle in bundles]
         pieces = zip(*(_split_tokens(x, sizes) for x in (query, key, value)), strict=True)
         packed_here = self._own_context(layer, key, value)
         outputs = []
-        for bundle, (q, k, v) in zip(self._bundles, pieces, strict=True):
+        for bundle, (q, k, v) in zip(bundles, pieces, strict=True):
             if past := [packed_here.get(a) or self._context[a, layer] for a in bundle.ancestors]:
                 k = torch.cat([*(keys for keys, _ in past), k], 2)
                 v = torch.cat([*(values for _, values in past), v], 2)
             outputs.append(bundle.attend(q, k, v, variant).transpose(1, 2))
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+    def _bundled(self, as_trees: bool) -> list["Bundle"]:
+        # The CPU kernel skips what a mask would discard, so it takes all siblings in one call.
+        limit = sys.maxsize if as_trees else BUNDLE_TOKENS
+        if as_trees not in self._bundles:
+            self._bundles[as_trees] = [
+                Bundle(part, as_trees)
+                for _, siblings in groupby(self._segments, lambda segment: segment.parent)
+                for part in batches(siblings, lambda segment: len(segment.ids), limit)
+            ]
+        return self._bundles[as_trees]
 
     def _own_context(
         self, layer: int, key: Tensor, value: Tensor
@@ -89,7 +96,7 @@ class PromptLayout(PackedLayout):
 
     def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
         super().__init__(policy, segments, context)
-        self._segments, self._last_layer = segments, len(policy.blocks) - 1
+        self._last_layer = len(policy.blocks) - 1
         self._kept: KeysValues | None = {}
 
     def hand_over(self) -> KeysValues:
@@ -117,7 +124,7 @@ def _split_tokens(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
 class Bundle:
     """Sibling segments that share one call to attention."""
 
-    def __init__(self, segments: Sequence[Segment], native: bool) -> None:
+    def __init__(self, segments: Sequence[Segment], as_tree: bool) -> None:
         self.ancestors = segments[0].ancestors
         self.length = sum(len(segment.ids) for segment in segments)
         self._segments = segments
@@ -125,12 +132,14 @@ class Bundle:
         self._past = segments[0].start
         self._masks: dict[int | None, Tensor] = {}
         self._places = (
-            tree_places(self._past, self._paths, _positions(segments)) if native else None
+            tree_places(self._past, self._paths, _positions(segments)) if as_tree else None
         )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         """`key` and `value` hold the ancestors' tokens and then the bundle's own."""
         window = variant.window if (variant.window or 0) < key.shape[2] else None
+        if self._places is not None:
+            return tree_attention(query, key, value, self._places, variant.scale, window)
         on_cpu = query.device.type == "cpu"
         if variant.softcap or variant.sinks is not None:
             # No fused kernel has these. Recomputing keeps the scores out of memory.
@@ -140,8 +149,6 @@ class Bundle:
             )
             return out
 
-        if self._places is not None and key.shape == value.shape:
-            return tree_attention(query, key, value, self._places, variant.scale, window)
         if not on_cpu:  # GPU kernels that take a mask do not take grouped heads.
             key, value = _repeat_heads(query, key), _repeat_heads(query, value)
         fused = partial(F.scaled_dot_product_attention, scale=variant.scale, enable_gqa=on_cpu)

@@ -49,6 +49,8 @@ class Policy:
         suits_kernels = (self.device.type, self.dtype) == ("cpu", torch.float32)
         self.native = kernels and suits_kernels and library.available()
         """Whether the fast path runs on the CPU kernels."""
+        self.patched = any("forward" in vars(module) for module in self.causal_lm.modules())
+        """Whether the model's owner has given some module another forward."""
         self.version = 0
         self.trainable: dict[str, nn.Parameter] = {
             name: parameter

@@ -22,13 +22,15 @@ _PARTS = {
 
 
 def block_forwards(policy: Policy, packed: Mapping[nn.Module, PackedLinear]) -> Forwards:
-    return {block: _Block(block, packed) for block in policy.blocks if _is_plain(block, packed)}
+    blocks = [] if policy.patched else policy.blocks
+    return {block: _Block(block, packed) for block in blocks if _is_plain(block, packed)}
 
 
 def _is_plain(block: Any, packed: Mapping[nn.Module, PackedLinear]) -> bool:
     """Whether the block is as transformers built it. A hook inside it would never be called."""
     return (
         is_standard(block, "DecoderLayer")
+        and "forward" not in vars(block)
         and all(is_standard(getattr(block, name), kind) for name, kind in _PARTS.items())
         and all(norm is None or is_standard(norm, "RMSNorm") for norm in _head_norms(block))
         and all(block.get_submodule(name) in packed for name in _LINEARS)

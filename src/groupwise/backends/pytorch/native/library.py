@@ -24,9 +24,11 @@ log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 SOURCES = sorted(FOLDER.glob("*.c"))
-# PyTorch has loaded OpenMP already, so the kernels run on its threads.
+# PyTorch has loaded GCC's OpenMP already, so kernels built by GCC run on its threads.
 FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp")
 X86_FLAGS = ("-mprefer-vector-width=512",)
+# Without -Bsymbolic, a kernel's call could reach another library's function of the same name.
+LINKING = ("-shared", "-fPIC", *["-Wl,-Bsymbolic"] * (platform.system() == "Linux"))
 
 
 def build(*extra_flags: str) -> ctypes.CDLL:
@@ -37,19 +39,22 @@ def build(*extra_flags: str) -> ctypes.CDLL:
     identity = [_run(*compiler, "-dM", "-E", "-x", "c", os.devnull), *compiler]
     identity += [path.read_text() for path in sorted(FOLDER.glob("*.[ch]"))]
     name = f"kernels-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
-    stored = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "groupwise", name)
-    with suppress(OSError):  # It is missing or damaged.
-        return _declare(ctypes.CDLL(str(stored)))
+    with suppress(OSError, RuntimeError):  # It is missing or damaged, or the user has no home.
+        return _declare(ctypes.CDLL(str(_cache() / name)))
 
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, name)
-        # -Bsymbolic: a kernel's calls must not reach another library's function of the same name.
-        _run(*compiler, "-shared", "-fPIC", "-Wl,-Bsymbolic", *SOURCES, "-o", built, "-lm")
-        with suppress(OSError):  # Without a cache, each start takes a few seconds more.
+        _run(*compiler, *LINKING, *SOURCES, "-o", built, "-lm")
+        with suppress(OSError, RuntimeError):  # Without a cache, each start takes longer.
+            stored = _cache() / name
             stored.parent.mkdir(parents=True, exist_ok=True)
             os.replace(shutil.copy(built, stored.with_suffix(f".{uuid.uuid4().hex}")), stored)
-            built = stored
+            return _declare(ctypes.CDLL(str(stored)))
         return _declare(ctypes.CDLL(str(built)))
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "groupwise")
 
 
 def _run(*command: str | Path) -> str:

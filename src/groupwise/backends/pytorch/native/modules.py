@@ -27,12 +27,12 @@ def is_silu(activation: Any) -> bool:
 
 
 def variant_of(attention: Any) -> Variant:
-    configured = getattr(attention.config, "sliding_window", None)
-    return Variant(attention.scaling, getattr(attention, "sliding_window", configured), None, None)
+    owner = attention.config if type(attention).__name__ == "MistralAttention" else attention
+    return Variant(attention.scaling, getattr(owner, "sliding_window", None), None, None)
 
 
 def native_forwards(policy: Policy) -> Forwards:
-    modules = list(policy.causal_lm.modules())
+    modules = [] if policy.patched else list(policy.causal_lm.modules())
     norms = [m for m in modules if is_standard(m, "RMSNorm") and not m.weight.requires_grad]
     return {
         **{module: partial(_norm, module) for module in norms},

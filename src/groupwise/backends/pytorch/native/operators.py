@@ -17,7 +17,7 @@ def dense(x: Tensor) -> Tensor:
     if x.dtype != torch.float32 or not x.is_cpu:
         raise TypeError(
             f"The CPU kernels take float32, but got {x.dtype} on {x.device}. Do not move the "
-            "model or turn on autocast while Groupwise has it, or set cpu_kernels=False."
+            "model or turn on autocast while Groupwise has it: set dtype and device instead."
         )
     return x.contiguous()
 
