@@ -56,8 +56,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--every", type=int, default=4, help="Steps between evaluations.")
-    parser.add_argument("--gain", type=float, default=0.2, help="The goal, above the baseline.")
-    parser.add_argument("--trl-micro-batch", type=int, default=4)
+    parser.add_argument("--gain", type=float, default=0.3, help="The goal, above the baseline.")
+    parser.add_argument("--trl-micro-batch", type=int, default=16)
     parser.add_argument("--plot", type=Path, default=Path("learning.png"))
     arguments = parser.parse_args()
 

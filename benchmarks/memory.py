@@ -15,6 +15,7 @@ from benchmarks.job import isolated
 from benchmarks.workloads import MODEL, never_flat
 from groupwise.algorithm.targets import build_targets
 from groupwise.backends import host_memory
+from groupwise.backends.packing import shape_of
 from groupwise.backends.pytorch.backend import TorchBackend
 from groupwise.backends.pytorch.device import APPETITES
 from groupwise.backends.pytorch.head import Head
@@ -34,12 +35,13 @@ def full_step(shape: list[int], options: dict[str, Any]) -> dict[str, Any]:
     size, rng = Shape(*shape), random.Random(0)
     config = groupwise.Config(model=MODEL, **options)
     backend = TorchBackend(config, training=True)
-    predicted, plan = backend.planner.peak(size), backend.plan(size)
     opening = rng.choices(range(100, 40_000), k=size.shared_length)
     prompts = [
         (*opening, *rng.choices(range(100, 40_000), k=size.prompt_length - len(opening)))
         for _ in range(size.prompts)
     ]
+    planned = shape_of(prompts, size.group_size, size.completion_length)
+    predicted, plan = backend.planner.peak(planned), backend.plan(planned)
     requests = [Request(ids, size.completion_length, (i,)) for i, ids in enumerate(prompts)]
     sampling = Sampling(size.group_size, 1.0, lambda _: False, to_learn=True)
     start = time.perf_counter()

@@ -33,6 +33,15 @@ def test_speed_is_given_up_only_as_memory_requires():
     assert tight.learning(LONG).checkpointing
 
 
+def test_the_opening_is_handed_over_only_where_it_pays_and_fits():
+    alone = Shape(1, 8, 1000, 64, shared_length=999)
+    kept, plain = (planner(20 * GB).sampling(alone, to_learn) for to_learn in (True, False))
+    assert (kept.hands_over, plain.hands_over) == (True, False)
+    assert kept.memory - plain.memory == 999 * 30 * 42_000
+    assert not planner(2.5 * GB).sampling(alone, to_learn=True).hands_over
+    assert not planner(20 * GB).sampling(Shape(4, 8, 140, 64, 80), to_learn=True).hands_over
+
+
 @given(
     st.floats(1.0, 8.0),
     st.integers(1, 64),

@@ -210,7 +210,9 @@ class Loop:
         """The largest batch of `count` prompts that `prompts` can give."""
         tokens = budget or self._config.max_completion_length
         room = max(self._rollouts.room(prompt, tokens) for prompt in prompts)
-        whole = shape_of([prompt.ids for prompt in prompts], size, room)
+        every = [prompt.ids for prompt in prompts]
+        # A prompt that has a step to itself is all opening.
+        whole = shape_of([max(every, key=len)] if count == 1 else every, size, room)
         return Shape(count, size, whole.prompt_length, room, whole.shared_length)
 
 

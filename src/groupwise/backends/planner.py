@@ -41,6 +41,11 @@ class Footprint:
     vocabulary: int
     shares_prompts: bool
     """False on the plain path, where each completion carries its own copy of the prompt."""
+    slack: float = 0.0
+    """What the allocator holds in the gaps between tensors that come and go, as a share of them."""
+
+    def with_slack(self, size: int) -> int:
+        return int(size * (1 + self.slack))
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ class Planner:
         cost, plan = self.footprint, self._first_that_fits(list(self._sampling_plans(shape)), shape)
         if not (to_learn and cost.shares_prompts and shape.shared_length >= HANDED_OVER_TOKENS):
             return plan
-        graph = shape.shared_length * cost.trained_blocks * cost.block_per_token
+        graph = cost.with_slack(shape.shared_length * cost.trained_blocks * cost.block_per_token)
         longer = replace(plan, hands_over=True, memory=plan.memory + graph)
         usable = any(self._fits(p) and not p.checkpointing for p in self._learning_plans(shape))
         return longer if usable and self._fits(longer) else plan
@@ -188,7 +193,7 @@ class Planner:
                 cached = in_flight = width * shape.prompt_length
             memory = (
                 (cached + width * shape.completion_length) * cost.cache_per_token
-                + in_flight * cost.block_per_token
+                + cost.with_slack(in_flight * cost.block_per_token)
                 + 3 * width * cost.vocabulary * FLOAT32
             )
             if cost.sampling_copy:
@@ -202,7 +207,7 @@ class Planner:
             for size in sizes:
                 chunk = min(self._appetite.head_chunk, size * MAX_HEAD_COLUMNS)
                 memory = self._learning_memory(shape, size, chunk, checkpointing)
-                yield LearningPlan(size, chunk, checkpointing, memory)
+                yield LearningPlan(size, chunk, checkpointing, self.footprint.with_slack(memory))
 
     def _learning_memory(self, shape: Shape, size: int, chunk: int, checkpointing: bool) -> int:
         cost = self.footprint

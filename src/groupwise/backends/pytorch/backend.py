@@ -24,6 +24,8 @@ from groupwise.records import Shape
 log = logging.getLogger(__name__)
 
 GPU_BURST = 8
+ALLOCATOR_SLACK = 0.25
+"""Measured with glibc's allocator, and assumed for the GPUs'."""
 
 
 class TorchBackend:
@@ -55,7 +57,7 @@ class TorchBackend:
 
         self._memory = device.DeviceMemory(policy.device)
         footprint = self._footprint(linears, cache_shape, training)
-        # A tenth of what is free is left to the allocator's waste and to other programs.
+        # A tenth of what is free is left to other programs, and to the prediction's error.
         free = self._memory.held() + int(0.9 * self._memory.free())
         appetite = device.APPETITES[policy.device.type]
         self.planner = Planner(
@@ -133,4 +135,5 @@ class TorchBackend:
             trained_blocks=len(policy.blocks) - policy.frozen_blocks,
             vocabulary=vocabulary,
             shares_prompts=self.fast,
+            slack=ALLOCATOR_SLACK,
         )
