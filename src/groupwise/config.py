@@ -4,12 +4,14 @@ Options are flat, so each has one name in a recipe, on the command line and in P
 declared in sections, and a module takes the section it needs as its argument's type.
 """
 
+import io
 import os
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -49,6 +51,23 @@ def _one_or_more(value: Any) -> Any:
 
 def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _pairs(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [item.partition("=") for item in _comma_list(value)]
+    if not all(sign for _, sign, _ in pairs):
+        raise ValueError("write pairs, such as prompt=Frage,answer=Antwort")
+    return {name.strip(): theirs.strip() for name, _, theirs in pairs}
+
+
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError("name a text encoding, such as utf-8, cp1252 or utf-16-le") from None
+    return name
 
 
 _Commas = BeforeValidator(_comma_list)
@@ -114,13 +133,19 @@ class DataOptions(Section):
     """Data"""
 
     data: Annotated[Any, _Path] = None
-    """A JSONL file, a folder of splits, or a Hub OWNER/NAME[:SUBSET]. In Python, also rows."""
+    """A file (JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow or text), a folder of splits, or a Hub
+    OWNER/NAME[:SUBSET]. In Python, also rows."""
     eval_data: Annotated[Any, _Path] = None
     """Held-out problems, given like data. Default: the validation or test split of data."""
     train_split: str = "train"
     """The split of a folder or Hub data set to train on."""
     eval_split: str | None = None
     """The split to evaluate on. Default: the first of validation, valid, val, dev and test."""
+    columns: Annotated[dict[_Text, _Text], BeforeValidator(_pairs)] = {}
+    """Which of your columns is which, such as prompt=Frage,answer=Antwort. Default: by their
+    names."""
+    data_encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    """Of text files with no byte-order mark. Windows and Excel often save cp1252."""
 
 
 class PromptOptions(Section):

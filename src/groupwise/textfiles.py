@@ -7,6 +7,7 @@ from groupwise.errors import UsageError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -14,18 +15,23 @@ _MARKS = (
 )
 
 
-def read_text(path: Path) -> str:
-    """The file's text with every line ending as a newline. An unmarked file must be UTF-8."""
+def read_text(path: Path, unmarked: str = "utf-8", remedy: str = "Save it as UTF-8.") -> str:
+    """The file's text with every line ending as a newline.
+
+    A byte-order mark decides the encoding. A file without one is read as `unmarked`.
+    """
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), unmarked)
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line} is not UTF-8 text. Save it as UTF-8.") from error
+        raise UsageError(
+            f"{path}, line {line} is not {encoding.upper().removesuffix('-SIG')} text. {remedy}"
+        ) from error
     if "\0" in text:
-        raise UsageError(f"{path} is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
+        raise UsageError(f"{path} is binary, or UTF-16 with no byte-order mark. {remedy}")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -5,5 +5,6 @@ SUMMARIES = {
     "eval": "Measure a model or a run on held-out problems.",
     "generate": "Answer a prompt, with a run's own system prompt and template.",
     "score": "Apply rewards to a file of completions, without a model.",
+    "data": "Show a data file as training will read it.",
 }
 """Apart from the commands, so that `groupwise --help` need not import them."""

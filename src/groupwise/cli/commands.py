@@ -8,6 +8,7 @@ from typing import Any
 
 from groupwise import training
 from groupwise.cli import SUMMARIES
+from groupwise.cli.data import READING, data
 from groupwise.cli.options import Parser
 from groupwise.config import (
     Config,
@@ -17,9 +18,11 @@ from groupwise.config import (
     SamplingOptions,
     TagOptions,
 )
+from groupwise.data.columns import find_column, remap
+from groupwise.data.files import read_file
 from groupwise.data.order import fixed_subset
-from groupwise.data.problems import find_column, held_out_problems, to_messages, to_problem
-from groupwise.data.sources import open_source, read_file
+from groupwise.data.problems import held_out_problems, to_messages, to_problem
+from groupwise.data.sources import open_source
 from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget, evaluate
 from groupwise.recipe import IN_MEMORY, shipped_recipes
@@ -62,16 +65,18 @@ def evaluate_model(argv: Sequence[str]) -> None:
     parser.add_argument("--samples", type=int, default=1, metavar="K", help="Answers per problem.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_options(
-        (*_SAMPLING, *_GRADING, "data", "eval_split", "eval_size"),
+        (*_SAMPLING, *_GRADING, *READING, "data", "eval_split", "eval_size"),
         **_SAMPLING_HELP,
-        data="A JSONL file, a folder of splits or a Hub name. Default: a run's held-out data.",
+        data="A file, a folder of splits or a Hub name. Default: a run's held-out data.",
         temperature="Default: greedy for one sample, else the run's, or 1.",
         eval_size="Take a fixed subset of this many problems. Default: all.",
     )
     own, options, words = parser.read(argv)
     parser.refuse_extra(words)
     if "data" in options:
-        options = {"eval_split": None, "eval_data": options["data"]} | options
+        # How a run's own data was read says nothing about this.
+        afresh = {name: getattr(Config(), name) for name in ("eval_split", *READING)}
+        options = afresh | {"eval_data": options["data"]} | options
     config = _sampling_config({"eval_size": None} | options, greedy=own.samples == 1)
     if own.samples < 1 or (own.samples > 1 and config.temperature == 0):
         raise UsageError("--samples must be 1, or more than 1 at a temperature above 0.")
@@ -133,13 +138,14 @@ def score(argv: Sequence[str]) -> None:
         f"{SUMMARIES['score']} Each row has a `completion`, and usually an `answer`.",
     )
     parser.add_argument("--json", action="store_true", help="Print a JSON object for each row.")
-    parser.add_options(_GRADING)
+    parser.add_options((*_GRADING, *READING))
     own, options, words = parser.read(argv)
     if not words:
         parser.error("score needs a file")
     parser.refuse_extra(words[1:])
     config = Config(**options)
-    groups = [_written_group(row, where) for where, row in read_file(Path(words[0]))]
+    rows = (remap(row, config.columns) for row in read_file(Path(words[0]), config))
+    groups = [_written_group(row, where) for where, row in rows]
     if not groups:
         raise UsageError(f"{words[0]} has no rows. Add some, each with a completion.")
     with redirect_stdout(sys.stderr), Display(stderr=True):  # A reward may print.
@@ -179,8 +185,8 @@ def _sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
 
 def _evaluation_problems(config: Config) -> list[Problem]:
     if config.eval_data is not None:
-        return held_out_problems(open_source(config.eval_data), config.eval_split)
-    splits = open_source(config.data) if config.data else {}
+        return held_out_problems(open_source(config.eval_data, config), config.eval_split)
+    splits = open_source(config.data, config) if config.data else {}
     if not splits.keys() - {None, config.train_split}:
         raise UsageError("There is nothing held out to evaluate on. Give --data.")
     return held_out_problems(splits, config.eval_split)
@@ -204,4 +210,5 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "eval": evaluate_model,
     "generate": generate,
     "score": score,
+    "data": data,
 }

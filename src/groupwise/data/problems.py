@@ -8,12 +8,11 @@ from typing import Any
 
 from groupwise.answers.extraction import gold_answer
 from groupwise.config import DataOptions
-from groupwise.data.sources import Row, Splits, open_source
+from groupwise.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Row, find_column
+from groupwise.data.sources import Splits, open_source
 from groupwise.errors import UsageError
 from groupwise.records import Message, Problem
 
-PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
-ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth", "gold", "solution")
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "test")
 
 
@@ -21,15 +20,19 @@ def training_problems(options: DataOptions) -> tuple[list[Problem], list[Problem
     """The problems to train on, and the held-out ones, of which there may be none."""
     if options.data is None:
         raise UsageError("There is nothing to train on. Give data: a file, folder or Hub name.")
-    splits = open_source(options.data)
-    if None in splits and options.train_split != "train":
-        raise UsageError("train_split is set, but data has no splits. Leave it unset.")
-    train = _read(splits, None if None in splits else options.train_split)
+    splits = open_source(options.data, options)
+    train = train_problems(splits, options.train_split)
     if options.eval_data is not None:
-        return train, held_out_problems(open_source(options.eval_data), options.eval_split)
+        return train, held_out_problems(open_source(options.eval_data, options), options.eval_split)
     if options.eval_split is None and not any(name in splits for name in HELD_OUT_SPLITS):
         return train, []
     return train, held_out_problems(splits, options.eval_split)
+
+
+def train_problems(splits: Splits, split: str) -> list[Problem]:
+    if None in splits and split != "train":
+        raise UsageError("train_split is set, but data has no splits. Leave it unset.")
+    return _read(splits, None if None in splits else split)
 
 
 def held_out_problems(splits: Splits, split: str | None) -> list[Problem]:
@@ -84,18 +87,13 @@ def to_problem(row: Any, where: str, *, needs_prompt: bool = True) -> Problem:
         if needs_prompt:
             raise UsageError(
                 f"{where} has no prompt; its columns are: {', '.join(map(str, columns))}. Put "
-                f"text or a list of messages in one of: {', '.join(PROMPT_COLUMNS)}."
+                f"text or a list of messages in one of: {', '.join(PROMPT_COLUMNS)}. Or name "
+                "your own column, as in --columns prompt=NAME."
             )
         prompt = ""
     if not isinstance(system, str | None):
         raise UsageError(f"{where}: system must be text, not {type(system).__name__}.")
     return Problem(prompt, _answer(answer), system or None, columns)
-
-
-def find_column(columns: Mapping[str, Any], names: Sequence[str]) -> tuple[str | None, Any]:
-    """The first of `names` that has a value, in any letter case."""
-    folded = {str(name).strip().lower(): value for name, value in columns.items()}
-    return next(((n, folded[n]) for n in names if folded.get(n) is not None), (None, None))
 
 
 def to_messages(items: Sequence[Any], where: str) -> list[Message]:
@@ -114,4 +112,6 @@ def _answer(value: Any) -> str | None:
         return ", ".join(filter(None, map(_answer, value))) or None
     if isinstance(value, float):
         return f"{Decimal(str(value)).normalize():f}" if math.isfinite(value) else None
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     return None if value is None else gold_answer(str(value))

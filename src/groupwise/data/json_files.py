@@ -1,0 +1,59 @@
+"""Rows from JSONL, and from a JSON document that holds a list of them."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from groupwise.data import limits
+from groupwise.data.columns import Row, fold
+from groupwise.errors import UsageError
+
+
+def json_rows(text: str, path: Path, names: Collection[str]) -> Iterator[Row]:
+    """`names` are the known columns, by which a row is told from an object that wraps the rows."""
+    # A line that only opens a bracket begins a document. So does a list of objects.
+    is_document = re.match(r"\s*(\[\s*[{\]]|[\[{][ \t]*\n)", text)
+    if is_document or (path.suffix.lower() == ".json" and "\n" not in text.strip()):
+        rows = _unwrap(_parse(text, path, 1), path, names)
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+        return
+    # Not splitlines: JSON strings may hold U+2028 and its kin unescaped.
+    for number, line in enumerate(text.split("\n"), 1):
+        if len(line) > limits.MAX_ROW_CHARACTERS:
+            raise limits.too_large(f"{path}, line {number}")
+        if line := line.removeprefix("\ufeff").strip():
+            yield f"{path}, line {number}", _parse(line, path, number)
+
+
+def _unwrap(document: Any, path: Path, names: Collection[str]) -> list[Any]:
+    if isinstance(document, list):
+        is_chat = document and all(isinstance(x, dict) and "role" in x for x in document)
+        return [document] if is_chat and not _is_row(document[0], names) else document
+    if not isinstance(document, dict) or _is_row(document, names):
+        return [document]
+    lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    if len(lists) > 1:
+        raise UsageError(
+            f"{path} holds several lists: {', '.join(lists)}. Save each in a file of its own."
+        )
+    return next(iter(lists.values()), [document])
+
+
+def _is_row(item: dict[str, Any], names: Collection[str]) -> bool:
+    return any(fold(key) in names for key in item)
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{path}, line {line + error.lineno - 1} is not valid JSON: {error.msg} (column "
+            f"{error.colno}). Write one whole JSON object on each line, or one list of them."
+        ) from error
+    except RecursionError as error:
+        raise limits.too_deep(f"{path}, line {line}") from error
+    except ValueError as error:
+        raise UsageError(f"{path}, line {line} has too long a number. Put it in quotes.") from error

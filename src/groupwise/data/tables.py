@@ -1,0 +1,75 @@
+"""Rows from a grid of cells with a header somewhere near its top. A cell stays text."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from groupwise.data.columns import PROMPT_COLUMNS, Row, fold
+from groupwise.errors import UsageError
+
+HEADER_WITHIN = 20
+"""Lines that are not blank."""
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A cell that may not hold what was typed. It is refused where Groupwise itself reads it."""
+
+    text: str
+    reason: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Cell = str | Doubt
+Line = tuple[str, Sequence[Cell]]
+"""Where a line stands, for messages, and its cells."""
+
+
+def is_blank(cells: Sequence[Cell]) -> bool:
+    return not any(isinstance(cell, Doubt) or cell.strip() for cell in cells)
+
+
+def find_header(lines: Sequence[Line], names: Collection[str]) -> tuple[int, int]:
+    """The index of the line with the most of `names`, and their count. A title has fewer."""
+    counts = [sum(fold(cell) in names for cell in cells) for _, cells in lines[:HEADER_WITHIN]]
+    most = max(counts, default=0)
+    if not most:  # Then the widest line is the best guess, for an error that lists the columns.
+        counts = [sum(not is_blank([c]) for c in cells) for _, cells in lines[:HEADER_WITHIN]]
+    return counts.index(max(counts)) if counts else 0, most
+
+
+def table_rows(lines: Sequence[Line], names: Collection[str]) -> Iterator[Row]:
+    """The rows under the header, from lines that are not blank."""
+    if not lines:
+        return
+    index, _ = find_header(lines, names)
+    header = [str(cell).strip() for cell in lines[index][1]]
+    for name, copies in Counter(map(fold, filter(None, header))).items():
+        if copies > 1:
+            raise UsageError(f"{lines[index][0]} names the column {name} twice. Rename one.")
+    width = max(place for place, name in enumerate(header, 1) if name)
+
+    for where, cells in lines[index + 1 :]:
+        if not is_blank(cells[width:]):
+            raise UsageError(
+                f"{where} has more cells than the header's {width}. Name every column, and put "
+                "text that holds the separator in double quotes."
+            )
+        if [str(cell).strip() for cell in cells[:width]] != header[:width]:  # From joined files.
+            pairs = zip(header, [*cells, *[""] * width], strict=False)
+            yield where, {name: _value(cell, name, where, names) for name, cell in pairs if name}
+
+
+def _value(cell: Cell, column: str, where: str, names: Collection[str]) -> Any:
+    if isinstance(cell, Doubt) and fold(column) in names:
+        raise UsageError(f"{where}, column {column}: {cell.reason}")
+    text = str(cell).strip()
+    if fold(column) in PROMPT_COLUMNS and text.startswith("[") and '"role"' in text:
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return text or None
