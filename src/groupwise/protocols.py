@@ -29,12 +29,16 @@ class Learner(Protocol):
     def step(
         self, groups: Sequence[TargetGroup], learning_rate: float, progress: Progress = no_progress
     ) -> Update:
-        """Make one optimiser step on the weighted sum of the tokens' losses."""
+        """Make one optimiser step on the weighted sum of the tokens' losses.
+
+        If `progress` raises, the learner is as it was before the call.
+        """
 
     def save_state(self, folder: Path) -> None:
         """Write all that `load_state` needs to continue exactly."""
 
-    def load_state(self, folder: Path) -> None: ...
+    def load_state(self, folder: Path) -> None:
+        """Damaged files raise `OSError`, `ValueError` or `KeyError`."""
 
     def save_adapter(self, folder: Path) -> None:
         """Write what has been learned in PEFT's format."""

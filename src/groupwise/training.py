@@ -20,6 +20,7 @@ from groupwise.rewards.custom import Context
 from groupwise.rewards.rubric import Score, mean
 from groupwise.runs.display import Display
 from groupwise.runs.folder import Run, RunWriter, is_run, resume_command
+from groupwise.runs.interrupts import Interrupts
 from groupwise.runs.report import write_report
 from groupwise.runs.summary import summarize
 from groupwise.trainer import Trainer
@@ -74,7 +75,7 @@ class Loop:
         self._config = config = trainer.config
         # The loop is the trainer's own, and shares the parts that are not public.
         self._rollouts, self._rubric = trainer._rollouts, trainer._rubric
-        self._backend = self._rollouts.backend
+        self._backend, self._interrupts = self._rollouts.backend, Interrupts()
 
         prompts = self._rollouts.prompts(self._judgeable(problems), drop_long=True)
         self._problems = [prompt.problem for prompt in prompts]
@@ -97,22 +98,35 @@ class Loop:
         )
 
     def run(self) -> None:
-        config, trainer, writer = self._config, self._trainer, self._writer
+        trainer, writer = self._trainer, self._writer
         writer.restore(self._backend.learner)
-        self._display.begin(trainer.step, config.steps)
-        if trainer.step == 0:
+        self._display.begin(trainer.step, self._config.steps)
+        with self._interrupts:
+            try:
+                self._train()
+            except KeyboardInterrupt:
+                if not self._interrupts.forced:
+                    self._checkpoint()
+                    self._display.facts(Saved=f"a checkpoint after step {trainer.step}")
+                raise
+            writer.save_adapter(trainer.save)
             self._evaluate()
+            writer.save_summary(summarize(writer.run.metrics, writer.run.evaluations))
+            write_report(writer.run)
+
+    def _train(self) -> None:
+        config, trainer = self._config, self._trainer
         while trainer.step < config.steps:
-            self._step()
-            if trainer.step < config.steps and _due(trainer.step, config.eval_every):
+            if trainer.step == 0 or _due(trainer.step, config.eval_every):
                 self._evaluate()
-            if trainer.step == config.steps or _due(trainer.step, config.save_every):
-                writer.checkpoint(self._backend.learner)
-        writer.save_adapter(trainer.save)
-        if all(past["step"] != trainer.step for past in writer.run.evaluations):
-            self._evaluate()
-        writer.save_summary(summarize(writer.run.metrics, writer.run.evaluations))
-        write_report(writer.run)
+            if trainer.step and _due(trainer.step, config.save_every):
+                self._checkpoint()
+            self._step()
+        self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        with self._interrupts.deferred():
+            self._writer.checkpoint(self._backend.learner)
 
     def _step(self) -> None:
         config, trainer, display = self._config, self._trainer, self._display
@@ -127,29 +141,27 @@ class Loop:
         scored = time.perf_counter()
 
         rewards = [[score.reward for score in group] for group in scores]
-        metrics = trainer.update(groups, rewards, progress=display.phase("Learning"))
-        finished = time.perf_counter()
-
-        every = [score for group in scores for score in group]
-        metrics |= {
-            "accuracy": mean(score.correct for score in every),
-            "rewards": {name: mean(s.rewards[name] for s in every) for name in every[0].rewards},
-            "custom": {name: mean(values) for name, values in context.metrics.items()},
-            "sample_seconds": sampled - started,
-            "score_seconds": scored - sampled,
-            "update_seconds": finished - scored - metrics["reference_seconds"],
-            "step_seconds": finished - started,
-            "tokens_per_second": metrics["completion_tokens"] / (finished - started),
-            "peak_memory": self._backend.peak_memory(),
-        }
-        self._writer.append("samples", _sample_rows(trainer.step, groups, scores))
-        self._writer.append("metrics", [metrics])
+        progress = self._interrupts.yielding(display.phase("Learning"))
+        with self._interrupts.deferred():  # The weights and the logs move on together.
+            metrics = trainer.update(groups, rewards, progress=progress)
+            finished = time.perf_counter()
+            metrics |= _score_means(scores, context) | {
+                "sample_seconds": sampled - started,
+                "score_seconds": scored - sampled,
+                "update_seconds": finished - scored - metrics["reference_seconds"],
+                "step_seconds": finished - started,
+                "tokens_per_second": metrics["completion_tokens"] / (finished - started),
+                "peak_memory": self._backend.peak_memory(),
+            }
+            self._writer.append("samples", _sample_rows(trainer.step, groups, scores))
+            self._writer.append("metrics", [metrics])
         display.step(metrics)
 
     def _evaluate(self) -> None:
-        if not self._held_out:
-            return
+        """Unless this step has been evaluated already, as a resumed one may have."""
         step, started = self._trainer.step, time.perf_counter()
+        if not self._held_out or any(past["step"] == step for past in self._writer.run.evaluations):
+            return
         result = evaluate(
             self._rollouts,
             self._rubric,
@@ -159,8 +171,9 @@ class Loop:
             progress=self._display.phase("Evaluating"),
         )
         figures = {"step": step, **result.figures(), "seconds": time.perf_counter() - started}
-        self._writer.append("eval_samples", _sample_rows(step, result.groups, result.scores))
-        self._writer.append("evaluations", [figures | result.per_problem()])
+        with self._interrupts.deferred():
+            self._writer.append("eval_samples", _sample_rows(step, result.groups, result.scores))
+            self._writer.append("evaluations", [figures | result.per_problem()])
         self._display.evaluation(figures)
 
     def _context(self) -> Context:
@@ -218,6 +231,15 @@ class Loop:
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
+
+
+def _score_means(scores: Sequence[Sequence[Score]], context: Context) -> dict[str, Any]:
+    every = [score for group in scores for score in group]
+    return {
+        "accuracy": mean(score.correct for score in every),
+        "rewards": {name: mean(s.rewards[name] for s in every) for name in every[0].rewards},
+        "custom": {name: mean(values) for name, values in context.metrics.items()},
+    }
 
 
 def _sample_rows(

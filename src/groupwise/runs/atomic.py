@@ -11,7 +11,7 @@ def write_file(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.partial")
     try:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        _flush(draft)
+        flush(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -27,7 +27,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         yield draft
         for file in draft.rglob("*"):
             if file.is_file():
-                _flush(file)
+                flush(file)
         remove_folder(path)
         draft.rename(path)
     finally:
@@ -42,6 +42,7 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(doomed))
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Have the file on the disk, so that it survives a loss of power."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())

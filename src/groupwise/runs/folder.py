@@ -1,5 +1,6 @@
 """The run folder: `Run` reads one, and `RunWriter` fills one. docs/runs.md gives the format."""
 
+import errno
 import json
 import math
 import os
@@ -19,8 +20,11 @@ from groupwise.errors import UsageError
 from groupwise.protocols import Learner
 from groupwise.recipe import as_recipe, read_recipe
 from groupwise.runs import atomic
+from groupwise.runs.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 Log = Literal["metrics", "samples", "evaluations", "eval_samples"]
 
@@ -119,6 +123,7 @@ class RunWriter:
         self._config, self._data_hash = config, data_hash
         self.run = Run(Path(config.output).expanduser() if config.output else _unused_name())
         self._path = self.run.path
+        self._checkpoints = Checkpoints(self._path / "checkpoints")
         self._check()
 
     def _check(self) -> None:
@@ -152,14 +157,13 @@ class RunWriter:
                 f"The data has changed since the run in {self._path} began. Restore it, or start "
                 "a new run with another --output."
             )
-        if (self._path / "adapter").exists() and not self._checkpoints():
+        if (self._path / "adapter").exists() and not self._checkpoints.steps():
             raise UsageError(
                 f"The run in {self._path} has finished, and has no checkpoint left to continue "
                 "from. Give a new --output."
             )
-        for newest in self._checkpoints()[-1:]:
-            if (step := _checkpoint_step(newest)) > self._config.steps:
-                raise UsageError(f"The run in {self._path} is at step {step}. Raise steps past it.")
+        if (step := max(self._checkpoints.steps(), default=0)) > self._config.steps:
+            raise UsageError(f"The run in {self._path} is at step {step}. Raise steps past it.")
 
     @contextmanager
     def open(self) -> Iterator[Run]:
@@ -187,6 +191,13 @@ class RunWriter:
             text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
             atomic.write_file(self._path / "config.yaml", text)
             yield self.run
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise UsageError(
+                f"Cannot write to {self._path}: {error.strerror}. What was saved before is intact. "
+                "Make room, and run the same command with --resume."
+            ) from error
         finally:
             lock.release()
 
@@ -195,26 +206,21 @@ class RunWriter:
             file.writelines(to_json(record) + "\n" for record in records)
 
     def checkpoint(self, learner: Learner) -> None:
-        """Save the learner and how far each log has come. Older checkpoints go only afterwards."""
+        """Save the learner and how far each log has come."""
+        for log in get_args(Log):
+            atomic.flush(self._log(log))
         sizes = {log: self._log(log).stat().st_size for log in get_args(Log)}
-        with atomic.new_folder(self._path / f"checkpoints/step-{learner.version:06d}") as folder:
-            learner.save_state(folder)
-            (folder / "logs.json").write_text(to_json(sizes))
-        for old in self._checkpoints()[: -self._config.keep_checkpoints]:
-            atomic.remove_folder(old)
+        self._checkpoints.save(learner, sizes, self._config.keep_checkpoints)
 
     def restore(self, learner: Learner) -> None:
-        """Return the learner and the logs to the newest checkpoint, or to the start."""
-        sizes = dict.fromkeys(get_args(Log), 0)
-        for newest in self._checkpoints()[-1:]:
-            learner.load_state(newest)
-            sizes = json.loads((newest / "logs.json").read_text())
+        """Return the learner and the logs to the newest sound checkpoint, or to the start."""
+        sizes = self._checkpoints.restore(learner) or {}
         if learner.version == self._config.steps and (self._path / "summary.json").exists():
             return  # A finished run: its last evaluation came after the checkpoint, and stands.
         (self._path / "summary.json").unlink(missing_ok=True)
-        for log, size in sizes.items():
+        for log in get_args(Log):
             with self._log(log).open("ab") as file:
-                file.truncate(min(size, file.tell()))
+                file.truncate(min(sizes.get(log, 0), file.tell()))
 
     def save_adapter(self, save: Callable[[Path], None]) -> None:
         with atomic.new_folder(self._path / "adapter") as folder:
@@ -225,13 +231,6 @@ class RunWriter:
 
     def _log(self, log: Log) -> Path:
         return self._path / f"{log}.jsonl"
-
-    def _checkpoints(self) -> list[Path]:
-        return sorted(self._path.glob("checkpoints/step-[0-9]*[0-9]"), key=_checkpoint_step)
-
-
-def _checkpoint_step(path: Path) -> int:
-    return int(path.name.removeprefix("step-"))
 
 
 def _unused_name() -> Path:

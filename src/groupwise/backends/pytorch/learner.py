@@ -2,10 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -119,11 +123,13 @@ class TorchLearner:
             tensors[f"policy/{name}"] = parameter.detach()
             for key, value in self._optimizer.state.get(parameter, {}).items():
                 tensors[f"{key}/{name}"] = value
-        save_file(tensors, folder / "learner.safetensors")
+        with _plain_errors():
+            save_file(tensors, folder / "learner.safetensors")
         (folder / "learner.json").write_text(json.dumps({"version": self.version}))
 
     def load_state(self, folder: Path) -> None:
-        tensors = load_file(folder / "learner.safetensors")
+        with _plain_errors():
+            tensors = load_file(folder / "learner.safetensors")
         state = self._optimizer.state_dict()
         with torch.no_grad():
             for index, (name, parameter) in enumerate(self._policy.trainable.items()):
@@ -139,9 +145,21 @@ class TorchLearner:
         # "auto" would ask the Hub whether the vocabulary has grown, which it never does here.
         model = self._policy.model
         name = model.active_adapter
-        model.save_pretrained(folder, selected_adapters=[name], save_embedding_layers=False)
+        with _plain_errors():
+            model.save_pretrained(folder, selected_adapters=[name], save_embedding_layers=False)
         if name != "default":  # PEFT puts it in a subfolder, where nothing would look for it.
             for file in (folder / name).iterdir():
                 file.replace(folder / file.name)
             (folder / name).rmdir()
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """safetensors has one error for a full disk and a damaged file alike."""
+    try:
+        yield
+    except SafetensorError as error:
+        if system := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(system[1]), os.strerror(int(system[1]))) from error
+        raise ValueError(str(error)) from error

@@ -1,0 +1,208 @@
+"""Signals, a full disk and damaged files lose nothing that was saved, and change no result."""
+
+import multiprocessing
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import groupwise
+from groupwise import UsageError
+from groupwise.backends.pytorch import learner
+from groupwise.backends.pytorch.decoder import Decoder
+from groupwise.rewards.rubric import Rubric
+from groupwise.runs.folder import RunWriter
+from tests.test_training import HELD_OUT, ROWS, assert_same_run, digits
+
+resource = pytest.importorskip("resource", reason="needs POSIX signals and limits")
+
+
+@pytest.fixture
+def options(model_folder):
+    return {
+        "model": model_folder,
+        "data": ROWS,
+        "eval_data": HELD_OUT[:4],
+        "rewards": [digits],
+        "output": "run",
+        "steps": 5,
+        "eval_every": 2,
+        "save_every": 4,
+        "prompts_per_step": 2,
+        "group_size": 4,
+        "max_completion_length": 4,
+        "eval_max_completion_length": 4,
+        "learning_rate": 1e-2,
+        "schedule": "cosine",
+        "beta": 0.1,
+    }
+
+
+def assert_resumes_exactly(options):
+    unbroken = groupwise.train(**options | {"output": "unbroken"})
+    assert_same_run(groupwise.train(**options, resume=True), unbroken)
+
+
+def checkpoints():
+    return sorted(path.name for path in Path("run/checkpoints").iterdir())
+
+
+def interrupt(options, owner, name, on_call, signals):
+    """Train until that call of the function, in which the process signals itself."""
+    original, calls = getattr(owner, name), []
+
+    def signalling(*args, **keywords):
+        calls.append(1)
+        for number in signals if len(calls) == on_call else ():
+            signal.raise_signal(number)
+        return original(*args, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, signalling)
+        with pytest.raises(KeyboardInterrupt):
+            groupwise.train(**options)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "on_call", "number", "saved"),
+    [
+        (Decoder, "step", 1, signal.SIGINT, 0),
+        (Decoder, "step", 9, signal.SIGTERM, 1),
+        (Rubric, "score", 4, signal.SIGINT, 2),
+        (learner.TorchLearner, "accumulate", 4, signal.SIGTERM, 3),
+        (torch.nn.utils, "clip_grad_norm_", 3, signal.SIGINT, 3),
+        (RunWriter, "append", 4, signal.SIGTERM, 1),
+        (learner, "save_file", 1, signal.SIGINT, 4),
+    ],
+    ids=["baseline", "sampling", "evaluating", "learning", "updating", "logging", "saving"],
+)
+def test_a_signal_leaves_a_checkpoint(options, owner, name, on_call, number, saved):
+    interrupt(options, owner, name, on_call, [number])
+    assert checkpoints() == [f"step-{saved:06d}"]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert_resumes_exactly(options)
+
+
+def test_a_second_signal_saves_nothing_half_done(options):
+    interrupt(options, RunWriter, "append", 4, [signal.SIGINT] * 2)
+    assert not Path("run/checkpoints").exists()
+    assert_resumes_exactly(options)
+
+
+def live_until(step, options, folder, began):
+    """Train in a process of its own, which hangs in a reward at `step` if it gets that far."""
+
+    def digits_or_hang(completions, trainer_state):
+        began.send(trainer_state.global_step)
+        if trainer_state.global_step >= step:
+            time.sleep(60)
+        return digits(completions)
+
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    groupwise.train(**options | {"rewards": [digits_or_hang], "device": "cpu"}, resume=True)
+
+
+def start(step, options):
+    """Returns once the process is within a step or two of `step`, or of the run's end."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        [
+            "groupwise.training",
+            "groupwise.backends.pytorch.backend",
+            "transformers.models.llama.modeling_llama",
+            "transformers.models.auto.tokenization_auto",
+        ]
+    )
+    heard, began = context.Pipe(duplex=False)
+    process = context.Process(target=live_until, args=(step, options, os.getcwd(), began))
+    process.start()
+    began.close()
+    while heard.recv() < min(step, options["steps"]) - 2:
+        pass
+    return process, heard
+
+
+def test_twenty_kills_change_nothing(options):
+    options |= {"steps": 42, "save_every": 1, "keep_checkpoints": 1, "eval_every": 5}
+    rng = random.Random(0)
+    for life in range(1, 21):
+        process, _heard = start(2 * life, options)
+        if life % 3:
+            time.sleep(rng.uniform(0, 0.08))
+        else:  # Chance alone would seldom land within a save.
+            deadline = time.monotonic() + 0.5
+            while not any(Path("run").glob("*/.*.partial")) and time.monotonic() < deadline:
+                pass
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+
+    for output in ("run", "unbroken"):
+        process, _heard = start(99, options | {"output": output})
+        process.join()
+    assert_same_run(groupwise.Run("run"), groupwise.Run("unbroken"))
+    assert checkpoints() == ["step-000042"]
+
+
+def test_a_reward_that_hangs_does_not_outlast_sigterm(options):
+    process, _heard = start(0, options)
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    process.join(10)
+    assert process.exitcode == 1
+    assert not psutil.wait_procs(family, timeout=5)[1]
+    assert checkpoints() == ["step-000000"]
+
+
+@pytest.mark.parametrize("room", [3_000, 100_000], ids=["for a log", "for a checkpoint"])
+def test_no_room_to_write(options, room):
+    options |= {"keep_checkpoints": 1, "schedule": "constant"}
+    groupwise.train(**options | {"steps": 2})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(UsageError, match="Make room"):
+            groupwise.train(**options, resume=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert checkpoints() == ["step-000002"]
+    assert_resumes_exactly(options)
+
+
+def flip_a_bit(folder):
+    content = bytearray((folder / "learner.safetensors").read_bytes())
+    content[-5] ^= 1
+    (folder / "learner.safetensors").write_bytes(content)
+
+
+def cut_short_without_checksums(folder):
+    (folder / "checksums.json").unlink()
+    os.truncate(folder / "learner.safetensors", 1000)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [flip_a_bit, cut_short_without_checksums, lambda folder: (folder / "logs.json").unlink()],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(options, damage, caplog):
+    groupwise.train(**options)
+    damage(Path("run/checkpoints/step-000005"))
+    Path("run/checkpoints/step-000004/checksums.json").unlink()  # A sound one needs none.
+    assert_resumes_exactly(options)
+    assert "step-000005 is damaged" in caplog.text
+    assert checkpoints() == ["damaged-step-000005", "step-000004", "step-000005"]
+
+
+def test_with_no_sound_checkpoint_nothing_is_touched(options):
+    metrics = groupwise.train(**options, keep_checkpoints=1).metrics
+    flip_a_bit(Path("run/checkpoints/step-000005"))
+    with pytest.raises(UsageError, match=r"Every checkpoint .* is not as it was saved"):
+        groupwise.train(**options, resume=True)
+    assert groupwise.Run("run").metrics == metrics
+    assert checkpoints() == ["step-000005"]
