@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from groupwise.data.columns import Row
+from groupwise.data.columns import Row, numbered
 from groupwise.errors import UsageError, first_line
 
 
@@ -24,7 +24,7 @@ def columnar_rows(path: Path) -> Iterator[Row]:
             f"Cannot read {path} as Parquet or Arrow: {first_line(error)}. Save or download it "
             "again."
         ) from error
-    return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    return numbered(str(path), rows)
 
 
 def _read_table(path: Path) -> Any:

@@ -1,6 +1,6 @@
 """What a row's columns are called, and the user's own names for them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from groupwise.errors import UsageError, suggestion
@@ -10,6 +10,10 @@ Row = tuple[str, Any]
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
 ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth", "gold", "solution")
+
+
+def numbered(name: str, rows: Iterable[Any]) -> Iterator[Row]:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def fold(name: Any) -> str:

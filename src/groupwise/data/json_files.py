@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.data import limits
-from groupwise.data.columns import Row, fold
+from groupwise.data.columns import Row, fold, numbered
 from groupwise.errors import UsageError
 
 
@@ -17,7 +17,7 @@ def json_rows(text: str, path: Path, names: Collection[str]) -> Iterator[Row]:
     is_document = re.match(r"\s*(\[\s*[{\]]|[\[{][ \t]*\n)", text)
     if is_document or (path.suffix.lower() == ".json" and "\n" not in text.strip()):
         rows = _unwrap(_parse(text, path, 1), path, names)
-        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+        yield from numbered(str(path), rows)
         return
     # Not splitlines: JSON strings may hold U+2028 and its kin unescaped.
     for number, line in enumerate(text.split("\n"), 1):

@@ -8,7 +8,7 @@ from typing import Any
 
 from groupwise.config import DataOptions
 from groupwise.data import word_problems
-from groupwise.data.columns import Row, remap
+from groupwise.data.columns import Row, numbered, remap
 from groupwise.data.files import SUFFIXES, UNREAD_SUFFIXES, read_file
 from groupwise.errors import UsageError, first_line, suggestion
 
@@ -30,12 +30,12 @@ def open_source(source: Any, options: DataOptions) -> Splits:
 
 def _in_memory(source: Any) -> Splits:
     if isinstance(source, Mapping):
-        return {name: partial(_numbered, f"split {name}", rows) for name, rows in source.items()}
+        return {name: partial(numbered, f"split {name}", rows) for name, rows in source.items()}
     if hasattr(source, "iterrows"):  # A DataFrame would iterate over its column names.
         source = source.to_dict("records")
     if not isinstance(source, Iterable):
         raise UsageError(f"The data is {source!r}. Give a file, a folder or a Hub name.")
-    return {None: partial(_numbered, "the data", source)}
+    return {None: partial(numbered, "the data", source)}
 
 
 def _named(source: str, options: DataOptions) -> Splits:
@@ -64,10 +64,6 @@ def _split_files(folder: Path, train_split: str) -> list[Path]:
         if alike and (suffix == ".jsonl" or any(file.stem == train_split for file in alike)):
             return alike
     return []
-
-
-def _numbered(name: str, rows: Iterable[Any]) -> Iterator[Row]:
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _generated(name: str) -> Splits:
