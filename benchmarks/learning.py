@@ -29,7 +29,7 @@ def accuracy_of(adapter: str | None) -> dict[str, float]:
     config = groupwise.Config(**read_recipe("quickstart"), adapter=adapter)
     rollouts = Rollouts(config, training=False)
     prompts = rollouts.prompts(training_problems(config)[1])
-    return evaluate(rollouts, Rubric(config, config), prompts, answer_budget(config)).figures()
+    return evaluate(rollouts, Rubric(config), prompts, answer_budget(config)).figures()
 
 
 def seconds_to(curve: Curve, goal: float) -> float | None:

@@ -8,7 +8,7 @@ import groupwise
 from benchmarks import floor
 from benchmarks.job import isolated
 from benchmarks.workloads import never_flat
-from groupwise.data.order import step_batch
+from groupwise.data.order import draw
 from groupwise.data.problems import training_problems
 from groupwise.recipe import read_recipe
 
@@ -31,7 +31,8 @@ def learn(seed: int, every: int, goal: float) -> dict[str, Any]:
     curve, seconds, reached = [], 0.0, 0.0
     while trainer.step < config.steps and reached < goal:
         began = time.perf_counter()
-        batch = step_batch(problems, trainer.step, config.prompts_per_step, seed)
+        count = config.prompts_per_step
+        batch = draw(problems, trainer.step * count, count, seed)
         trainer.update(trainer.generate(batch))
         seconds += time.perf_counter() - began
         if trainer.step % every == 0 or trainer.step == config.steps:

@@ -17,7 +17,7 @@ from benchmarks.workloads import never_flat
 from groupwise import Config
 from groupwise.answers.equivalence import same_answer
 from groupwise.answers.extraction import final_answer
-from groupwise.data.order import step_batch
+from groupwise.data.order import draw
 from groupwise.data.problems import training_problems
 from groupwise.recipe import read_recipe
 
@@ -119,7 +119,7 @@ def learn(seed: int, every: int, micro_batch: int, goal: float) -> dict[str, Any
             "answer": each.answer,
         }
         for step in range(config.steps)
-        for each in step_batch(problems, step, config.prompts_per_step, seed)
+        for each in draw(problems, step * config.prompts_per_step, config.prompts_per_step, seed)
     ]
     curve = []
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+import groupwise
 from groupwise.cli.main import main
 from tests import tiny
+from tests.task import HELD_OUT, ROWS, digits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -61,5 +63,28 @@ def cli(capsys):
         capsys.readouterr()
         status = main([str(word) for word in argv])
         return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def train(model_folder):
+    """A short run on the tiny task. An option given as None is left out."""
+
+    def run(**options):
+        defaults = {
+            "model": model_folder,
+            "data": ROWS,
+            "eval_data": HELD_OUT,
+            "rewards": ["accuracy", digits],
+            "output": "run",
+            "steps": 4,
+            "prompts_per_step": 2,
+            "group_size": 4,
+            "max_completion_length": 4,
+            "eval_max_completion_length": 4,
+            "learning_rate": 1e-2,
+        }
+        return groupwise.train(**{k: v for k, v in (defaults | options).items() if v is not None})
 
     return run

@@ -5,7 +5,8 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
+from trl.rewards import get_soft_overlong_punishment
 
 from tests import tiny
 
@@ -14,17 +15,39 @@ COMPLETIONS = [
     [20 + 7 * i + j for j in range(n)] + [tiny.EOS] for i, n in enumerate([0, 5, 2, 7, 3, 1, 6, 4])
 ]
 REWARDS = [1.0, 0.0, 0.25, 0.0, 0.5, 2.0, 0.5, -1.0]
-NORMALIZATIONS = {"dapo": "token", "grpo": "sequence", "dr_grpo": "constant"}
+# A whole completion's ratio would otherwise leave no completion unclipped.
+GSPO = {"epsilon": 0.5, "epsilon_high": 0.6}
+RLOO = {"epsilon": 0.9, "epsilon_high": 20}
+SAME = {
+    "default": ({"loss_type": "dapo"}, {}),
+    "grpo": ({"loss_type": "grpo"}, {"algorithm": "grpo"}),
+    "batch scaling": (
+        {"loss_type": "grpo", "scale_rewards": "batch", "epsilon_high": 0.28},
+        {"algorithm": "grpo", "advantage_scaling": "batch", "epsilon_high": 0.28},
+    ),
+    "dr_grpo": ({"loss_type": "dr_grpo", "scale_rewards": "none"}, {"algorithm": "dr_grpo"}),
+    "dapo": (
+        {"loss_type": "dapo", "epsilon_high": 0.28, "overlong": True},
+        {"algorithm": "dapo", "overlong_buffer": 0.25},
+    ),
+    "gspo": (
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", **GSPO},
+        {"algorithm": "gspo", **GSPO},
+    ),
+    # TRL's epsilon_high is the cap itself here. A low one, so that some tokens reach it.
+    "cispo": (
+        {"loss_type": "cispo", "epsilon_high": 1.2},
+        {"algorithm": "cispo", "epsilon_high": 0.2},
+    ),
+    "rloo": ({"rloo": True, **RLOO}, {"algorithm": "rloo", **RLOO}),
+    "entropy": ({"loss_type": "dapo", "entropy_coef": 0.2}, {"entropy_bonus": 0.2}),
+}
+"""TRL's settings, and ours."""
 
 
-def run_trl(model_folder, monkeypatch, updates, **settings):
+def run_trl(model_folder, monkeypatch, updates, rloo=False, overlong=False, **settings):
     """TRL's loss, weights and gradients at each update on the fixed batch."""
-    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     tokenizer, steps = tiny.tokenizer(), []
-
-    def rollout(prompts, _):
-        ids = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_dict=False)
-        return {"prompt_ids": ids, "completion_ids": COMPLETIONS, "logprobs": None}
 
     class Record(TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
@@ -33,7 +56,8 @@ def run_trl(model_folder, monkeypatch, updates, **settings):
                 {name: (p.detach().clone(), p.grad.clone()) for name, p in trained.items()}
             )
 
-    arguments = GRPOConfig(
+    kind, configure = (RLOOTrainer, RLOOConfig) if rloo else (GRPOTrainer, GRPOConfig)
+    arguments = configure(
         output_dir="trl",
         use_cpu=True,
         bf16=False,
@@ -53,42 +77,31 @@ def run_trl(model_folder, monkeypatch, updates, **settings):
         report_to="none",
         **settings,
     )
-    trainer = GRPOTrainer(
+    trainer = kind(
         model_folder,
-        lambda **_: REWARDS,
+        [lambda **_: REWARDS, *[get_soft_overlong_punishment(8, 2)] * overlong],
         arguments,
         Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in PROMPTS]),
         processing_class=tokenizer,
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
-        rollout_func=rollout,
         callbacks=[Record()],
     )
+    written = COMPLETIONS if rloo else (COMPLETIONS, None, None)
+    monkeypatch.setattr(trainer, "_generate_single_turn", lambda *_, **__: written)
     tiny.disturb(trainer.model)
     trainer.train()
     return list(zip(trainer.state.log_history, steps, strict=False))
 
 
-@pytest.mark.parametrize("beta", [0.0, 0.3])
-@pytest.mark.parametrize(
-    ("loss_type", "scaling"), [("dapo", "group"), ("grpo", "batch"), ("dr_grpo", "none")]
-)
-def test_loss_and_gradients_equal_trls(model_folder, monkeypatch, beta, loss_type, scaling):
+@pytest.mark.parametrize(("case", "beta"), [("default", 0), *((case, 0.3) for case in SAME)])
+def test_loss_and_gradients_equal_trls(model_folder, monkeypatch, beta, case):
     """The second update reuses the batch, so its ratios differ from 1 and some are clipped."""
-    expected = run_trl(
-        model_folder,
-        monkeypatch,
-        2,
-        beta=beta,
-        loss_type=loss_type,
-        scale_rewards=scaling,
-        epsilon_high=0.28,
-    )
+    theirs, ours = SAME[case]
+    expected = run_trl(model_folder, monkeypatch, 2, beta=beta, **theirs)
     trainer = tiny.trainer(
         tiny.model(initializer_range=0.3),
         beta=beta,
-        loss_normalization=NORMALIZATIONS[loss_type],
-        advantage_scaling=scaling,
-        epsilon_high=0.28,
+        **ours,
         temperature=0.7,
         max_grad_norm=0,
         learning_rate=3e-3,
@@ -107,9 +120,10 @@ def test_loss_and_gradients_equal_trls(model_folder, monkeypatch, beta, loss_typ
     for logged, step in expected:
         take_weights(step)
         metrics = trainer.update(groups, [REWARDS[:4], REWARDS[4:]])
-        assert metrics["loss"] == pytest.approx(logged["loss"], abs=1e-5)
+        # RLOO's loss stands once for a completion in TRL, and here once for each of its tokens.
+        assert case == "rloo" or metrics["loss"] == pytest.approx(logged["loss"], abs=1e-5)
         assert metrics["grad_norm"] > 0.05
         for name, parameter in policy.trainable.items():
             torch.testing.assert_close(parameter.grad, step[name][1], atol=1e-5, rtol=1e-4)
     assert metrics["clipped"] > 0
-    assert not beta or metrics["kl"] > 1e-3
+    assert not beta or abs(metrics["kl"]) > 1e-3

@@ -106,11 +106,11 @@ def test_help_imports_no_tensor_framework(argv):
     assert not imported & {"torch", "transformers", "sympy", "datasets"}
 
 
-@pytest.mark.parametrize("name", ["quickstart", "gsm8k"])
+@pytest.mark.parametrize("name", ["quickstart", "gsm8k", "svamp"])
 def test_shipped_recipes_are_valid(name):
-    assert set(shipped_recipes()) == {"quickstart", "gsm8k"}
+    assert set(shipped_recipes()) == {"quickstart", "gsm8k", "svamp"}
     config = Config(**read_recipe(f"recipes/{name}.yaml"))
-    assert Rubric(config, config).has_accuracy
+    assert Rubric(config).has_accuracy
 
 
 def test_the_reference_page_is_current():
@@ -134,6 +134,29 @@ def test_score(cli, jsonl):
     out = cli("score", path).out
     assert "Mean of 2 rows: 0.5" in out
     assert "\x1b" not in out
+
+
+def test_check_shows_the_first_step_and_keeps_nothing(cli, jsonl, model_folder):
+    rows = jsonl("rows.jsonl", [{"prompt": f"Say {n}\x1b", "answer": 7} for n in range(6)])
+    flags = ["--model", model_folder, "--data", rows, "--eval-data", rows, "system_prompt=Hm"]
+    flags += ["rewards=accuracy,format", "max_completion_length=4", "eval_max_completion_length=4"]
+    status, out, _ = cli("check", *flags, "steps=1000", "output=run")
+    assert (status, sorted(path.name for path in Path().iterdir())) == (0, ["rows.jsonl"])
+
+    assert cli("train", *flags, "steps=1", "output=run").status == 0
+    first = json.loads(Path("run/samples.jsonl").read_text().splitlines()[0])
+    metrics = json.loads(Path("run/metrics.jsonl").read_text())
+    for expected in [
+        f"| <s>s:Hm<turn>u:{first['prompt'][:5]}\\x1b<turn>a:",
+        f"Reward 0 (accuracy 0, format 0); read no answer for '7'; 4 tokens, cut off\n"
+        f"  | {first['completion']}",
+        f"{metrics['truncated']:.0%} cut off, 4 tokens on average; 100% of 4 groups are flat",
+        "Memory  up to",
+        "for each of 21 evaluations",
+        "Warning: The reward format was always 0",
+        "Warning: 6 of 6 held-out problems",
+    ]:
+        assert expected in out
 
 
 def test_train_then_eval_and_generate(cli, jsonl, model_folder, monkeypatch):

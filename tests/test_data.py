@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from groupwise import Config, UsageError
-from groupwise.data.order import fixed_subset, step_batch
+from groupwise.data.order import draw, fixed_subset
 from groupwise.data.problems import to_problem, training_problems
 from groupwise.data.prompts import PromptCodec
 from groupwise.data.word_problems import generate
@@ -110,7 +110,7 @@ def test_a_hub_data_set_with_a_subset(tmp_path, monkeypatch):
 @given(st.integers(1, 30), st.integers(1, 8), st.integers(0, 5))
 def test_each_epoch_has_every_problem_once(count, size, seed):
     drawn = [
-        item for step in range(2 * count) for item in step_batch(range(count), step, size, seed)
+        item for step in range(2 * count) for item in draw(range(count), step * size, size, seed)
     ]
     for start in range(0, len(drawn), count):
         assert sorted(drawn[start : start + count]) == list(range(count))

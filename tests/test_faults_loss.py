@@ -15,6 +15,7 @@ from groupwise.algorithm.targets import build_targets
 from groupwise.backends.planner import LearningPlan
 from groupwise.backends.pytorch.backend import TorchBackend
 from groupwise.backends.pytorch.head import Head
+from groupwise.backends.pytorch.learner import Totals
 from groupwise.records import TargetGroup
 from tests import tiny
 
@@ -219,7 +220,7 @@ def test_small_updates_add_up_under_bfloat16(monkeypatch):
     for parameter in backend.policy.trainable.values():
         parameter.data.fill_(1.0)
         parameter.grad.fill_(1.0)
-    monkeypatch.setattr(learner, "accumulate", lambda *_: ([0.0] * 3, 0.0))
+    monkeypatch.setattr(learner, "accumulate", lambda *_: (Totals(), 0.0))
     for _ in range(1000):
         learner.step([], learning_rate=1e-6)
     assert backend.policy.dtype == torch.bfloat16

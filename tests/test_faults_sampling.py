@@ -95,7 +95,7 @@ def test_a_think_tag_that_the_template_opens_counts(opening, expected):
     )
     groups = trainer.generate(["x"])
     assert groups[0].completions[0].text == "work</think>4"
-    assert Rubric(trainer.config, trainer.config).score(groups)[0][0].reward == expected
+    assert Rubric(trainer.config).score(groups)[0][0].reward == expected
 
 
 def test_a_long_prompt_is_dropped_and_counted_or_refused_and_never_cut(model_folder, caplog):

@@ -16,8 +16,8 @@ from groupwise import UsageError
 from groupwise.backends.pytorch import learner
 from groupwise.backends.pytorch.decoder import Decoder
 from groupwise.rewards.rubric import Rubric
-from groupwise.runs.folder import RunWriter
-from tests.test_training import HELD_OUT, ROWS, assert_same_run, digits
+from groupwise.runs.writer import RunWriter
+from tests.task import HELD_OUT, ROWS, assert_same_run, digits
 
 resource = pytest.importorskip("resource", reason="needs POSIX signals and limits")
 
@@ -130,6 +130,7 @@ def start(step, options):
 
 def test_twenty_kills_change_nothing(options):
     options |= {"steps": 42, "save_every": 1, "keep_checkpoints": 1, "eval_every": 5}
+    options |= {"algorithm": "dapo"}  # With reused batches, and a varying number of prompts.
     rng = random.Random(0)
     for life in range(1, 21):
         process, _heard = start(2 * life, options)
@@ -137,7 +138,9 @@ def test_twenty_kills_change_nothing(options):
             time.sleep(rng.uniform(0, 0.08))
         else:  # Chance alone would seldom land within a save.
             deadline = time.monotonic() + 0.5
-            while not any(Path("run").glob("*/.*.partial")) and time.monotonic() < deadline:
+            while (
+                not any(Path("run/checkpoints").glob(".*.partial")) and time.monotonic() < deadline
+            ):
                 pass
         process.kill()
         process.join()

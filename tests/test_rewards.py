@@ -21,7 +21,7 @@ def score(rewards, *texts, row=ROW, prefill="", context=None, **options):
     completions = tuple(Completion(tuple(range(len(t))), (), (), "stop", 0, t) for t in texts)
     config = Config(rewards=rewards, **options)
     group = Group(to_problem(row, "row"), (), completions, prefill)
-    return Rubric(config, config).score([group], context)[0]
+    return Rubric(config).score([group], context)[0]
 
 
 def totals(*args, **kwargs):

@@ -3,6 +3,8 @@
 import json
 import shutil
 import statistics
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,36 +17,8 @@ import groupwise
 from groupwise import UsageError
 from groupwise.backends.pytorch.learner import TorchLearner
 from groupwise.runs.folder import read_log
-from groupwise.runs.summary import summarize
 from tests import tiny
-
-ROWS = [{"prompt": f"Say {word}", "answer": 7} for word in ("it", "so", "that", "seven", "now")]
-HELD_OUT = [{"prompt": f"Say {number}", "answer": 7} for number in range(10, 30)]
-
-
-def digits(completions, **_):
-    return [sum(map(str.isdigit, text)) / 4 for text in completions]
-
-
-@pytest.fixture
-def train(model_folder):
-    def run(**options):
-        defaults = {
-            "model": model_folder,
-            "data": ROWS,
-            "eval_data": HELD_OUT,
-            "rewards": ["accuracy", digits],
-            "output": "run",
-            "steps": 4,
-            "prompts_per_step": 2,
-            "group_size": 4,
-            "max_completion_length": 4,
-            "eval_max_completion_length": 4,
-            "learning_rate": 1e-2,
-        }
-        return groupwise.train(**defaults | options)
-
-    return run
+from tests.task import HELD_OUT, ROWS, assert_same_run, digits
 
 
 def test_reward_rises_and_stock_peft_loads_the_result(train, model_folder):
@@ -82,17 +56,6 @@ def test_the_run_folder(train):
     assert run.summary["verdict"] in Path("run/report.html").read_text()
 
 
-def without_timing(records):
-    clocks = ("second", "memory")
-    return [{k: v for k, v in r.items() if not any(c in k for c in clocks)} for r in records]
-
-
-def assert_same_run(first, second):
-    for name in ("adapter/adapter_model.safetensors", "samples.jsonl", "eval_samples.jsonl"):
-        assert (first.path / name).read_bytes() == (second.path / name).read_bytes()
-    assert without_timing(first.metrics) == without_timing(second.metrics)
-
-
 def test_the_saved_recipe_repeats_the_run_from_another_folder(train, jsonl, monkeypatch):
     jsonl("data/train.jsonl", ROWS)
     jsonl("data/test.jsonl", HELD_OUT)
@@ -101,9 +64,21 @@ def test_the_saved_recipe_repeats_the_run_from_another_folder(train, jsonl, monk
     assert_same_run(first, groupwise.train(first.path / "config.yaml", output="again"))
 
 
-@pytest.mark.parametrize("stop_at", [0, 1, 3, 5])
-def test_a_resumed_run_equals_an_unbroken_one(train, monkeypatch, stop_at):
-    options = {"steps": 6, "save_every": 2, "eval_every": 3, "beta": 0.1, "schedule": "cosine"}
+@pytest.mark.parametrize(
+    ("stop_at", "options"),
+    [
+        (0, {}),
+        (1, {}),
+        (3, {"prompts_per_step": 5}),
+        (5, {"lora_dropout": 0.3, "tuning": "dora"}),
+        (3, {"algorithm": "dapo", "rewards": "finished", "max_completion_length": 16}),
+        (4, {"algorithm": "rloo", "updates_per_batch": 3}),
+        (3, {"tuning": "full", "dtype": "bfloat16"}),
+    ],
+    ids=["start", "early", "epoch end", "dropout", "mid-batch", "KL in the reward", "masters"],
+)
+def test_a_resumed_run_equals_an_unbroken_one(train, monkeypatch, stop_at, options):
+    options |= {"steps": 6, "save_every": 2, "eval_every": 3, "beta": 0.1, "schedule": "cosine"}
     step = TorchLearner.step
 
     def interrupted(learner, *args):
@@ -119,6 +94,7 @@ def test_a_resumed_run_equals_an_unbroken_one(train, monkeypatch, stop_at):
 
 
 def test_a_finished_run_can_be_repeated_or_extended(train):
+    train = partial(train, keep_best=False)  # The first part's last evaluation is one more.
     summary = train().summary
     assert train(resume=True).summary == summary
     assert_same_run(train(steps=6, resume=True), train(steps=6, output="unbroken"))
@@ -171,8 +147,8 @@ def test_a_run_from_a_later_release_is_refused(train):
 
 
 def test_a_constant_reward_is_logged_as_it_is_and_called_out(train):
-    run = train(rewards=[lambda completions: [0.5] * len(completions)])
-    assert [step["reward"] for step in run.metrics] == [0.5] * 4
+    run = train(rewards=[lambda completions: [0.5] * len(completions)], steps=100)
+    assert [step["reward"] for step in run.metrics] == [0.5] * 100
     assert "No clear change" in run.summary["verdict"]
     assert "nothing to learn from" in run.summary["verdict"]
 
@@ -190,25 +166,74 @@ def test_rows_without_answers(train, caplog):
     assert "held-out reward moved" in run.summary["verdict"]
 
 
-def test_the_report_shows_text_as_text(train):
-    train(steps=1, eval_data=[{"prompt": "<script>alert(1)</script>", "answer": "<b>"}])
-    page = Path("run/report.html").read_text()
-    assert "&lt;script&gt;alert(1)" in page
-    assert "<script" not in page
+def test_repeated_rows_are_reported(train, caplog):
+    train(data=ROWS * 100, steps=1, eval_data=[{"prompt": " say  IT", "answer": 7}, *HELD_OUT])
+    assert "495 of 500 training problems repeat an earlier one" in caplog.text
+    assert "1 of 21 held-out problems are also in the training data" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("gains", "losses", "words"), [(30, 5, "improved"), (9, 5, "No clear"), (5, 30, "got worse")]
-)
-def test_the_verdict(gains, losses, words):
-    def evaluation(correct):
-        return {"seconds": 0, "truncated": 0.5, "correct": correct + [1] * 100}
+def test_epochs_count_the_problems_that_are_kept(train):
+    options = {"data": [*ROWS[:4], {"prompt": "long" * 20, "answer": 7}], "max_prompt_length": 30}
+    run = train(steps=None, epochs=3, updates_per_batch=2, **options)
+    prompts = Counter(sample["prompt"] for sample in read_log(run, "samples"))
+    assert prompts == {row["prompt"]: 3 * 4 for row in ROWS[:4]}
+    assert (run.config.steps, run.config.epochs) == (12, None)
+    assert [step["reused"] for step in run.metrics] == [False, True] * 6
+    assert (
+        len(
+            groupwise.train(
+                run.config, epochs=4, resume=True, data=options["data"], eval_data=HELD_OUT
+            ).metrics
+        )
+        == 16
+    )
 
-    before, after = [0] * gains + [1] * losses, [1] * gains + [0] * losses
-    steps = [{"step_seconds": 1, "flat_groups": 0}]
-    verdict = summarize(steps, [evaluation(before), evaluation(after)])["verdict"]
-    assert words in verdict
-    assert "50% of answers were cut off" in verdict
+
+def test_gradient_accumulation_is_a_larger_step(train):
+    accumulated = train(gradient_accumulation_steps=3, output="accumulated")
+    assert_same_run(accumulated, train(prompts_per_step=6))
+
+
+def peaked(completions, trainer_state):
+    """Held out, it is highest at step 4. In training, it rewards digits."""
+    return [each / 100 - abs(trainer_state.global_step - 4) for each in digits(completions)]
+
+
+def test_the_best_is_kept_and_patience_ends_the_run(train, cli):
+    options = {"rewards": [peaked], "eval_data": ["Hi", "Ho"], "eval_every": 2}
+    run = train(**options, steps=20, patience=2)
+    assert (run.summary["steps"], run.summary["best"]["step"]) == (8, 4)
+    assert "highest at step 4, 2 evaluations before" in run.summary["stopped"]
+    assert train(**options, steps=20, patience=2, resume=True).summary == run.summary
+
+    shorter = train(**options, steps=4, output="shorter")
+    weights = [(f / "adapter_model.safetensors").read_bytes() for f in (run.best, shorter.adapter)]
+    assert weights[0] == weights[1]
+    answers = [
+        cli("generate", "--model", name, "Hi").out for name in ("run/best", "shorter", "run")
+    ]
+    assert answers[0] == answers[1] != answers[2]
+
+    assert train(**options, steps=20, patience=3, resume=True).summary["steps"] == 10
+    with pytest.raises(UsageError, match="kept no best"):
+        _ = train(keep_best=False, output="none").best
+    with pytest.raises(UsageError, match="patience watches the held-out score"):
+        train(patience=1, eval_data=None, output="blind")
+
+
+def test_a_run_from_the_first_release_opens_and_resumes(train, model_folder, cli):
+    shutil.copytree(Path(__file__).parent / "runs/format-1", "run")
+    recipe = Path("run/config.yaml")
+    recipe.write_text(recipe.read_text().replace("MODEL", model_folder))
+    assert cli("report", "run").status == 0
+    assert groupwise.Run("run").summary["verdict"] in Path("run/report.html").read_text()
+
+    options = {"data": ROWS, "eval_data": HELD_OUT[:2], "steps": 8}
+    resumed = groupwise.train(recipe, **options, output="run", resume=True)
+    unbroken = groupwise.train(recipe, **options, output="unbroken")
+    texts = [[s["completion"] for s in read_log(run, "samples")] for run in (resumed, unbroken)]
+    assert texts[0] == texts[1]
+    assert resumed.metrics[-1]["kl"] == pytest.approx(unbroken.metrics[-1]["kl"], rel=1e-2)
 
 
 def test_your_own_loop(model_folder):

@@ -5,7 +5,12 @@ from dataclasses import replace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 from groupwise import Config, Trainer
 from groupwise.backends.pytorch.backend import TorchBackend
@@ -77,6 +82,19 @@ def model(kind="llama", **changes):
     return AutoModelForCausalLM.from_config(config, **attention).eval()
 
 
+def classifier(folder, kind="llama", labels=1, template=TEMPLATE, **changes):
+    """Saves a sequence classifier with its tokenizer, and returns it."""
+    settings = _COMMON | FAST.get(kind, {"intermediate_size": 48}) | changes
+    config = AutoConfig.for_model(kind, num_labels=labels, **settings)
+    torch.manual_seed(0)
+    made = AutoModelForSequenceClassification.from_config(config).eval()
+    made.save_pretrained(folder)
+    tokenizer(template, **({"sep_token": "<turn>"} if kind == "bert" else {})).save_pretrained(
+        folder
+    )
+    return made
+
+
 def scripted_model(script):
     """A GPT-2 that says `script[i]` after position i, whatever it has read."""
     gpt2 = model("gpt2", hidden_size=64, tie_word_embeddings=False)
@@ -111,7 +129,7 @@ def backend(source="llama", **options):
 
 
 def backend_of(a_trainer):
-    return a_trainer._rollouts.backend
+    return a_trainer._stepper.rollouts.backend
 
 
 def disturb(peft_model, size=0.03):
@@ -142,8 +160,8 @@ def scored(a_backend, groups, plan):
     policy, reference = {}, {}
     groups = [replace(g, targets=tuple(map(replace, g.targets))) for g in groups]
 
-    def keep(targets, *values):
-        for found, joined in zip((policy, reference), values, strict=True):
+    def keep(targets, scores):
+        for found, joined in ((policy, scores.logprobs), (reference, scores.reference)):
             if joined is not None:
                 pieces = joined.detach().split([len(each.ids) for each in targets])
                 found.update(zip(map(id, targets), pieces, strict=True))

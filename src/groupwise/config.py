@@ -8,7 +8,7 @@ import io
 import os
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -23,8 +23,10 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from groupwise.errors import UsageError, suggestion
+from groupwise.presets import overridden, preset_of
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -97,7 +99,10 @@ class ModelOptions(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """auto takes CUDA, then MPS, then the CPU, or where a loaded model already is."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the frozen weights; what trains is float32. auto is bfloat16 on a GPU that has it."""
+    """What the model computes in. Updates always add up in float32. auto is bfloat16 on a GPU
+    that has it."""
+    quantization: Literal["none", "4bit", "8bit"] = "none"
+    """Hold the frozen blocks in bitsandbytes' NF4 or int8, as QLoRA does. Needs the qlora extra."""
     fast_path: bool = True
     """Compute each prompt once per group. When off, the model's own forward pass runs."""
     cpu_kernels: bool = True
@@ -116,17 +121,22 @@ class MemoryOptions(Section):
     """Recompute activations in the backward pass. Default: only when memory requires it."""
 
 
-class LoraOptions(Section):
-    """LoRA"""
+class TuningOptions(Section):
+    """Tuning"""
 
+    tuning: Literal["lora", "dora", "full"] = "lora"
+    """What trains: a LoRA adapter, one with DoRA's magnitudes, or the model's own weights."""
     lora_rank: PositiveInt = 16
     """The rank of each update."""
     lora_alpha: PositiveFloat | None = None
     """Updates are scaled by alpha / rank. Default: twice the rank."""
     lora_layers: PositiveInt | None = None
-    """Tune only the last N blocks. Default: all."""
+    """Tune only the last N blocks, with any kind of tuning. Default: all."""
     lora_targets: Annotated[list[_Text] | None, _Commas] = None
     """Layers to tune in each block, such as q_proj,v_proj. Default: all linear layers."""
+    lora_dropout: _Fraction = 0.0
+    """The share of each adapter's inputs that a step's gradient is taken without. Samples, the
+    ratio and the KL come from the whole adapter."""
 
 
 class DataOptions(Section):
@@ -196,7 +206,8 @@ class RewardOptions(Section):
     """Rewards"""
 
     rewards: Annotated[list[str | Callable[..., Any]], _Commas, Field(min_length=1)] = ["accuracy"]
-    """Built-in names and path/to/file.py:function. In Python, also functions."""
+    """Built-in names, path/to/file.py:function, and reward models as OWNER/NAME[:LABEL] or a
+    folder. In Python, also functions."""
     reward_weights: Annotated[list[float] | None, _Commas] = None
     """A weight for each reward. Default: 1 for each."""
 
@@ -204,19 +215,54 @@ class RewardOptions(Section):
 class ObjectiveOptions(Section):
     """Objective"""
 
-    beta: NonNegativeFloat = 0.0
-    """The weight of the KL to the starting model. At 0 the reference is never run."""
+    algorithm: (
+        Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp"] | None
+    ) = None
+    """Gives other options the defaults of a published algorithm. Default: GRPO with a mean over
+    the step's tokens."""
+    advantage_baseline: Literal["mean", "leave_one_out"] = "mean"
+    """Compare a reward with the mean of its group, or of the rest of its group."""
+    advantage_scaling: Literal["group", "batch", "centered", "none"] = "group"
+    """Divide centred rewards by the standard deviation of the group's rewards, of the step's, of
+    the step's after centring, or by nothing."""
+    loss_normalization: Literal["token", "sequence", "constant", "sum"] = "token"
+    """Average over the step's tokens; over each completion and then the completions; over
+    completions times max_completion_length; or over completions alone."""
+    surrogate: Literal["clip", "cispo"] = "clip"
+    """A token whose ratio is past its bound loses its gradient, or keeps it at a capped weight."""
+    ratio_level: Literal["token", "sequence", "product"] = "token"
+    """A token takes its own ratio, its completion's geometric mean, or its completion's product."""
     epsilon: _Fraction = 0.2
-    """The ratio is clipped below at 1 - epsilon, when Trainer.update reuses older groups."""
+    """The ratio is clipped below at 1 - epsilon. It differs from 1 only on a reused batch."""
     epsilon_high: NonNegativeFloat | None = None
     """The ratio is clipped above at 1 + epsilon_high. Default: epsilon."""
-    advantage_scaling: Literal["group", "batch", "none"] = "group"
-    """Divide centred rewards by the standard deviation of the group, of the step, or by nothing."""
-    loss_normalization: Literal["token", "sequence", "constant"] = "token"
-    """Average over the step's tokens; over each completion and then the completions; or over
-    completions times max_completion_length."""
+    entropy_bonus: NonNegativeFloat = 0.0
+    """The weight of the policy's entropy, which keeps it exploring."""
     mask_truncated: bool = False
     """Leave completions that were cut off out of the loss."""
+    overlong_buffer: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Over this last share of max_completion_length, a penalty on the reward grows from 0 to 1."""
+    dynamic_sampling: bool = False
+    """Leave flat groups out of a step, and sample further prompts in their place."""
+    dynamic_sampling_rounds: PositiveInt = 3
+    """How many times a step may sample further prompts."""
+    beta: NonNegativeFloat = 0.0
+    """The weight of the KL to the reference. At 0 the reference is not run."""
+    kl_penalty: Literal["loss", "reward"] = "loss"
+    """Add the KL to each token's loss, or take it from each completion's reward."""
+    reference_model: Annotated[Any, _Path] = None
+    """Given like model, and with its vocabulary. Default: the policy as training found it."""
+    max_kl: PositiveFloat | None = None
+    """Stop a run whose KL stays above this for three steps. Setting it runs the reference even
+    when beta is 0. Default: 10."""
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.beta > 0 or self.max_kl is not None
+
+    @property
+    def kl_in_loss(self) -> bool:
+        return self.uses_reference and self.kl_penalty == "loss"
 
 
 class OptimizerOptions(Section):
@@ -224,6 +270,8 @@ class OptimizerOptions(Section):
 
     steps: PositiveInt = 100
     """Optimiser updates, each on prompts_per_step times group_size completions."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data, in place of steps."""
     learning_rate: NonNegativeFloat = 5e-5
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -249,12 +297,24 @@ class RunOptions(Section):
     """Groups in a step."""
     group_size: int = 8
     """Completions for each prompt, at least 2."""
+    gradient_accumulation_steps: PositiveInt = 1
+    """Multiplies prompts_per_step. Memory never calls for it: micro-batching is automatic."""
+    updates_per_batch: PositiveInt = 1
+    """Steps that learn from each batch of samples."""
     save_every: NonNegativeInt = 25
     """Steps between checkpoints. The last step always has one; 0 saves no other."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints stay."""
     resume: bool = False
     """Continue the run in output from its newest checkpoint, or start it if there is none."""
+    trackers: Annotated[list[Literal["wandb", "tensorboard"]], _Commas] = []
+    """Also log to wandb, tensorboard or both. Each needs the extra of its name."""
+    wandb_project: _Text | None = None
+    """The Weights & Biases project. Default: WANDB_PROJECT, or groupwise."""
+
+    @property
+    def groups_per_step(self) -> int:
+        return self.prompts_per_step * self.gradient_accumulation_steps
 
 
 class EvalOptions(Section):
@@ -267,6 +327,10 @@ class EvalOptions(Section):
     eval_max_completion_length: PositiveInt | None = None
     """The most tokens in an evaluated answer. Default: max_completion_length, but at least 512,
     so that the untrained model has room to finish."""
+    keep_best: bool = True
+    """Keep the weights with the highest held-out score in the run's best/ folder."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations in a row without a new best score. Default: never."""
 
 
 SECTIONS: tuple[type[Section], ...] = (
@@ -279,7 +343,7 @@ SECTIONS: tuple[type[Section], ...] = (
     TagOptions,
     OptimizerOptions,
     ObjectiveOptions,
-    LoraOptions,
+    TuningOptions,
     EvalOptions,
     MemoryOptions,
 )
@@ -288,7 +352,7 @@ SECTIONS: tuple[type[Section], ...] = (
 class Config(
     MemoryOptions,
     EvalOptions,
-    LoraOptions,
+    TuningOptions,
     ObjectiveOptions,
     OptimizerOptions,
     TagOptions,
@@ -302,14 +366,31 @@ class Config(
     """Every option of a run, as keywords. A mistake raises `UsageError`."""
 
     def __init__(self, /, **options: Any) -> None:
+        if options.get("epochs") is not None and "steps" in options:
+            raise UsageError("steps and epochs both set the run's length. Give one of them.")
         try:
-            super().__init__(**options)
+            super().__init__(**preset_of(options) | options)
         except ValidationError as error:
             raise UsageError("\n".join(map(_explain, error.errors()))) from None
 
     def replace(self, **options: Any) -> "Config":
         """A copy with some options changed."""
-        return Config(**dict(self) | options)
+        current = {name: value for name, value in self if name != "steps" or not self.epochs}
+        return Config(**overridden(current, options))
+
+    def differs(self, *names: str) -> list[str]:
+        """Those of the named options that are not at their defaults."""
+        return [name for name in names if getattr(self, name) != Config.model_fields[name].default]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choices_in_any_case(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return options | {
+            name: value.strip().lower()
+            for name, value in options.items()
+            if isinstance(value, str) and name in cls.model_fields
+            if choices(cls.model_fields[name])
+        }
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
@@ -332,6 +413,31 @@ class Config(
         if self.resume and self.output is None:
             raise ValueError("resume needs output: the folder of the run to continue.")
         return self
+
+    @model_validator(mode="after")
+    def _options_take_effect(self) -> Self:
+        adapter = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "adapter")
+        needs = [
+            ((*adapter, "quantization"), self.tuning != "full", "tuning to be lora or dora"),
+            (("epsilon",), self.surrogate == "clip", "surrogate=clip; cispo has no lower bound"),
+            (("dynamic_sampling_rounds",), self.dynamic_sampling, "dynamic_sampling"),
+            (("patience",), self.eval_every > 0, "eval_every to be above 0"),
+            (("wandb_project",), "wandb" in self.trackers, "trackers=wandb"),
+        ]
+        if self.reference_model is not None and not self.uses_reference:
+            raise ValueError("reference_model would never run. Set beta above 0, or max_kl.")
+        for names, met, need in needs:
+            for name in () if met else self.differs(*names):
+                raise ValueError(f"{name} needs {need}. Change one of them.")
+        return self
+
+
+def choices(field: FieldInfo) -> tuple[str, ...]:
+    """The words that an option can be, if it is one of a few."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    if list in map(get_origin, kinds):
+        return ()
+    return tuple(word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind))
 
 
 def _explain(problem: Any) -> str:

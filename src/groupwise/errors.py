@@ -1,6 +1,7 @@
 """The error that means "fix your input", as opposed to a fault in Groupwise."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -18,3 +19,11 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def require(package: str, *, extra: str, purpose: str) -> None:
+    """Refuse an option whose extra is not installed."""
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(
+            f"{purpose} needs {package}, from Groupwise's {extra} extra: pip install {package}"
+        )

@@ -3,13 +3,16 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from groupwise.algorithm.intervals import accuracy_interval
+from groupwise.answers.equivalence import same_number
+from groupwise.answers.extraction import numbers_in
 from groupwise.config import Config
 from groupwise.data.prompts import Prompt
 from groupwise.protocols import Progress, no_progress
-from groupwise.records import Group
+from groupwise.records import Completion, Group
 from groupwise.rewards.custom import Context
 from groupwise.rewards.rubric import Rubric, Score, mean
 from groupwise.rollouts import Rollouts
@@ -32,6 +35,10 @@ class Evaluation:
         return {
             "correct": [mean(score.correct for score in group) for group in self.scores],
             "rewards": [mean(score.reward for score in group) for group in self.scores],
+            "slips": [
+                mean(map(partial(_is_slip, group), group.completions, scores))
+                for group, scores in zip(self.groups, self.scores, strict=True)
+            ],
         }
 
     def figures(self) -> dict[str, Any]:
@@ -46,6 +53,16 @@ class Evaluation:
             "truncated": statistics.fmean(completion.truncated for completion in completions),
             "completion_length": statistics.fmean(len(each.ids) for each in completions),
         }
+
+
+def _is_slip(group: Group, completion: Completion, score: Score) -> bool:
+    """Whether a wrong answer may be one of form: none was read, or the right one stands unread."""
+    gold = group.problem.answer
+    if gold is None or score.correct:
+        return False
+    asked = " ".join(message["content"] for message in group.problem.messages)
+    worked_out = numbers_in(completion.text) - numbers_in(asked)
+    return score.answer is None or any(same_number(number, gold) for number in worked_out)
 
 
 def evaluate(

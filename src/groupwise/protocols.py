@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from groupwise.records import Completion, Request, Sampling, Shape, TargetGroup, Update
+from groupwise.records import Completion, Message, Request, Sampling, Shape, TargetGroup, Update
 
 Progress = Callable[[int, float], None]
 """Told the tokens processed so far and the fraction of the work done."""
@@ -34,14 +34,17 @@ class Learner(Protocol):
         If `progress` raises, the learner is as it was before the call.
         """
 
+    def reference_logprobs(self, groups: Sequence[TargetGroup]) -> list[list[tuple[float, ...]]]:
+        """The reference's log-probability of each target's tokens."""
+
     def save_state(self, folder: Path) -> None:
         """Write all that `load_state` needs to continue exactly."""
 
     def load_state(self, folder: Path) -> None:
         """Damaged files raise `OSError`, `ValueError` or `KeyError`."""
 
-    def save_adapter(self, folder: Path) -> None:
-        """Write what has been learned in PEFT's format."""
+    def save_result(self, folder: Path) -> None:
+        """Write the adapter in PEFT's format or, if there is none, the model in transformers'."""
 
 
 class Backend(Protocol):
@@ -69,3 +72,10 @@ class Backend(Protocol):
 
     def peak_memory(self) -> int:
         """The most bytes held so far on the device."""
+
+
+class Classifier(Protocol):
+    """A sequence classifier that serves as a reward."""
+
+    def __call__(self, conversations: Sequence[Sequence[Message]]) -> list[float]:
+        """A score for each conversation, which ends with the reply to judge."""

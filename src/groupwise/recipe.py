@@ -10,6 +10,7 @@ import yaml
 
 from groupwise.config import SECTIONS, Config
 from groupwise.errors import UsageError
+from groupwise.presets import overridden
 from groupwise.textfiles import read_text
 
 IN_MEMORY = "<given in Python>"
@@ -51,6 +52,13 @@ def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     return {option_name(str(key)): value for key, value in options.items()}
 
 
+def configure(recipe: str | os.PathLike[str] | Config | None, options: dict[str, Any]) -> Config:
+    """`options` over a recipe, over the defaults."""
+    if isinstance(recipe, Config):
+        return recipe.replace(**options)
+    return Config(**overridden(read_recipe(recipe) if recipe else {}, options))
+
+
 def shipped_recipes() -> dict[str, Path]:
     package = Path(__file__).parent
     # A wheel holds them inside the package; a checkout, beside src/.
@@ -74,7 +82,7 @@ def _find(path: Path) -> Path:
 def as_recipe(config: Config) -> dict[str, Any]:
     """Every option as plain data, with paths that hold from any folder."""
     options = {name: getattr(config, name) for part in SECTIONS for name in part.model_fields}
-    for name in ("model", "tokenizer", "adapter", "data", "eval_data", "output"):
+    for name in ("model", "tokenizer", "adapter", "reference_model", "data", "eval_data", "output"):
         value = options[name]
         if value is not None and not isinstance(value, str):
             value = getattr(value, "name_or_path", None) or IN_MEMORY
@@ -89,6 +97,8 @@ def _anchored(name: str) -> str:
 
 def _reward_reference(reward: str | Callable[..., Any]) -> str:
     if isinstance(reward, str):
+        if os.path.isfile(os.path.join(reward, "config.json")):  # A reward model's folder.
+            return os.path.abspath(reward)
         file, colon, function = reward.rpartition(":")
         return _anchored(file) + colon + function
     # A script is not a place to load a function from: importing it would train again.

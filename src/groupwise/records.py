@@ -7,6 +7,10 @@ from typing import Any, Literal
 TokenIds = tuple[int, ...]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
+Steps = tuple[tuple[int, float], ...]
+"""A completion's steps: where each ends, and its score."""
+Advantage = float | tuple[float, ...]
+"""One for a whole completion, or one for each token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +23,12 @@ class Problem:
     system: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The row's columns as they were read, for reward functions."""
+
+    @property
+    def messages(self) -> list[Message]:
+        """The prompt as a conversation, in a new list."""
+        prompt = self.prompt
+        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +60,18 @@ class Group:
     completions: tuple[Completion, ...]
     prefill: str = ""
     """The end of the prompt that already belongs to the reply, such as an opened `<think>`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Scored groups, ready for one update or several."""
+
+    groups: list[Group]
+    advantages: list[list[Advantage]]
+    dropped: list[int]
+    """The groups that take no part in the loss, nor in its denominators."""
+    figures: dict[str, Any]
+    """The metrics that hold for every update on it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +107,10 @@ class Target:
     """Each token's share of the step's loss, mask included. A learner only sums."""
     old_logprobs: tuple[float, ...] | None = None
     """None if the policy has not changed since it wrote the completion."""
+    reference_logprobs: tuple[float, ...] | None = None
+    """A separate reference model's."""
+    exact_logprobs: tuple[float, ...] | None = None
+    """The policy's own, where the pass that takes the gradient has dropout."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +123,10 @@ class TargetGroup:
 class Update:
     """What a learner measured in one optimiser step."""
 
+    loss: float
     policy_loss: float
     kl: float | None
-    """None without a KL term, since the reference is then never run."""
+    """None without a KL term in the loss."""
     clipped: float
     grad_norm: float
     skipped: bool

@@ -22,20 +22,34 @@ def is_flat(rewards: Rewards) -> bool:
 
 
 def group_advantages(
-    groups: Sequence[Rewards], scaling: Literal["group", "batch", "none"]
+    groups: Sequence[Rewards],
+    scaling: Literal["group", "batch", "centered", "none"],
+    baseline: Literal["mean", "leave_one_out"] = "mean",
 ) -> list[list[float]]:
     """Centre and scale the rewards. Flat groups and unjudged completions get exactly 0."""
-    batch_std = _std(judged(reward for group in groups for reward in group))
-    advantages = []
-    for rewards in groups:
-        if is_flat(rewards):
-            advantages.append([0.0] * len(rewards))
-            continue
-        values = judged(rewards)
-        mean = statistics.fmean(values)
-        scale = {"group": _std(values) + STD_FLOOR, "batch": batch_std + STD_FLOOR, "none": 1.0}
-        advantages.append([0.0 if r is None else (r - mean) / scale[scaling] for r in rewards])
-    return advantages
+    centered = [_centered(rewards, baseline) for rewards in groups]
+    pooled = centered if scaling == "centered" else groups
+    step_std = _std(judged(value for group in pooled for value in group))
+
+    def scale(rewards: Rewards) -> float:
+        if scaling == "none":
+            return 1.0
+        return (_std(judged(rewards)) if scaling == "group" else step_std) + STD_FLOOR
+
+    return [
+        [(value or 0.0) / divisor for value in values]
+        for values, divisor in zip(centered, map(scale, groups), strict=True)
+    ]
+
+
+def _centered(rewards: Rewards, baseline: str) -> Rewards:
+    if is_flat(rewards):
+        return [None if reward is None else 0.0 for reward in rewards]
+    values = judged(rewards)
+    mean = statistics.fmean(values)
+    # A reward's distance from the mean of the others is n / (n - 1) times that from the mean.
+    stretch = len(values) / (len(values) - 1) if baseline == "leave_one_out" else 1.0
+    return [None if reward is None else (reward - mean) * stretch for reward in rewards]
 
 
 def _std(values: Sequence[float]) -> float:

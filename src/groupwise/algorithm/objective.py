@@ -1,4 +1,4 @@
-"""The clipped objective with its KL term, written once for any array framework."""
+"""The objective with its KL and entropy terms, written once for any array framework."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +23,9 @@ class Tokens:
     reference_logprobs: Array | None
     advantages: Array
     weights: Array
+    membership: Array | None = None
+    """[completions, tokens]: True at each one's own tokens. For ratios above the token level."""
+    entropies: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Loss:
     policy: Array
     kl: Array
     clipped: Array
+    entropy: Array
 
 
 def grpo_loss(
@@ -47,12 +51,25 @@ def grpo_loss(
     old = xp.where(tokens.on_policy, stop_gradient(tokens.logprobs), tokens.old_logprobs)
     # Mask before exponentiating: an overflow times a zero weight would be NaN.
     log_ratio = xp.where(live, tokens.logprobs - old, 0.0)
-    ratio = _capped_exp(log_ratio, xp)
+    ratio = importance = _capped_exp(log_ratio, xp)
+    if options.ratio_level != "token":
+        # The completion's ratio as the value, with the token's own gradient: GSPO's token form.
+        pooled = _pooled(stop_gradient(log_ratio), live, tokens.membership, options, xp)
+        importance = _capped_exp(pooled, xp) * xp.exp(log_ratio - stop_gradient(log_ratio))
 
     low = 1 - options.epsilon
     high = 1 + (options.epsilon if options.epsilon_high is None else options.epsilon_high)
-    too_low, too_high = (ratio < low) & (advantages < 0), (ratio > high) & (advantages > 0)
-    surrogate = xp.where(too_low, low, xp.where(too_high, high, ratio))
+    if options.surrogate == "cispo":
+        bounded = importance > high
+        weight = stop_gradient(xp.where(bounded, high, importance))
+        surrogate = weight * xp.where(live, tokens.logprobs, 0.0)
+    else:
+        too_low, too_high = (
+            (importance < low) & (advantages < 0),
+            (importance > high) & (advantages > 0),
+        )
+        bounded = too_low | too_high
+        surrogate = xp.where(too_low, low, xp.where(too_high, high, importance))
     policy = -xp.sum(weights * advantages * surrogate)
 
     kl = xp.zeros_like(policy)
@@ -63,8 +80,23 @@ def grpo_loss(
         constant = _capped_exp(stop_gradient(gap + log_ratio), xp)
         kl = xp.sum(weights * (constant - ratio * (gap + 1)))
 
-    clipped = xp.sum(xp.where(too_low | too_high, weights, 0.0))
-    return Loss(policy + options.beta * kl, policy, kl, clipped)
+    entropy = xp.zeros_like(policy)
+    if tokens.entropies is not None:
+        entropy = xp.sum(weights * tokens.entropies)
+
+    total = policy + options.beta * kl - options.entropy_bonus * entropy
+    return Loss(total, policy, kl, xp.sum(xp.where(bounded, weights, 0.0)), entropy)
+
+
+def _pooled(
+    log_ratio: Array, live: Array, membership: Array, options: ObjectiveOptions, xp: Any
+) -> Array:
+    """For each token, the mean or the sum of its completion's log-ratios."""
+    totals = xp.sum(xp.where(membership, log_ratio, 0.0), 1)
+    if options.ratio_level == "sequence":
+        counts = xp.sum(membership & live, 1)
+        totals = totals / xp.where(counts > 0, counts, 1)
+    return xp.sum(xp.where(membership, totals[:, None], 0.0), 0)
 
 
 def _capped_exp(x: Array, xp: Any) -> Array:

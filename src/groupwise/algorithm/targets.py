@@ -7,12 +7,12 @@ micro-batches nor skipped groups can change the gradient.
 from collections.abc import Sequence
 
 from groupwise.config import ObjectiveOptions
-from groupwise.records import Completion, Group, Target, TargetGroup
+from groupwise.records import Advantage, Completion, Group, Target, TargetGroup
 
 
 def build_targets(
     groups: Sequence[Group],
-    advantages: Sequence[Sequence[float]],
+    advantages: Sequence[Sequence[Advantage]],
     options: ObjectiveOptions,
     max_completion_length: int,
     policy_version: int,
@@ -25,18 +25,25 @@ def build_targets(
     counts = [live_tokens(completion) for group in groups for completion in group.completions]
     step_tokens = sum(counts)
 
-    def target(completion: Completion, advantage: float) -> Target:
+    def target(completion: Completion, advantage: Advantage) -> Target:
         denominator = {
             "token": step_tokens,
             "sequence": len(counts) * live_tokens(completion),
             "constant": len(counts) * max_completion_length,
+            "sum": len(counts),
         }[options.loss_normalization]
         on_policy = completion.policy_version == policy_version
         return Target(
             ids=completion.ids,
-            advantages=(advantage,) * len(completion.ids),
+            advantages=per_token(completion, advantage),
             weights=tuple(live / denominator for live in completion.loss_mask),
             old_logprobs=None if on_policy else completion.logprobs,
+        )
+
+    def has_gradient(completion: Completion, advantage: Advantage) -> bool:
+        regularized = options.kl_in_loss or options.entropy_bonus
+        return bool(
+            live_tokens(completion) and (regularized or any(per_token(completion, advantage)))
         )
 
     kept = []
@@ -44,8 +51,12 @@ def build_targets(
         targets = tuple(
             target(completion, advantage)
             for completion, advantage in zip(group.completions, values, strict=True)
-            if live_tokens(completion) and (advantage or options.beta)
+            if has_gradient(completion, advantage)
         )
         if targets:
             kept.append(TargetGroup(group.prompt_ids, targets))
     return kept
+
+
+def per_token(completion: Completion, advantage: Advantage) -> tuple[float, ...]:
+    return advantage if isinstance(advantage, tuple) else (advantage,) * len(completion.ids)

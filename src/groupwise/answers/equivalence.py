@@ -27,6 +27,11 @@ def same_answer(answer: str, gold: str) -> bool:
     return _symbolically_equal(answer, gold)
 
 
+def same_number(answer: str, gold: str) -> bool:
+    """False unless both are plain numbers, so it never waits for the symbolic checker."""
+    return (given := _number(_tidy(answer))) is not None and given == _number(_tidy(gold))
+
+
 def _tidy(text: str) -> str:
     text = text.replace("\u2212", "-").replace("**", "" if text.startswith("**") else "^")
     return re.sub(r"\\[!,]|\\?[$€£]", "", text).strip().removesuffix(".")

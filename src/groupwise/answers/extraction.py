@@ -48,6 +48,10 @@ def final_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str
     return next(reversed(_values(text)), None)
 
 
+def numbers_in(text: str) -> set[str]:
+    return set(re.findall(_NUMBER, text))
+
+
 def _values(text: str) -> list[str]:
     return ["".join(groups).strip() for groups in _VALUE.findall(text)]
 

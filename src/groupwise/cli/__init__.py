@@ -2,9 +2,11 @@
 
 SUMMARIES = {
     "train": "Train a model, and say whether it improved.",
+    "check": "Try a recipe for one step: the prompt, rewards, memory and time.",
     "eval": "Measure a model or a run on held-out problems.",
     "generate": "Answer a prompt, with a run's own system prompt and template.",
     "score": "Apply rewards to a file of completions, without a model.",
+    "report": "Write a page on a run, or one that compares several.",
     "data": "Show a data file as training will read it.",
 }
 """Apart from the commands, so that `groupwise --help` need not import them."""

@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from groupwise import training
+from groupwise import checking, training
 from groupwise.cli import SUMMARIES
 from groupwise.cli.data import READING, data
 from groupwise.cli.options import Parser
@@ -25,12 +25,13 @@ from groupwise.data.problems import held_out_problems, to_messages, to_problem
 from groupwise.data.sources import open_source
 from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget, evaluate
-from groupwise.recipe import IN_MEMORY, shipped_recipes
+from groupwise.recipe import IN_MEMORY, configure, shipped_recipes
 from groupwise.records import Completion, Group, Problem
 from groupwise.rewards.rubric import Rubric, mean
 from groupwise.rollouts import Rollouts
 from groupwise.runs.display import Display, printable
 from groupwise.runs.folder import Run, is_run, to_json
+from groupwise.runs.report import is_report, write_report
 from groupwise.runs.summary import describe_evaluation
 
 _GRADING = (*RewardOptions.model_fields, *TagOptions.model_fields)
@@ -41,23 +42,54 @@ _SAMPLING = (
     "memory_limit",
 )
 _SAMPLING_HELP = {
-    "model": "A run's folder, whose prompt settings become the defaults; a Hub name; or a folder.",
+    "model": "A run's folder or its best/, whose prompt settings become the defaults; a Hub name; "
+    "or a folder.",
     "max_completion_length": "The most tokens in an answer. Default: as in a run's evaluations.",
 }
 
 
 def train(argv: Sequence[str]) -> None:
+    training.train(_read_recipe("train", argv))
+
+
+def check(argv: Sequence[str]) -> None:
+    checking.check(_read_recipe("check", argv))
+
+
+def _read_recipe(command: str, argv: Sequence[str]) -> Config:
     parser = Parser(
-        "train",
+        command,
         "[RECIPE.yaml] [flags] [key=value ...]",
-        f"{SUMMARIES['train']} Flags override the recipe, which is a YAML file or one of: "
+        f"{SUMMARIES[command]} Flags override the recipe, which is a YAML file or one of: "
         f"{', '.join(shipped_recipes())}.",
     )
     parser.add_options(Config.model_fields)
     _, options, words = parser.read(argv)
     recipe = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
     parser.refuse_extra(words)
-    training.train(recipe, **options)
+    return configure(recipe, options)
+
+
+def report(argv: Sequence[str]) -> None:
+    parser = Parser("report", "RUN [RUN ...] [--output FILE]", SUMMARIES["report"])
+    parser.add_argument(
+        "--output", metavar="FILE", help="Default: a single run's report.html, or comparison.html."
+    )
+    own, _, words = parser.read(argv)
+    if not words:
+        parser.error("report needs the folder of a run")
+    runs = [Run(Path(word).expanduser()) for word in words]
+    default = "comparison.html" if runs[1:] else runs[0].path / "report.html"
+    path = Path(own.output or default).expanduser()
+    if path.exists() and path != runs[0].path / "report.html" and not is_report(path):
+        raise UsageError(f"{path} exists, and is not a Groupwise report. Give another --output.")
+    try:
+        write_report(runs, path)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror}. Give another --output."
+        ) from error
+    print(printable(str(path)))
 
 
 def evaluate_model(argv: Sequence[str]) -> None:
@@ -85,7 +117,7 @@ def evaluate_model(argv: Sequence[str]) -> None:
     if any(str(reward).startswith(IN_MEMORY) for reward in config.rewards):
         print("The run's rewards were Python objects, so only accuracy is scored.", file=sys.stderr)
         config = config.replace(rewards="accuracy", reward_weights=None)
-    rubric = Rubric(config, config)
+    rubric = Rubric(config)
     if rubric.only_accuracy and all(problem.answer is None for problem in problems):
         raise UsageError("No problem has an answer. Add an answer column, or give --rewards.")
     with redirect_stdout(sys.stderr), Display(stderr=True) as display:
@@ -149,7 +181,7 @@ def score(argv: Sequence[str]) -> None:
     if not groups:
         raise UsageError(f"{words[0]} has no rows. Add some, each with a completion.")
     with redirect_stdout(sys.stderr), Display(stderr=True):  # A reward may print.
-        scores = [group[0] for group in Rubric(config, config).score(groups)]
+        scores = [group[0] for group in Rubric(config).score(groups)]
 
     def shown(value: float | None) -> str:
         return "not judged" if value is None else f"{value:.4g}"
@@ -171,12 +203,15 @@ def _sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
     if "rewards" in options:
         options.setdefault("reward_weights", None)
     base = Config()
-    if options.get("model") and is_run(folder := Path(options["model"]).expanduser()):
-        run = Run(folder)
+    folder = Path(options.get("model") or "").expanduser()
+    run = Run(folder.parent if folder.name == "best" and not is_run(folder) else folder)
+    if options.get("model") and is_run(run.path):
         del options["model"]
+        kind = "model" if run.config.tuning == "full" else "adapter"
+        result = getattr(run, kind) if folder == run.path else run.best
         # Where it was trained says nothing about the machine that it runs on now.
         here = {"device": "auto", "dtype": "auto", "memory_limit": None}
-        base = run.config.replace(adapter=run.adapter, tokenizer=run.adapter, **here)
+        base = run.config.replace(**{kind: result}, tokenizer=result, **here)
     config = base.replace(**({"temperature": 0} if greedy else {}) | options)
     if config.temperature == 0 and {"top_k", "top_p"} & options.keys():
         raise UsageError("--top-k and --top-p do nothing when greedy. Give --temperature too.")
@@ -207,8 +242,10 @@ def _written_group(row: Any, where: str) -> Group:
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": train,
+    "check": check,
     "eval": evaluate_model,
     "generate": generate,
     "score": score,
+    "report": report,
     "data": data,
 }

@@ -3,11 +3,11 @@
 import argparse
 import re
 from collections.abc import Collection, Sequence
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from groupwise.config import SECTIONS, Config
+from groupwise.config import SECTIONS, Config, choices
 from groupwise.errors import UsageError, suggestion
 from groupwise.recipe import option_name, parse_yaml
 
@@ -89,10 +89,6 @@ def describe(field: FieldInfo) -> str:
         return text
     shown = ",".join(default) if isinstance(default, list) else str(default).lower()
     return f"{text} Default: {shown}."
-
-
-def choices(field: FieldInfo) -> tuple[str, ...]:
-    return get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
 
 
 def _is_switch(field: FieldInfo) -> bool:

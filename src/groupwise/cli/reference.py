@@ -1,7 +1,7 @@
 """Prints docs/options.md from the schema: `python -m groupwise.cli.reference`."""
 
-from groupwise.cli.options import choices, describe
-from groupwise.config import SECTIONS
+from groupwise.cli.options import describe
+from groupwise.config import SECTIONS, choices
 
 _INTRODUCTION = """\
 # Options

@@ -1,4 +1,4 @@
-"""Which problems each step sees. The seed and the step alone decide, so a resume is exact."""
+"""Which problems each step sees. The seed and a count alone decide, so a resume is exact."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,9 +9,9 @@ import numpy as np
 T = TypeVar("T")
 
 
-def step_batch(items: Sequence[T], step: int, size: int, seed: int) -> list[T]:
-    """The items of `step`, counted from 0. Each epoch has every item once, in a new order."""
-    places = (divmod(index, len(items)) for index in range(step * size, (step + 1) * size))
+def draw(items: Sequence[T], drawn: int, count: int, seed: int) -> list[T]:
+    """The next items after `drawn` others. Each epoch has every item once, in a new order."""
+    places = (divmod(index, len(items)) for index in range(drawn, drawn + count))
     return [items[_shuffled(len(items), seed, epoch)[offset]] for epoch, offset in places]
 
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,20 @@ def load_tokenizer(options: ModelOptions) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UsageError(f"{source} has no tokenizer files. Give tokenizer.")
     return tokenizer
+
+
+def check_vocabulary(tokenizer: Any, reference_model: Any) -> None:
+    """A reference reads the policy's token ids, so they must mean the same to it."""
+    try:
+        theirs = load_tokenizer(ModelOptions(model=reference_model)).get_vocab()
+    except UsageError:
+        log.warning("reference_model has no tokenizer, so it is taken to share the model's.")
+        return
+    if differing := [text for text, i in tokenizer.get_vocab().items() if theirs.get(text) != i]:
+        raise UsageError(
+            f"reference_model's vocabulary differs from the model's in {len(differing):,} tokens, "
+            f"such as {min(differing)!r}. Give a reference with the same tokenizer."
+        )
 
 
 class PromptCodec:
@@ -113,10 +128,7 @@ class PromptCodec:
         return text
 
     def _messages(self, problem: Problem) -> list[Message]:
-        prompt, template = problem.prompt, self._options.prompt_template
-        messages = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        )
+        messages, template = problem.messages, self._options.prompt_template
         if template:
             for index in [i for i, m in enumerate(messages) if m["role"] == "user"][-1:]:
                 # Not str.format: templates are full of LaTeX braces.
@@ -154,6 +166,15 @@ class PromptCodec:
         """A completion's text, without the start of a next turn that ended it."""
         text = self.decode(ids)
         return text.partition(PLAIN_NEXT_TURN)[0] if self.format == "plain" else text
+
+    def tokens_up_to(self, ids: Sequence[int], end: int) -> int:
+        """How many tokens write the reply's first `end` characters. The last has the stop token."""
+        text = self.reply(ids)
+        if not text[end:].strip():
+            return len(ids)
+        # Length alone would not do: half a character's bytes decode as one character too.
+        counts = range(1, len(ids))
+        return 1 + bisect_left(counts, True, key=lambda n: self.decode(ids[:n])[:end] == text[:end])
 
     def stop_rule(
         self, model_stop_ids: Collection[int], strings: Sequence[str]

@@ -5,7 +5,6 @@ import copy
 import hashlib
 import importlib.util
 import inspect
-import math
 import sys
 import threading
 import traceback
@@ -19,6 +18,7 @@ from typing import Any
 from groupwise.errors import UsageError, suggestion
 from groupwise.recipe import IN_MEMORY
 from groupwise.rewards.builtin import Attempt
+from groupwise.rewards.verdicts import Verdict, check_verdicts
 
 
 @dataclass
@@ -71,7 +71,7 @@ def _import_file(path: Path) -> ModuleType:
 
 def call_reward(
     name: str, function: Callable[..., Any], attempts: Sequence[Attempt], context: Context
-) -> list[float | None]:
+) -> list[Verdict]:
     arguments = _select(name, function, _keywords(attempts, context))
     try:
         result = function(**arguments)
@@ -79,24 +79,8 @@ def call_reward(
             result = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop()).result()
     except Exception as error:
         raise UsageError(f"The reward {name} failed with {_describe(error)}") from error
-    return check_rewards(result, len(attempts), f"The reward {name} returned")
-
-
-def check_rewards(result: Any, count: int, subject: str) -> list[float | None]:
-    """`count` numbers, with None for each that is None or NaN."""
-    try:
-        if isinstance(result, str | dict):
-            raise TypeError
-        values = [math.nan if value is None else float(value) for value in result]
-    except (TypeError, ValueError):
-        raise UsageError(
-            f"{subject} {result!r:.80}. It must be a list with a number, or None, per completion."
-        ) from None
-    if len(values) != count:
-        raise UsageError(f"{subject} {len(values)} values for {count} completions. Give one each.")
-    if any(map(math.isinf, values)):
-        raise UsageError(f"{subject} an infinite value. Use a finite one, or None for no verdict.")
-    return [None if math.isnan(value) else value for value in values]
+    texts = [attempt.completion.text for attempt in attempts]
+    return check_verdicts(result, texts, f"The reward {name} returned")
 
 
 def _keywords(attempts: Sequence[Attempt], context: Context) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from groupwise.errors import UsageError, first_line
 from groupwise.protocols import Learner
@@ -24,23 +25,25 @@ class Checkpoints:
         names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
         return sorted(int(name) for name in names if name.isdecimal())
 
-    def save(self, learner: Learner, log_sizes: Mapping[str, int], keep: int) -> None:
+    def save(self, learner: Learner, notes: Mapping[str, Any], keep: int) -> None:
+        """Save the learner, and each note as a JSON file."""
         if learner.version in self.steps():  # Replacing it would leave a moment without it.
             return
         with atomic.new_folder(self._path(learner.version)) as folder:
             learner.save_state(folder)
-            (folder / "logs.json").write_text(json.dumps(log_sizes))
+            for name, note in notes.items():
+                (folder / f"{name}.json").write_text(json.dumps(note))
             checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
             (folder / CHECKSUMS).write_text(json.dumps(checksums))
         for step in self.steps()[:-keep]:
             atomic.remove_folder(self._path(step))
 
-    def restore(self, learner: Learner) -> dict[str, int] | None:
-        """Load the newest that is sound, and return its logs' sizes. None if there is none."""
+    def restore(self, learner: Learner) -> dict[str, Any]:
+        """Load the newest that is sound, if there is any, and return its notes."""
         faults = {}
         for step in reversed(self.steps()):
             try:
-                sizes = _load(self._path(step), learner)
+                notes = _load(self._path(step), learner)
             except (OSError, ValueError, KeyError) as error:
                 faults[self._path(step)] = first_line(error)
                 continue
@@ -49,27 +52,28 @@ class Checkpoints:
                 atomic.remove_folder(aside)
                 path.rename(aside)
                 log.warning("%s is damaged (%s), and is set aside as %s.", path, fault, aside.name)
-            return sizes
+            return notes
         if faults:
             found = "; ".join(f"{path.name}: {fault}" for path, fault in faults.items())
             raise UsageError(
                 f"Every checkpoint in {self._folder} is damaged ({found}). Restore one from a "
                 "copy, or start a new run with another --output."
             )
-        return None
+        return {}
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:06d}"
 
 
-def _load(folder: Path, learner: Learner) -> dict[str, int]:
+def _load(folder: Path, learner: Learner) -> dict[str, Any]:
     if (folder / CHECKSUMS).exists():  # The format does not require it.
         for name, checksum in dict(json.loads((folder / CHECKSUMS).read_text())).items():
             if _checksum(folder / name) != checksum:
                 raise ValueError(f"{name} is not as it was saved")
-    sizes: dict[str, int] = json.loads((folder / "logs.json").read_text())
+    names = ["logs", "batch"] if (folder / "batch.json").exists() else ["logs"]
+    notes = {name: json.loads((folder / f"{name}.json").read_text()) for name in names}
     learner.load_state(folder)
-    return sizes
+    return notes
 
 
 def _checksum(path: Path) -> str:

@@ -71,6 +71,11 @@ class Display(logging.Handler):
         for name, fact in facts.items():
             self.say(f"{name:<7} {fact}")
 
+    def block(self, title: str, text: str) -> None:
+        """Someone else's text, set off so that it cannot pass for ours."""
+        self.say(f"\n{title}", "bold")
+        self.say("\n".join(f"  | {line}" for line in text.split("\n")))
+
     def begin(self, step: int, steps: int) -> None:
         self._step, self._steps, self._step_began = step, steps, time.monotonic()
         if step:
@@ -111,6 +116,12 @@ class Display(logging.Handler):
                 After=describe_evaluation(summary["after"]),
             )
         self.say(summary["verdict"], "bold")
+        if summary["stopped"]:
+            self.say(summary["stopped"])
+        for diagnosis in summary["diagnoses"]:
+            self.say(f"{diagnosis['finding']} {diagnosis['remedy']}", "yellow")
+        if (best := summary["best"]) and best["step"] != summary["steps"]:
+            self.facts(Best=f"step {best['step']} scored {best['score']:.3f}, and is in {run.best}")
         sample = next(read_log(run, "eval_samples" if "before" in summary else "samples"), {})
         prompt = sample.get("prompt")
         if not (isinstance(prompt, str) and re.fullmatch(r"\w.{,200}", prompt)):

@@ -1,11 +1,11 @@
 """Did the model improve? The answer in figures and in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
-from groupwise.algorithm.intervals import change_interval, mean_interval
-
-Record = Mapping[str, Any]
+from groupwise.runs.diagnoses import diagnose
+from groupwise.runs.evidence import Record, paired_change
 
 NOTABLE_TRUNCATION = 0.1
 
@@ -19,8 +19,9 @@ def summarize(metrics: Sequence[Record], evaluations: Sequence[Record]) -> dict[
     if evaluations:
         before, after = evaluations[0], evaluations[-1]
         summary |= {"before": _figures(before), "after": _figures(after)}
-        summary["change"] = _change(before, after)
+        summary["change"] = paired_change(before, after) if after is not before else None
     summary["verdict"] = " ".join([_verdict(summary), *_caveats(summary, metrics)])
+    summary["diagnoses"] = [asdict(each) for each in diagnose(metrics, evaluations)]
     return summary
 
 
@@ -36,43 +37,59 @@ def describe_evaluation(figures: Record) -> str:
     )
 
 
+def describe_rewards(sample: Record) -> str:
+    """A row of samples.jsonl, without its texts."""
+
+    def shown(value: float | None) -> str:
+        return "not judged" if value is None else f"{value:.4g}"
+
+    each = ", ".join(f"{name} {shown(value)}" for name, value in sample["rewards"].items())
+    parts = [f"Reward {shown(sample['reward'])} ({each})"]
+    if sample["gold"] is not None:
+        read = "no answer" if sample["extracted"] is None else repr(sample["extracted"])
+        parts.append(f"read {read} for {sample['gold']!r}")
+    parts.append(f"{sample['tokens']} tokens" + ", cut off" * (sample["finish_reason"] == "length"))
+    return "; ".join(parts)
+
+
+def describe_change(change: Record, measure: str = "accuracy") -> str:
+    mean, (low, high) = change["mean"], change["interval"]
+    if measure == "accuracy":
+        return f"{100 * mean:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
+    return f"{mean:+.3f} (95% interval {low:+.3f} to {high:+.3f})"
+
+
 def _figures(evaluation: Record) -> dict[str, Any]:
-    return {key: value for key, value in evaluation.items() if key not in ("correct", "rewards")}
-
-
-def _change(before: Record, after: Record) -> dict[str, Any] | None:
-    """The paired change in accuracy or, where the problems have no answers, in reward."""
-    for measure, key in (("accuracy", "correct"), ("reward", "rewards")):
-        pairs = zip(before[key], after[key], strict=False)
-        changes = [new - old for old, new in pairs if old is not None and new is not None]
-        if len(changes) > 1:
-            interval = (change_interval if measure == "accuracy" else mean_interval)(changes)
-            return {"measure": measure, "mean": sum(changes) / len(changes), "interval": interval}
-    return None
+    per_problem = ("correct", "rewards", "slips")
+    return {key: value for key, value in evaluation.items() if key not in per_problem}
 
 
 def _verdict(summary: Record) -> str:
     if not (change := summary.get("change")):
         return "Whether the model improved is not known: give eval_data that the rewards can judge."
-    low, high = change["interval"]
-    if change["measure"] == "accuracy":
-        points = 100 * change["mean"]
-        size = f"{points:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
-    else:
-        size = f"{change['mean']:+.3f} (95% interval {low:+.3f} to {high:+.3f})"
-    word = (
+    (low, high), measure = change["interval"], change["measure"]
+    lead = (
         "The model improved"
         if low > 0
         else "The model got worse"
         if high < 0
         else "No clear change"
     )
-    return f"{word}: held-out {change['measure']} moved by {size}."
+    split = ""
+    if "format" in change and (change["format"]["mean"] or change["mean"]):
+        correctness, form = change["correctness"], change["format"]
+        if low > 0 and correctness["interval"][0] <= 0 and form["mean"] >= correctness["mean"]:
+            lead = "The model improved in format, but not clearly in correctness"
+        split = (
+            f" Correctness accounts for {describe_change(correctness)}, and format for "
+            f"{100 * form['mean']:+.1f}."
+        )
+    return f"{lead}: held-out {measure} moved by {describe_change(change, measure)}.{split}"
 
 
 def _caveats(summary: Record, metrics: Sequence[Record]) -> list[str]:
     caveats = []
-    if all(step["flat_groups"] == 1 for step in metrics):
+    if metrics and all(step["flat_groups"] == 1 for step in metrics):
         caveats.append(
             "In every group all completions had the same reward, so there was nothing to learn "
             "from: read samples.jsonl to see whether the rewards fit the data."

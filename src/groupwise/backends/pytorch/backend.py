@@ -1,6 +1,8 @@
 """Put the PyTorch back end together: load, probe, plan, and pick the fast or the plain path."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from groupwise.backends.planner import Footprint, Planner, gigabytes
@@ -11,15 +13,17 @@ from groupwise.backends.pytorch.fast_writer import CudaGraphs, FastWriter
 from groupwise.backends.pytorch.handover import Handover
 from groupwise.backends.pytorch.learner import TorchLearner
 from groupwise.backends.pytorch.linear import Linears
-from groupwise.backends.pytorch.loading import load_model, make_trainable
+from groupwise.backends.pytorch.loading import load_model
+from groupwise.backends.pytorch.optimizer import state_bytes
 from groupwise.backends.pytorch.plain import PlainScorer, PlainWriter
 from groupwise.backends.pytorch.policy import Policy
 from groupwise.backends.pytorch.sampler import TorchSampler, Writer
 from groupwise.backends.pytorch.sampling_copy import copy_bytes
-from groupwise.backends.pytorch.scoring import Scorer
+from groupwise.backends.pytorch.scoring import Scorer, Wanted, measure
+from groupwise.backends.pytorch.tuning import make_trainable
 from groupwise.config import Config
 from groupwise.errors import UsageError
-from groupwise.records import Shape
+from groupwise.records import Shape, TargetGroup
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,8 @@ ALLOCATOR_SLACK = 0.25
 
 class TorchBackend:
     def __init__(self, config: Config, *, training: bool) -> None:
+        # First, so that the memory it holds is counted.
+        self._reference = _separate_reference(config) if training else None
         model = load_model(config)
         if training:
             model = make_trainable(model, config, config.seed)
@@ -37,20 +43,25 @@ class TorchBackend:
         self.policy = policy = Policy(
             model,
             training=training,
-            keep_reference=config.beta > 0,
+            keep_reference=config.uses_reference and self._reference is None,
             kernels=config.fast_path and config.cpu_kernels,
         )
+        if self._reference:
+            _check_reference(self._reference, self)
         if policy.device.type not in device.APPETITES:
             raise UsageError(f"The model is on {policy.device}. Move it to the CPU, CUDA or MPS.")
         linears = Linears(policy)
         cache_shape = self._check_fast_path(linears) if config.fast_path else None
         self.fast = cache_shape is not None
 
-        self.scorer: Scorer = PlainScorer(policy, config.temperature)
+        wanted = Wanted(config.entropy_bonus > 0, config.kl_in_loss and bool(policy.reference))
+        self.scorer: Scorer = PlainScorer(policy, config.temperature, wanted)
+        self._measurer: Scorer = PlainScorer(policy, config.temperature, Wanted())
         writer: Writer = PlainWriter(policy)
         if cache_shape is not None:
             handover = Handover(policy)
-            self.scorer = FastScorer(policy, linears, config.temperature, handover)
+            self.scorer = FastScorer(policy, linears, config.temperature, handover, wanted)
+            self._measurer = replace(self.scorer, handover=Handover(policy), wanted=Wanted())
             burst = 1 if policy.device.type == "cpu" else GPU_BURST
             recorder = CudaGraphs(policy.device) if policy.device.type == "cuda" else None
             writer = FastWriter(policy, linears, cache_shape, handover, burst, recorder)
@@ -67,7 +78,24 @@ class TorchBackend:
 
     @cached_property
     def learner(self) -> TorchLearner:
-        return TorchLearner(self.policy, self.scorer, self.planner, self._config, self._config)
+        return TorchLearner(
+            self.policy,
+            self.scorer,
+            self.planner,
+            self._config,
+            policy_logprobs=self.logprobs,
+            reference_logprobs=self._reference_logprobs,
+        )
+
+    def logprobs(self, groups: Sequence[TargetGroup]) -> list[list[tuple[float, ...]]]:
+        self.policy.switch_off_dropout()
+        return measure(self._measurer, self.planner, groups)
+
+    def _reference_logprobs(self, groups: Sequence[TargetGroup]) -> list[list[tuple[float, ...]]]:
+        if self._reference:
+            return self._reference.logprobs(groups)
+        with self.policy.as_reference():
+            return self.logprobs(groups)
 
     @property
     def context_length(self) -> int | None:
@@ -124,10 +152,12 @@ class TorchBackend:
         else:
             cached = cache_shape.heads * (cache_shape.key_dim + cache_shape.value_dim)
         block = probe.block_bytes_per_token(policy, linears.learning if self.fast else None)
-        gradients_and_moments = 3 * sum(p.nbytes for p in policy.trainable.values()) * training
+        # A head that trains gets a gradient of its own size from each micro-batch.
+        head = policy.causal_lm.get_output_embeddings().weight
+        passing = head.nbytes * (training and head.requires_grad)
         self._memory.release()
         return Footprint(
-            resident=self._memory.held() + gradients_and_moments,
+            resident=self._memory.held() + state_bytes(policy.trainable) + passing,
             sampling_copy=copy_bytes(policy, linears) if self.fast else 0,
             cache_per_token=cached * len(policy.blocks) * policy.dtype.itemsize,
             block_per_token=block,
@@ -136,4 +166,23 @@ class TorchBackend:
             vocabulary=vocabulary,
             shares_prompts=self.fast,
             slack=ALLOCATOR_SLACK,
+        )
+
+
+def _separate_reference(config: Config) -> TorchBackend | None:
+    source = config.reference_model
+    if source is None:
+        return None
+    if source is config.model and not isinstance(source, str):
+        raise UsageError("reference_model is the model that trains. Leave it unset, or copy it.")
+    loaded = {} if isinstance(source, str) else {"quantization": "none"}
+    return TorchBackend(config.replace(model=source, adapter=None, **loaded), training=False)
+
+
+def _check_reference(reference: TorchBackend, backend: TorchBackend) -> None:
+    theirs, ours = (each.policy.config.vocab_size for each in (reference, backend))
+    if theirs < ours:
+        raise UsageError(
+            f"reference_model has {theirs:,} tokens, but the model can write {ours:,}. Give a "
+            "reference with the model's vocabulary."
         )

@@ -17,10 +17,11 @@ from groupwise.backends.planner import LearningPlan
 from groupwise.backends.pytorch.attention import grouped_attention
 from groupwise.backends.pytorch.handover import Handover
 from groupwise.backends.pytorch.head import Head
+from groupwise.backends.pytorch.head_recomputed import logprobs_and_entropies
 from groupwise.backends.pytorch.linear import Linears
 from groupwise.backends.pytorch.packed import KeysValues, hidden_states, keys_and_values
 from groupwise.backends.pytorch.policy import Policy, overriding
-from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock
+from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock, Scores, Wanted
 from groupwise.records import TargetGroup
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class FastScorer:
     linears: Linears
     temperature: float
     handover: Handover
+    wanted: Wanted
 
     def score(self, groups: Sequence[TargetGroup], plan: LearningPlan, consume: Consumer) -> float:
         known, computed = self.handover.take()
@@ -64,7 +66,7 @@ class _Walk:
     def resume(self, root: Pass, computed: KeysValues) -> None:
         """Visit a root whose keys and values under the policy are already `computed`."""
         reference = {}
-        if self._policy.reference:
+        if self._scorer.wanted.reference:
             with self._as_reference():
                 reference = keys_and_values(self._policy, root.segments, {})
         self._descend(root, computed, {}, reference)
@@ -74,15 +76,19 @@ class _Walk:
         predictions = policy.tensor([token for part in segments for token in part.predictions])
         order = policy.tensor([index for path in joined_paths(segments) for index in path])
 
-        def logprobs(past: KeysValues) -> Tensor:
+        def scores(past: KeysValues) -> Scores:
             hidden = hidden_states(policy, segments, past)
-            temperature, chunk = self._scorer.temperature, self._plan.head_chunk
-            return self._head.logprobs(hidden, predictions, temperature, chunk).index_select(
-                0, order
-            )
+            arguments = hidden, predictions, self._scorer.temperature, self._plan.head_chunk
+            entropies = self._scorer.wanted.entropies and torch.is_grad_enabled()
+            if not (entropies or self._head.trains):
+                return Scores(self._head.logprobs(*arguments).index_select(0, order))
+            both = logprobs_and_entropies(self._head, *arguments)
+            logprobs, entropy = (values.index_select(0, order) for values in both)
+            return Scores(logprobs, entropy if entropies else None)
 
+        own, reference = self._both(scores, context, reference_context)
         targets = [target for segment in segments for target in segment.targets]
-        self._consume(targets, *self._both(logprobs, context, reference_context))
+        self._consume(targets, own._replace(reference=reference.logprobs) if reference else own)
 
     def _prompts(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
         computed, reference = self._both(
@@ -112,7 +118,7 @@ class _Walk:
         self, run: Callable[[KeysValues], T], context: KeysValues, reference_context: KeysValues
     ) -> tuple[T, T | None]:
         """`run` under the policy and under the reference, with their frozen blocks run once."""
-        if not self._policy.reference:
+        if not self._scorer.wanted.reference:
             return run(context), None
         frozen = self._policy.blocks[: self._policy.frozen_blocks]
         outputs: list[Any] = []

@@ -1,5 +1,6 @@
 """The output head, a slice of the vocabulary at a time, so that whole logits never exist."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from groupwise.backends.pytorch.policy import Policy
 
 @dataclass(frozen=True)
 class Head:
-    """A frozen linear layer, and what the model does to its output."""
+    """A linear layer, and what the model does to its output."""
 
     linear: nn.Linear
     scale: float = 1.0
@@ -27,9 +28,24 @@ class Head:
         linear = policy.causal_lm.get_output_embeddings()
         return cls(linear, scale, setting("final_logit_softcapping"))
 
+    @property
+    def trains(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.linear.parameters())
+
     def logits(self, hidden: Tensor) -> Tensor:
         """From [rows, hidden], float32 [rows, vocabulary]. Not differentiable."""
         return self._finish(self.linear(hidden))
+
+    def slices(self, hidden: Tensor, chunk: int) -> Iterator[tuple[slice, Tensor]]:
+        """Each slice of the vocabulary with its logits, of which there are about `chunk`."""
+        weight, bias = self.linear.weight, self.linear.bias
+        columns = max(1, chunk // len(hidden))
+        for start in range(0, len(weight), columns):
+            part = slice(start, start + columns)
+            yield (
+                part,
+                self._finish(F.linear(hidden, weight[part], bias if bias is None else bias[part])),
+            )
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, chunk: int) -> Tensor:
         """The log-probabilities [tokens] of `targets`, differentiable in `hidden`.
@@ -39,31 +55,26 @@ class Head:
         in the backward pass, whatever the objective. About `chunk` logits exist at a time.
         """
         with torch.no_grad():
-            columns = max(1, chunk // len(hidden))
-            values, slopes = self._sweep(hidden, targets[:, None], temperature, columns)
+            values, slopes = self._sweep(hidden, targets[:, None], temperature, chunk)
         if slopes is None:
             return values
         # The second term is exactly zero, and has `slopes` as its gradient.
         return values + ((hidden - hidden.detach()) * slopes).sum(-1)
 
     def _sweep(
-        self, hidden: Tensor, targets: Tensor, temperature: float, columns: int
+        self, hidden: Tensor, targets: Tensor, temperature: float, chunk: int
     ) -> tuple[Tensor, Tensor | None]:
         """A running softmax over the vocabulary, as flash attention makes over keys."""
-        weight, bias = self.linear.weight, self.linear.bias
+        weight = self.linear.weight
         picked = torch.zeros_like(targets, dtype=torch.float32)
         total, highest = torch.zeros_like(picked), torch.full_like(picked, -torch.inf)
         # The sum of the head's rows, each weighted as it is in `total`.
         mixture = torch.zeros_like(hidden, dtype=torch.float32) if hidden.requires_grad else None
 
-        for start in range(0, len(weight), columns):
-            part = slice(start, start + columns)
-            logits = self._finish(
-                F.linear(hidden, weight[part], bias if bias is None else bias[part])
-            )
-            place = (targets - start).clamp(0, logits.shape[1] - 1)
-            picked = torch.where(targets >= start, logits.gather(1, place), picked)
-            damping = self._damping(logits) if mixture is not None and self.cap else None
+        for part, logits in self.slices(hidden, chunk):
+            place = (targets - part.start).clamp(0, logits.shape[1] - 1)
+            picked = torch.where(targets >= part.start, logits.gather(1, place), picked)
+            damping = self.damping(logits) if mixture is not None and self.cap else None
 
             previous, highest = highest, torch.maximum(highest, logits.amax(1, keepdim=True))
             decay = ((previous - highest) / temperature).exp()
@@ -77,7 +88,7 @@ class Head:
         values = ((picked - highest) / temperature - total.log())[:, 0]
         if mixture is None:
             return values, None
-        own = weight[targets[:, 0]].float() * self._damping(picked)
+        own = weight[targets[:, 0]].float() * self.damping(picked)
         return values, (own - mixture / total) * (self.scale / temperature)
 
     def _finish(self, raw: Tensor) -> Tensor:
@@ -88,6 +99,6 @@ class Head:
             logits.div_(self.cap).tanh_().mul_(self.cap)
         return logits
 
-    def _damping(self, logits: Tensor) -> Tensor | float:
+    def damping(self, logits: Tensor) -> Tensor | float:
         """The soft cap's derivative, from its output."""
         return 1 - (logits / self.cap).square() if self.cap else 1.0

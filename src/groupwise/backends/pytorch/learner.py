@@ -1,29 +1,44 @@
-"""The PyTorch `Learner`: the objective, AdamW, and the state that a resume needs."""
+"""The PyTorch `Learner`: the objective's gradient, a step along it, and the state for a resume."""
 
 import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from groupwise.algorithm.objective import Tokens, grpo_loss
-from groupwise.backends.packing import shape_of
 from groupwise.backends.planner import LearningPlan, Planner
+from groupwise.backends.pytorch.dropout import adapter_dropout
+from groupwise.backends.pytorch.optimizer import Optimizer
 from groupwise.backends.pytorch.policy import Policy
-from groupwise.backends.pytorch.scoring import Scorer
-from groupwise.config import ObjectiveOptions, OptimizerOptions
+from groupwise.backends.pytorch.scoring import Scorer, Scores, shape_of_targets
+from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.protocols import Progress, no_progress
 from groupwise.records import Target, TargetGroup, Update
 
-_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+Measure = Callable[[Sequence[TargetGroup]], list[list[tuple[float, ...]]]]
+"""Gives some model's log-probabilities of each target's tokens."""
+
+
+class Totals(NamedTuple):
+    """A step's loss and its parts."""
+
+    loss: float = 0.0
+    policy: float = 0.0
+    kl: float = 0.0
+    clipped: float = 0.0
 
 
 class TorchLearner:
@@ -32,126 +47,145 @@ class TorchLearner:
         policy: Policy,
         scorer: Scorer,
         planner: Planner,
-        objective: ObjectiveOptions,
-        optimizer: OptimizerOptions,
+        config: Config,
+        *,
+        policy_logprobs: Measure,
+        reference_logprobs: Measure,
     ) -> None:
         if not policy.trainable:
             raise UsageError("No parameter of the model is trainable. Unfreeze its adapter.")
-        self._policy, self._scorer, self._planner = policy, scorer, planner
-        self._objective = objective
-        self._max_grad_norm = optimizer.max_grad_norm or math.inf
-        self._parameters = list(policy.trainable.values())
-        self._optimizer = torch.optim.AdamW(
-            self._parameters,
-            betas=(optimizer.adam_beta1, optimizer.adam_beta2),
-            weight_decay=optimizer.weight_decay,
-            fused=True,
-        )
-        # Gradients always exist, so that a step whose groups were all skipped is still exactly
-        # the step that computing them would have made.
-        for parameter in self._parameters:
-            parameter.grad = torch.zeros_like(parameter)
+        self._policy, self._scorer, self._planner, self._config = policy, scorer, planner, config
+        self._policy_logprobs, self._reference_logprobs = policy_logprobs, reference_logprobs
+        self._optimizer = Optimizer(policy.trainable, config)
 
     @property
     def version(self) -> int:
         return self._policy.version
 
+    def reference_logprobs(self, groups: Sequence[TargetGroup]) -> list[list[tuple[float, ...]]]:
+        return self._reference_logprobs(groups)
+
     def step(
         self, groups: Sequence[TargetGroup], learning_rate: float, progress: Progress = no_progress
     ) -> Update:
-        (policy_loss, kl, clipped), reference_seconds = self.accumulate(groups, progress)
-        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm))
-        finite = math.isfinite(norm + policy_loss + kl)
+        totals, reference_seconds = self.accumulate(groups, progress)
+        norm = self._optimizer.clip()
+        finite = math.isfinite(norm + totals.loss)
         if finite:
-            self._optimizer.param_groups[0]["lr"] = learning_rate
-            self._optimizer.step()
+            self._optimizer.step(learning_rate)
         self._policy.version += 1
-        measured_kl = kl if self._policy.reference else None
-        return Update(policy_loss, measured_kl, clipped, norm, not finite, reference_seconds)
+        kl = totals.kl if self._config.kl_in_loss else None
+        return Update(
+            totals.loss, totals.policy, kl, totals.clipped, norm, not finite, reference_seconds
+        )
 
     def accumulate(
         self, groups: Sequence[TargetGroup], progress: Progress = no_progress
-    ) -> tuple[list[float], float]:
-        """Set the gradients. Returns the loss's parts, and the seconds spent on the reference."""
-        lengths = [len(target.ids) for group in groups for target in group.targets]
-        if not lengths:
-            self._optimizer.zero_grad(set_to_none=False)
-            return [0.0, 0.0, 0.0], 0.0
+    ) -> tuple[Totals, float]:
+        """Set the gradients. Returns the loss, and the seconds spent on the reference."""
+        config, policy = self._config, self._policy
+        if not groups:
+            with self._optimizer.accumulating():
+                return Totals(), 0.0
 
-        def run(plan: LearningPlan) -> tuple[list[float], float]:
-            self._optimizer.zero_grad(set_to_none=False)
-            self._policy.switch_off_dropout()
-            totals, done = self._policy.tensor([0, 0, 0], torch.float32), 0
+        started = time.perf_counter()
+        if config.kl_in_loss and not policy.reference:
+            groups = _noted(groups, "reference_logprobs", self._reference_logprobs)
+        separate_seconds = time.perf_counter() - started if config.kl_in_loss else 0.0
+        targets = [target for group in groups for target in group.targets]
+        if config.lora_dropout and (config.kl_in_loss or any(t.old_logprobs for t in targets)):
+            groups = _noted(groups, "exact_logprobs", self._policy_logprobs)
+        length = sum(len(target.ids) for target in targets)
 
-            def consume(
-                targets: Sequence[Target], policy: Tensor, reference: Tensor | None
-            ) -> None:
+        def run(plan: LearningPlan) -> tuple[Totals, float]:
+            policy.switch_off_dropout()
+            totals, done = policy.tensor(Totals(), torch.float32), 0
+
+            def consume(targets: Sequence[Target], scores: Scores) -> None:
                 nonlocal done
-                tokens = self._tokens(targets, policy, reference)
-                loss = grpo_loss(tokens, self._objective, torch, Tensor.detach)
+                loss = grpo_loss(self._tokens(targets, scores), config, torch, Tensor.detach)
                 loss.total.backward()
-                totals.add_(torch.stack([loss.policy, loss.kl, loss.clipped]).detach())
-                done += len(policy)
-                progress(done, done / sum(lengths))
+                totals.add_(torch.stack([loss.total, loss.policy, loss.kl, loss.clipped]).detach())
+                done += len(scores.logprobs)
+                progress(done, done / length)
 
-            with torch.enable_grad():
+            dropout = adapter_dropout(policy, config.lora_dropout, config.seed)
+            with self._optimizer.accumulating(), dropout, torch.enable_grad():
                 seconds = self._scorer.score(groups, plan, consume)
-            return totals.tolist(), seconds
+            return Totals(*totals.tolist()), seconds + separate_seconds
 
-        size = max(len(group.targets) for group in groups)
-        shape = shape_of([group.prompt_ids for group in groups], size, max(lengths))
-        return self._planner.attempt(self._planner.learning, shape, run)
+        return self._planner.attempt(self._planner.learning, shape_of_targets(groups), run)
 
-    def _tokens(
-        self, targets: Sequence[Target], logprobs: Tensor, reference: Tensor | None
-    ) -> Tokens:
-        def joined(rows: Iterable[Sequence[float]]) -> Tensor:
-            return self._policy.tensor([value for row in rows for value in row], torch.float32)
+    def _tokens(self, targets: Sequence[Target], scores: Scores) -> Tokens:
+        def joined(rows: Iterable[Sequence[float] | None]) -> Tensor:
+            filled = (row or [0.0] * len(t.ids) for row, t in zip(rows, targets, strict=True))
+            return self._policy.tensor([value for row in filled for value in row], torch.float32)
 
+        logprobs, entropies, reference = scores
+        if targets[0].exact_logprobs:  # Their values, with the gradient of the pass with dropout.
+            logprobs = joined(t.exact_logprobs for t in targets) + (logprobs - logprobs.detach())
+        if targets[0].reference_logprobs:
+            reference = joined(target.reference_logprobs for target in targets)
+        membership = None
+        if self._config.ratio_level != "token":
+            owners = joined([number] * len(target.ids) for number, target in enumerate(targets))
+            membership = owners == self._policy.tensor(range(len(targets)))[:, None]
         return Tokens(
             logprobs=logprobs,
-            old_logprobs=joined(t.old_logprobs or [0.0] * len(t.ids) for t in targets),
+            old_logprobs=joined(target.old_logprobs for target in targets),
             on_policy=joined([t.old_logprobs is None] * len(t.ids) for t in targets).bool(),
             reference_logprobs=reference,
             advantages=joined(target.advantages for target in targets),
             weights=joined(target.weights for target in targets),
+            membership=membership,
+            entropies=entropies,
         )
 
     def save_state(self, folder: Path) -> None:
         tensors = {f"reference/{name}": value for name, value in self._policy.reference.items()}
-        for name, parameter in self._policy.trainable.items():
-            tensors[f"policy/{name}"] = parameter.detach()
-            for key, value in self._optimizer.state.get(parameter, {}).items():
-                tensors[f"{key}/{name}"] = value
         with _plain_errors():
-            save_file(tensors, folder / "learner.safetensors")
+            save_file(tensors | self._optimizer.state(), folder / "learner.safetensors")
         (folder / "learner.json").write_text(json.dumps({"version": self.version}))
 
     def load_state(self, folder: Path) -> None:
         with _plain_errors():
             tensors = load_file(folder / "learner.safetensors")
-        state = self._optimizer.state_dict()
-        with torch.no_grad():
-            for index, (name, parameter) in enumerate(self._policy.trainable.items()):
-                parameter.copy_(tensors[f"policy/{name}"])
-                if name in self._policy.reference:
-                    self._policy.reference[name].copy_(tensors[f"reference/{name}"])
-                if f"step/{name}" in tensors:
-                    state["state"][index] = {k: tensors[f"{k}/{name}"].clone() for k in _ADAM_STATE}
-        self._optimizer.load_state_dict(state)
+        self._optimizer.load(tensors)
+        for name, value in self._policy.reference.items():
+            # A run that measures the KL only from now on began from the same weights.
+            value.copy_(tensors.get(f"reference/{name}", value))
         self._policy.version = json.loads((folder / "learner.json").read_text())["version"]
 
-    def save_adapter(self, folder: Path) -> None:
-        # "auto" would ask the Hub whether the vocabulary has grown, which it never does here.
+    def save_result(self, folder: Path) -> None:
         model = self._policy.model
-        name = model.active_adapter
         with _plain_errors():
-            model.save_pretrained(folder, selected_adapters=[name], save_embedding_layers=False)
-        if name != "default":  # PEFT puts it in a subfolder, where nothing would look for it.
-            for file in (folder / name).iterdir():
-                file.replace(folder / file.name)
-            (folder / name).rmdir()
-        (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
+            if isinstance(model, PeftModel):
+                _save_adapter(model, folder)
+            else:
+                model.save_pretrained(folder)
+
+
+def _noted(groups: Sequence[TargetGroup], field: str, measure: Measure) -> list[TargetGroup]:
+    """The groups, with what `measure` finds in that field of each target."""
+
+    def note(target: Target, logprobs: Any) -> Target:
+        return replace(target, **{field: logprobs})
+
+    return [
+        replace(group, targets=tuple(map(note, group.targets, rows)))
+        for group, rows in zip(groups, measure(groups), strict=True)
+    ]
+
+
+def _save_adapter(model: PeftModel, folder: Path) -> None:
+    name = model.active_adapter
+    # "auto" would ask the Hub whether the vocabulary has grown, which it never does here.
+    model.save_pretrained(folder, selected_adapters=[name], save_embedding_layers=False)
+    if name != "default":  # PEFT puts it in a subfolder, where nothing would look for it.
+        for file in (folder / name).iterdir():
+            file.replace(folder / file.name)
+        (folder / name).rmdir()
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
 
 
 @contextmanager

@@ -65,5 +65,5 @@ class Linears:
         self.reference: Forwards = {
             module: layer.base.forward
             for module, layer in self.adapted.items()
-            if layer.up is not None and not layer.up.any()
+            if layer.up is not None and not layer.up.any() and layer.magnitude is None
         }

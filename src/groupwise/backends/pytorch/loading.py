@@ -1,18 +1,16 @@
-"""Load a model and give it the LoRA adapter that will train."""
+"""Load a model onto its device, quantised and with an adapter if the options say so."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, PeftType, get_peft_model
+from peft import PeftModel
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
 
 from groupwise.backends.pytorch.device import choose_device, choose_dtype, is_out_of_memory
-from groupwise.config import LoraOptions, ModelOptions
-from groupwise.errors import UsageError, first_line, suggestion
+from groupwise.config import ModelOptions
+from groupwise.errors import UsageError, first_line, require
 
 
 def load_model(options: ModelOptions) -> Any:
@@ -21,6 +19,11 @@ def load_model(options: ModelOptions) -> Any:
     if isinstance(model, str):
         model = _from_pretrained(model, options)
     elif isinstance(model, PreTrainedModel | PeftModel):
+        if options.quantization != "none":
+            raise UsageError(
+                "quantization applies while loading, but the model is already loaded. Give its "
+                "name, or load it quantised and leave quantization unset."
+            )
         if options.device != "auto":
             model.to(choose_device(options))
         if options.dtype != "auto":
@@ -35,6 +38,10 @@ def load_model(options: ModelOptions) -> Any:
             "The model already has adapter layers inside it. Give the base model as model and "
             "the adapter's folder as adapter, or pass a PeftModel."
         )
+    for module in model.modules():
+        # On some CPUs bitsandbytes would repack a weight for good, in a form with no gradient.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
     if options.adapter is None:
         return model
     if isinstance(model, PeftModel):
@@ -50,9 +57,11 @@ def load_model(options: ModelOptions) -> Any:
 
 def _from_pretrained(name: str, options: ModelOptions) -> Any:
     device = choose_device(options)
+    dtype = choose_dtype(options, device)
+    quantization = _quantization(options, dtype, device)
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=choose_dtype(options, device), trust_remote_code=False
+            name, dtype=dtype, trust_remote_code=False, **quantization
         )
     except (OSError, ValueError, ImportError) as error:
         raise UsageError(
@@ -62,7 +71,7 @@ def _from_pretrained(name: str, options: ModelOptions) -> Any:
     if Path(name).exists():  # The adapter records this name, and may be loaded from elsewhere.
         model.name_or_path = str(Path(name).resolve())
     try:
-        return model.to(device)
+        return model if quantization else model.to(device)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -71,77 +80,31 @@ def _from_pretrained(name: str, options: ModelOptions) -> Any:
         ) from error
 
 
+def _quantization(
+    options: ModelOptions, dtype: torch.dtype, device: torch.device
+) -> dict[str, Any]:
+    if options.quantization == "none":
+        return {}
+    require("bitsandbytes", extra="qlora", purpose="quantization")
+    if options.quantization == "4bit":
+        config = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    else:
+        # Outlier columns are chosen per batch, so sampler and learner would disagree on them.
+        config = BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
 def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
     """The name and the list of the decoder's repeated blocks."""
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.ModuleList)]
     if not lists:
-        raise UsageError(f"{type(model).__name__} has no list of blocks for LoRA to tune.")
+        raise UsageError(f"{type(model).__name__} has no list of blocks to tune.")
     return max(
         lists, key=lambda item: (len(item[1]) == count, sum(map(torch.numel, item[1].parameters())))
     )
-
-
-def make_trainable(model: Any, options: LoraOptions, seed: int) -> PeftModel:
-    """Add a new adapter, or unfreeze the one that the model has."""
-    if model.get_input_embeddings().weight.dtype == torch.float16:
-        raise UsageError("Gradients underflow in float16. Set dtype to bfloat16 or float32.")
-    if isinstance(model, PeftModel):
-        _continue_adapter(model, options)
-        adapted = model
-    else:
-        adapted = _add_adapter(model, options, seed)
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:  # bfloat16 would swallow any update below 0.4% of a weight.
-            parameter.data = parameter.data.float()
-    return adapted
-
-
-def _continue_adapter(model: PeftModel, options: LoraOptions) -> None:
-    for name, field in LoraOptions.model_fields.items():
-        if getattr(options, name) != field.default:
-            raise UsageError(f"{name} shapes a new adapter, but the model has one. Leave it unset.")
-    if model.active_peft_config.peft_type != PeftType.LORA:
-        raise UsageError("Only a LoRA adapter can be trained further. Merge this one first.")
-    model.set_adapter(model.active_adapter)  # An adapter that was loaded for inference is frozen.
-
-
-def _add_adapter(model: Any, options: LoraOptions, seed: int) -> PeftModel:
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=options.lora_rank,
-        lora_alpha=options.lora_alpha or 2 * options.lora_rank,
-        target_modules=_target_names(model, options),
-    )
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right for each layer.
-        torch.default_generator.manual_seed(seed)
-        adapted = get_peft_model(model, config)
-    assert isinstance(adapted, PeftModel)
-    return adapted
-
-
-def _target_names(model: Any, options: LoraOptions) -> list[str]:
-    prefix, blocks = find_blocks(model)
-    count = options.lora_layers or len(blocks)
-    if count > len(blocks):
-        raise UsageError(f"lora_layers is {count}, but the model has {len(blocks)} blocks.")
-    names = [
-        f"{name}.{leaf}"
-        for index in range(len(blocks) - count, len(blocks))
-        for name, module in blocks[index].named_modules(prefix=f"{prefix}.{index}")
-        for leaf, layer in module.named_children()
-        if isinstance(layer, nn.Linear | Conv1D)
-        # State-space kernels read these weights directly, and would bypass an adapter.
-        and not (hasattr(module, "conv1d") and leaf in ("out_proj", "dt_proj"))
-    ]
-    leaves = sorted({name.rpartition(".")[2] for name in names})
-    for wanted in options.lora_targets or ():
-        if wanted not in leaves:
-            raise UsageError(
-                f"lora_targets names {wanted!r}, but the blocks' linear layers are "
-                f"{', '.join(leaves)}.{suggestion(wanted, leaves)}"
-            )
-    if not names:
-        raise UsageError("The model's blocks have no linear layer, so nothing would train.")
-    return [name for name in names if name.rpartition(".")[2] in (options.lora_targets or leaves)]

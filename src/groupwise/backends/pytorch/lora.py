@@ -22,6 +22,8 @@ class Layer:
     up: Tensor | None = None
     """[out, rank]"""
     scale: float = 0.0
+    magnitude: Tensor | None = None
+    """[out]: DoRA gives each row of the updated weight this length."""
 
     @property
     def weight(self) -> Tensor:
@@ -37,13 +39,29 @@ class Layer:
         assert self.up is not None
         factors = self.down.to(inputs[0].dtype), self.up.to(inputs[0].dtype)
         out: Tensor = _Adapted.apply(self, combine, *factors, *inputs)
-        return out
+        if self.magnitude is None:
+            return out
+        stretch = (self.magnitude / self._row_norms(*factors)).to(out.dtype)
+        bias = self.base.bias
+        return out * stretch if bias is None else (out - bias) * stretch + bias
 
     def merged(self) -> Tensor:
         """[out, in]: a new tensor where there is an update. The base is never written to."""
         if self.down is None or self.up is None:
             return self.weight
-        return torch.addmm(self.weight, self.up, self.down, alpha=self.scale)
+        merged = torch.addmm(self.weight, self.up, self.down, alpha=self.scale)
+        if self.magnitude is None:
+            return merged
+        return merged.mul_((self.magnitude / merged.norm(dim=1))[:, None])
+
+    @torch.no_grad()
+    def _row_norms(self, down: Tensor, up: Tensor) -> Tensor:
+        """Of the updated weight, which is never formed. DoRA takes no gradient through them."""
+        down_wide, up_wide = down.float(), up.float() * self.scale
+        cross = 2 * (self.weight @ down.T).float() + up_wide @ (down_wide @ down_wide.T)
+        own = torch.linalg.vector_norm(self.weight, dim=1, dtype=torch.float32)
+        norms: Tensor = (own.square() + (cross * up_wide).sum(1)).sqrt()
+        return norms
 
 
 class _Adapted(Function):
@@ -97,7 +115,7 @@ def find_layers(root: nn.Module) -> dict[nn.Module, Layer]:
     if (
         type(root) is not lora.Linear
         or not _is_ordinary(root.base_layer)
-        or root.lora_variant
+        or any(type(kind).__name__ != "DoraLinearVariant" for kind in root.lora_variant.values())
         or root.merged
         or list(root.lora_A) != root.active_adapters[:1]
         or any(root.lora_bias.values())
@@ -106,4 +124,5 @@ def find_layers(root: nn.Module) -> dict[nn.Module, Layer]:
         return {}
     (name,) = root.lora_A
     down, up = root.lora_A[name].weight, root.lora_B[name].weight
-    return {root: Layer(root.base_layer, down, up, root.scaling[name])}
+    magnitude = root.lora_magnitude_vector[name].weight if root.lora_variant else None
+    return {root: Layer(root.base_layer, down, up, root.scaling[name], magnitude)}

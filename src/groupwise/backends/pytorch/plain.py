@@ -18,7 +18,7 @@ from groupwise.backends.packing import batches
 from groupwise.backends.planner import LearningPlan, SamplingPlan
 from groupwise.backends.pytorch.choice import choose_tokens
 from groupwise.backends.pytorch.policy import Policy, overriding
-from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock
+from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock, Scores, Wanted
 from groupwise.backends.scheduling import Draft
 from groupwise.protocols import Progress
 from groupwise.records import Target, TargetGroup, TokenIds
@@ -28,6 +28,7 @@ from groupwise.records import Target, TargetGroup, TokenIds
 class PlainScorer:
     policy: Policy
     temperature: float
+    wanted: Wanted
 
     def score(self, groups: Sequence[TargetGroup], plan: LearningPlan, consume: Consumer) -> float:
         clock = ReferenceClock(self.policy)
@@ -37,14 +38,15 @@ class PlainScorer:
                 rows = max(1, plan.micro_batch_tokens // length)
                 for targets in batches(group.targets, lambda _: 1, rows):
                     reference = None
-                    if self.policy.reference:
+                    if self.wanted.reference:
                         with clock.running():
-                            reference = self.logprobs(group.prompt_ids, targets)
-                    consume(targets, self.logprobs(group.prompt_ids, targets), reference)
+                            reference = self.scores(group.prompt_ids, targets).logprobs
+                    own = self.scores(group.prompt_ids, targets)
+                    consume(targets, own._replace(reference=reference))
         return clock.seconds
 
-    def logprobs(self, prompt_ids: TokenIds, targets: Sequence[Target]) -> Tensor:
-        """[tokens]. Rows are padded on the right, where a causal model cannot see it."""
+    def scores(self, prompt_ids: TokenIds, targets: Sequence[Target]) -> Scores:
+        """Rows are padded on the right, where a causal model cannot see it."""
         model, longest = self.policy.causal_lm, max(len(target.ids) for target in targets)
         ids = self.policy.tensor(
             [prompt_ids + target.ids + (0,) * (longest - len(target.ids)) for target in targets]
@@ -58,8 +60,14 @@ class PlainScorer:
             **({"logits_to_keep": longest} if trims else {}),
         ).logits[:, -longest:]
         logprobs = (logits.float() / self.temperature).log_softmax(-1)
-        picked = logprobs.gather(-1, ids[:, -longest:, None])[..., 0]
-        return torch.cat([row[: len(t.ids)] for row, t in zip(picked, targets, strict=True)])
+
+        def unpadded(rows: Tensor) -> Tensor:
+            return torch.cat([row[: len(t.ids)] for row, t in zip(rows, targets, strict=True)])
+
+        picked = unpadded(logprobs.gather(-1, ids[:, -longest:, None])[..., 0])
+        if not self.wanted.entropies:
+            return Scores(picked)
+        return Scores(picked, unpadded(-(logprobs.exp() * logprobs).sum(-1)))
 
 
 @dataclass(frozen=True)

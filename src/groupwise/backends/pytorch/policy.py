@@ -80,17 +80,22 @@ class Policy:
         return torch.as_tensor(values, dtype=dtype, device=self.device)
 
     @contextmanager
-    def as_reference(self) -> Iterator[None]:
-        """Run the model as it was before training, without gradients."""
-        current = {name: self.trainable[name].data for name in self.reference}
+    def holding(self, values: Mapping[str, Tensor]) -> Iterator[None]:
+        """Give some of what trains other values for a while."""
+        current = {name: self.trainable[name].data for name in values}
         try:
-            for name, value in self.reference.items():
+            for name, value in values.items():
                 self.trainable[name].data = value
-            with torch.no_grad():
-                yield
+            yield
         finally:
             for name, value in current.items():
                 self.trainable[name].data = value
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Run the model as it was before training, without gradients."""
+        with self.holding(self.reference), torch.no_grad():
+            yield
 
     def checkpointed_blocks(self) -> Forwards:
         """Forwards that recompute a block's activations. The last block's are needed at once."""

@@ -18,7 +18,7 @@ from groupwise.backends.pytorch.linear import Linears
 from groupwise.backends.pytorch.packed import hidden_states
 from groupwise.backends.pytorch.plain import PlainScorer
 from groupwise.backends.pytorch.policy import Forwards, Policy, overriding
-from groupwise.backends.pytorch.scoring import Scorer
+from groupwise.backends.pytorch.scoring import Scorer, Wanted
 from groupwise.errors import first_line
 from groupwise.records import Target, TargetGroup
 
@@ -57,8 +57,8 @@ def _check_structure(policy: Policy) -> None:
     if rope.get("rope_type") == "dynamic":
         raise Unsupported("its position encoding changes with the length of the batch")
     head = policy.causal_lm.get_output_embeddings()
-    if type(head) is not nn.Linear or any(head.weight is p for p in policy.trainable.values()):
-        raise Unsupported("its output head is not a frozen linear layer")
+    if type(head) is not nn.Linear:
+        raise Unsupported("its output head is not a plain linear layer")
 
 
 class _Survey:
@@ -112,17 +112,19 @@ def _check_logprobs(policy: Policy, linears: Linears) -> None:
         TargetGroup((3, 4, 5, 6, 7), (target(5, 4, 7, 6), target(5, 9, 3))),
         TargetGroup((3, 4, 9, 8), (target(6, 3),)),
     ]
-    fast = _logprobs(FastScorer(policy, linears, 1.0, Handover(policy)), groups)
-    plain = PlainScorer(policy, temperature=1.0)
-    own = torch.cat([plain.logprobs(group.prompt_ids, group.targets) for group in groups])
+    fast = _logprobs(FastScorer(policy, linears, 1.0, Handover(policy), Wanted()), groups)
+    plain = PlainScorer(policy, 1.0, Wanted())
+    own = torch.cat([plain.scores(group.prompt_ids, group.targets).logprobs for group in groups])
     gap = float((fast - own).abs().mean())
-    if not gap <= (1e-3 if policy.dtype == torch.float32 else 0.25):
+    # int8 layers round their inputs, which magnifies the last bit as bfloat16 does.
+    coarse = policy.dtype != torch.float32 or getattr(policy.causal_lm, "is_loaded_in_8bit", False)
+    if not gap <= (0.25 if coarse else 1e-3):
         raise Unsupported(f"its log-probabilities differ by {gap:.2g} when prompts are shared")
 
 
 def _logprobs(scorer: Scorer, groups: Sequence[TargetGroup]) -> Tensor:
     parts: list[Tensor] = []
-    scorer.score(groups, _ONE_PASS, lambda _, policy, __: parts.append(policy))
+    scorer.score(groups, _ONE_PASS, lambda _, scores: parts.append(scores.logprobs))
     return torch.cat(parts)
 
 

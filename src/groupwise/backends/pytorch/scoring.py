@@ -3,18 +3,37 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from groupwise.backends.planner import LearningPlan
+from groupwise.backends.packing import shape_of
+from groupwise.backends.planner import LearningPlan, Planner
 from groupwise.backends.pytorch.device import synchronize
 from groupwise.backends.pytorch.policy import Policy
-from groupwise.records import Target, TargetGroup
+from groupwise.records import Shape, Target, TargetGroup
 
-Consumer = Callable[[Sequence[Target], Tensor, Tensor | None], None]
-"""Given some targets and their tokens' log-probabilities under the policy and the reference,
-calls `backward` on their loss."""
+
+class Scores(NamedTuple):
+    """Each of shape [tokens]."""
+
+    logprobs: Tensor
+    entropies: Tensor | None = None
+    reference: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a scorer computes beside the policy's log-probabilities."""
+
+    entropies: bool = False
+    reference: bool = False
+
+
+Consumer = Callable[[Sequence[Target], Scores], None]
+"""Given some targets and their tokens' scores, calls `backward` on their loss."""
 
 
 class Scorer(Protocol):
@@ -23,6 +42,31 @@ class Scorer(Protocol):
 
         Returns the seconds spent on the reference.
         """
+
+
+def shape_of_targets(groups: Sequence[TargetGroup]) -> Shape:
+    size = max(len(group.targets) for group in groups)
+    longest = max(len(target.ids) for group in groups for target in group.targets)
+    return shape_of([group.prompt_ids for group in groups], size, longest)
+
+
+def measure(
+    scorer: Scorer, planner: Planner, groups: Sequence[TargetGroup]
+) -> list[list[tuple[float, ...]]]:
+    """Each target's log-probabilities under the scorer's model as it now stands."""
+    # Copies, so that each target can be told by its identity when it comes back.
+    groups = [replace(group, targets=tuple(map(replace, group.targets))) for group in groups]
+    found: dict[int, tuple[float, ...]] = {}
+
+    def keep(targets: Sequence[Target], scores: Scores) -> None:
+        values = iter(scores.logprobs.tolist())
+        found.update((id(target), tuple(next(values) for _ in target.ids)) for target in targets)
+
+    if groups:
+        with torch.no_grad():
+            shape = shape_of_targets(groups)
+            planner.attempt(planner.learning, shape, lambda plan: scorer.score(groups, plan, keep))
+    return [[found[id(target)] for target in group.targets] for group in groups]
 
 
 class ReferenceClock:

@@ -1,0 +1,33 @@
+"""What is added to the rewards' own verdicts: penalties, and credit for single steps."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from groupwise.algorithm.advantages import group_advantages
+from groupwise.config import ObjectiveOptions
+from groupwise.records import Steps
+
+
+def overlong_penalty(length: int, max_length: int, buffer: float) -> float:
+    """DAPO's soft punishment: 0 until the last `buffer` share of `max_length`, and 1 at its end."""
+    return min(1.0, max(0.0, 1 - (max_length - length) / (buffer * max_length))) if buffer else 0.0
+
+
+def step_advantages(
+    groups: Sequence[Sequence[Steps]], options: ObjectiveOptions
+) -> list[list[Steps]]:
+    """Each step's score against all the steps of its group, as in DeepSeekMath."""
+    scores = [[score for steps in group for _, score in steps] for group in groups]
+    advantages = group_advantages(scores, options.advantage_scaling, options.advantage_baseline)
+    return [
+        [tuple((end, next(values)) for end, _ in steps) for steps in group]
+        for group, values in zip(groups, map(iter, advantages), strict=True)
+    ]
+
+
+def credit_to_go(steps: Steps, length: int) -> list[float]:
+    """For each token, the sum over the steps that end with it or later. Ends count tokens."""
+    at_last_token = [0.0] * length
+    for end, advantage in steps:
+        at_last_token[end - 1] += advantage
+    return list(accumulate(reversed(at_last_token)))[::-1]

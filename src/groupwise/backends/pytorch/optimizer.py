@@ -1,0 +1,95 @@
+"""AdamW in float32, whatever type the model computes in."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from groupwise.config import OptimizerOptions
+
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+def state_bytes(trainable: Mapping[str, nn.Parameter]) -> int:
+    """The gradient and two moments; for a narrower type, also a master and a passing gradient."""
+    return sum(p.numel() * (12 if p.dtype == torch.float32 else 18) for p in trainable.values())
+
+
+class Optimizer:
+    """bfloat16 swallows any update below 0.4% of a weight, so such a weight has a float32 master.
+
+    Its gradients add up there too, and it is rounded from there after each step.
+    """
+
+    def __init__(self, trainable: Mapping[str, nn.Parameter], options: OptimizerOptions) -> None:
+        self._trainable = trainable
+        self._masters: dict[str, Tensor] = {
+            name: weight if weight.dtype == torch.float32 else weight.detach().float()
+            for name, weight in trainable.items()
+        }
+        self._max_norm = options.max_grad_norm or math.inf
+        self._adamw = torch.optim.AdamW(
+            self._masters.values(),
+            betas=(options.adam_beta1, options.adam_beta2),
+            weight_decay=options.weight_decay,
+            fused=True,
+        )
+        # Gradients always exist, so that a step whose groups were all skipped is still exactly
+        # the step that computing them would have made.
+        for master in self._masters.values():
+            master.grad = torch.zeros_like(master)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Start the gradients at zero, and add those of the backward passes inside."""
+        self._adamw.zero_grad(set_to_none=False)
+        with ExitStack() as hooks:
+            for weight, master in self._narrow():
+                weight.grad = None
+                hook = weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+                hooks.callback(hook.remove)
+            yield
+
+    def clip(self) -> float:
+        """Returns the gradient's norm before clipping."""
+        return float(torch.nn.utils.clip_grad_norm_(self._masters.values(), self._max_norm))
+
+    def step(self, learning_rate: float) -> None:
+        self._adamw.param_groups[0]["lr"] = learning_rate
+        self._adamw.step()
+        self._round()
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = {}
+        for name, master in self._masters.items():
+            tensors[f"policy/{name}"] = master.detach()
+            for key, value in self._adamw.state.get(master, {}).items():
+                tensors[f"{key}/{name}"] = value
+        return tensors
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        state = self._adamw.state_dict()
+        for index, (name, master) in enumerate(self._masters.items()):
+            master.detach().copy_(tensors[f"policy/{name}"])
+            if f"step/{name}" in tensors:
+                state["state"][index] = {k: tensors[f"{k}/{name}"].clone() for k in _ADAM_STATE}
+        self._adamw.load_state_dict(state)
+        self._round()
+
+    def _narrow(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = zip(self._trainable.values(), self._masters.values(), strict=True)
+        return [(weight, master) for weight, master in pairs if weight is not master]
+
+    def _round(self) -> None:
+        for weight, master in self._narrow():
+            weight.detach().copy_(master)
+
+
+def _move_gradient(master: Tensor, weight: Tensor) -> None:
+    assert master.grad is not None
+    assert weight.grad is not None
+    master.grad.add_(weight.grad)
+    weight.grad = None

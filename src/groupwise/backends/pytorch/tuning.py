@@ -1,0 +1,100 @@
+"""Choose what trains: a new adapter, the one that the model has, or its own weights."""
+
+import warnings
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, PeftType, get_peft_model
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from groupwise.backends.pytorch.loading import find_blocks
+from groupwise.config import TuningOptions
+from groupwise.errors import UsageError, suggestion
+
+
+def make_trainable(model: Any, options: TuningOptions, seed: int) -> Any:
+    """The model, or a PEFT model around it, with gradients for what is to train."""
+    if model.get_input_embeddings().weight.dtype == torch.float16:
+        raise UsageError("Gradients underflow in float16. Set dtype to bfloat16 or float32.")
+    if options.tuning == "full":
+        return _unfreeze(model, options)
+    if isinstance(model, PeftModel):
+        _continue_adapter(model, options)
+        adapted = model
+    else:
+        adapted = _add_adapter(model, options, seed)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:  # bfloat16 would swallow any update below 0.4% of a weight.
+            parameter.data = parameter.data.float()
+    return adapted
+
+
+def _unfreeze(model: Any, options: TuningOptions) -> Any:
+    if isinstance(model, PeftModel) or getattr(model, "is_quantized", False):
+        raise UsageError(
+            "tuning=full needs a plain model, but this one has an adapter or is quantised. Merge "
+            "or dequantise it first, or leave tuning unset."
+        )
+    model.requires_grad_(options.lora_layers is None)
+    _, blocks = find_blocks(model)
+    for index in _tuned_blocks(blocks, options):
+        blocks[index].requires_grad_(True)
+    return model
+
+
+def _tuned_blocks(blocks: nn.ModuleList, options: TuningOptions) -> range:
+    count = options.lora_layers or len(blocks)
+    if count > len(blocks):
+        raise UsageError(f"lora_layers is {count}, but the model has {len(blocks)} blocks.")
+    return range(len(blocks) - count, len(blocks))
+
+
+def _continue_adapter(model: PeftModel, options: TuningOptions) -> None:
+    for name in ("lora_rank", "lora_alpha", "lora_layers", "lora_targets"):
+        if getattr(options, name) != TuningOptions.model_fields[name].default:
+            raise UsageError(f"{name} shapes a new adapter, but the model has one. Leave it unset.")
+    if model.active_peft_config.peft_type != PeftType.LORA:
+        raise UsageError("Only a LoRA adapter can be trained further. Merge this one first.")
+    if options.tuning == "dora" and not model.active_peft_config.use_dora:
+        raise UsageError("tuning is dora, but the model's adapter is plain LoRA. Leave it unset.")
+    model.set_adapter(model.active_adapter)  # An adapter that was loaded for inference is frozen.
+
+
+def _add_adapter(model: Any, options: TuningOptions, seed: int) -> PeftModel:
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=options.lora_rank,
+        lora_alpha=options.lora_alpha or 2 * options.lora_rank,
+        use_dora=options.tuning == "dora",
+        target_modules=_target_names(model, options),
+    )
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right for each layer.
+        torch.default_generator.manual_seed(seed)
+        adapted = get_peft_model(model, config)
+    assert isinstance(adapted, PeftModel)
+    return adapted
+
+
+def _target_names(model: Any, options: TuningOptions) -> list[str]:
+    prefix, blocks = find_blocks(model)
+    names = [
+        f"{name}.{leaf}"
+        for index in _tuned_blocks(blocks, options)
+        for name, module in blocks[index].named_modules(prefix=f"{prefix}.{index}")
+        for leaf, layer in module.named_children()
+        if isinstance(layer, nn.Linear | Conv1D)
+        # State-space kernels read these weights directly, and would bypass an adapter.
+        and not (hasattr(module, "conv1d") and leaf in ("out_proj", "dt_proj"))
+    ]
+    leaves = sorted({name.rpartition(".")[2] for name in names})
+    for wanted in options.lora_targets or ():
+        if wanted not in leaves:
+            raise UsageError(
+                f"lora_targets names {wanted!r}, but the blocks' linear layers are "
+                f"{', '.join(leaves)}.{suggestion(wanted, leaves)}"
+            )
+    if not names:
+        raise UsageError("The model's blocks have no linear layer, so nothing would train.")
+    return [name for name in names if name.rpartition(".")[2] in (options.lora_targets or leaves)]

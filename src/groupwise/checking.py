@@ -1,0 +1,96 @@
+"""A dry run: one real step, shown and timed, of which nothing is kept."""
+
+import math
+import time
+from dataclasses import replace
+from typing import Any
+
+from groupwise.config import Config
+from groupwise.data.order import draw
+from groupwise.data.problems import training_problems
+from groupwise.evaluation import answer_budget, evaluate
+from groupwise.job import Job
+from groupwise.logbook import sample_rows, score_figures
+from groupwise.records import Advantage, Batch
+from groupwise.rewards.custom import Context
+from groupwise.runs.diagnoses import check_findings
+from groupwise.runs.display import Display, duration
+from groupwise.runs.summary import describe_rewards
+
+SHOWN_GROUPS = 2
+SHOWN_COMPLETIONS = 3
+TIMED_ANSWERS = 32
+
+
+def check(config: Config) -> None:
+    with Display() as display:
+        problems, held_out = training_problems(config)
+        display.phase("Loading the model")
+        job = Job(config, problems, held_out)
+        config, stepper = job.config, job.stepper
+        display.facts(**job.facts)
+        first = draw(job.problems, 0, config.groups_per_step, config.seed)
+        display.block(
+            "The first prompt, as the model reads it", stepper.rollouts.codec.render(first[0])
+        )
+        evaluating = _time_evaluation(job, display)
+
+        started, context = time.perf_counter(), Context(0, config.steps)
+        groups = stepper.sample(first, display.phase("Sampling"))
+        scores = stepper.rubric.score(groups, context)
+        batch = stepper.weigh(groups, scores)
+        sampling = time.perf_counter() - started
+        rows = sample_rows(1, groups, scores)
+        for number in range(min(SHOWN_GROUPS, len(groups))):
+            display.block(f"Problem {number + 1}", first[number].messages[-1]["content"])
+            for row in [row for row in rows if row["group"] == number][:SHOWN_COMPLETIONS]:
+                display.block(describe_rewards(row), row["prefill"] + row["completion"])
+
+        figures = batch.figures | score_figures(scores, context)
+        learning = _time_learning(job, batch, display)
+        display.say("")
+        display.facts(
+            Samples=_describe_samples(figures, len(groups)),
+            Time=_describe_time(config, sampling, learning, evaluating),
+        )
+        for finding in check_findings(figures, job.leaked, len(job.held_out)):
+            display.say(f"Warning: {finding}", "yellow")
+
+
+def _time_evaluation(job: Job, display: Display) -> float:
+    """Seconds for all the held-out problems, from the first few."""
+    if not (some := job.held_out[:TIMED_ANSWERS]):
+        return 0.0
+    started, stepper = time.perf_counter(), job.stepper
+    progress = display.phase("Evaluating")
+    evaluate(stepper.rollouts, stepper.rubric, some, answer_budget(job.config), progress=progress)
+    return (time.perf_counter() - started) * len(job.held_out) / len(some)
+
+
+def _time_learning(job: Job, batch: Batch, display: Display) -> float:
+    """As if no group were flat: those are skipped, but may not stay flat."""
+    advantages: list[list[Advantage]] = [[1.0] * len(group.completions) for group in batch.groups]
+    started = time.perf_counter()
+    job.stepper.learn(replace(batch, advantages=advantages, dropped=[]), display.phase("Learning"))
+    return time.perf_counter() - started
+
+
+def _describe_samples(figures: dict[str, Any], groups: int) -> str:
+    right = "" if figures["accuracy"] is None else f"{figures['accuracy']:.0%} right, "
+    return (
+        f"{right}{figures['truncated']:.0%} cut off, {figures['completion_length']:.0f} tokens on "
+        f"average; {figures['flat_groups']:.0%} of {groups} groups are flat"
+    )
+
+
+def _describe_time(config: Config, sampling: float, learning: float, evaluating: float) -> str:
+    during = (config.steps - 1) // config.eval_every if config.eval_every else 0
+    batches = math.ceil(config.steps / config.updates_per_batch)
+    total = batches * sampling + config.steps * learning + (2 + during) * evaluating
+    parts = [f"{sampling:.1f}s to sample a batch", f"{learning:.1f}s to learn from one"]
+    if evaluating:
+        parts.append(f"{duration(evaluating)} for each of {2 + during} evaluations")
+    return (
+        f"about {duration(total)}: {', '.join(parts)}. Flat groups and shorter answers take less"
+        + ("; dynamic sampling takes more" if config.dynamic_sampling else "")
+    )

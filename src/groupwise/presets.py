@@ -1,0 +1,47 @@
+"""Named algorithms. Each is only other defaults for independent options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {"loss_normalization": "sequence"},
+    "dr_grpo": {"advantage_scaling": "none", "loss_normalization": "constant"},
+    "dapo": {
+        "epsilon_high": 0.28,
+        "dynamic_sampling": True,
+        "overlong_buffer": 0.2,
+        "updates_per_batch": 2,
+    },
+    "gspo": {
+        "ratio_level": "sequence",
+        "loss_normalization": "sequence",
+        "epsilon": 3e-4,
+        "epsilon_high": 4e-4,
+        "updates_per_batch": 2,
+    },
+    "cispo": {"surrogate": "cispo", "epsilon_high": 4.0, "updates_per_batch": 2},
+    "rloo": {
+        "advantage_baseline": "leave_one_out",
+        "advantage_scaling": "none",
+        "ratio_level": "product",
+        "loss_normalization": "sum",
+        "kl_penalty": "reward",
+    },
+    "reinforce_pp": {"advantage_scaling": "centered"},
+}
+
+
+def preset_of(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that `options` asks for. The schema refuses a name that is not here."""
+    return PRESETS.get(str(options.get("algorithm")).strip().lower(), {})
+
+
+def overridden(base: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` over `base`, less whatever in `base` would keep them from taking effect."""
+    stale: set[str] = set()
+    if "algorithm" in options and preset_of(options) != preset_of(base):
+        stale |= {*preset_of(base), *preset_of(options)}
+    for given, rival in (("steps", "epochs"), ("epochs", "steps")):
+        if options.get(given) is not None:
+            stale.add(rival)
+    return {name: value for name, value in base.items() if name not in stale} | dict(options)

@@ -1,0 +1,188 @@
+"""What is going wrong in a run, in words and with a remedy. docs/diagnoses.md gives the rules."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from groupwise.algorithm.advantages import judged
+from groupwise.algorithm.intervals import Z
+from groupwise.runs.evidence import Record, mean_of, paired_change
+
+FEWEST_STEPS = 3
+FEWEST_GROUPS = 12
+"""With less to go on, chance alone would raise alarms."""
+RECENT_STEPS = 10
+TREND_STEPS = 5
+
+MOSTLY_FLAT = 0.95
+MOSTLY_CUT_OFF = 0.5
+SOLVED = 0.8
+HIGH_KL = 1.0
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    name: str
+    finding: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.remedy}"
+
+
+def diagnose(metrics: Sequence[Record], evaluations: Sequence[Record]) -> list[Diagnosis]:
+    """What the logs show as they now stand."""
+    found = (
+        [*_leak(evaluations[0].get("leaked", 0), len(evaluations[0]["correct"]))]
+        if evaluations
+        else []
+    )
+    batches = [step for step in metrics if not step.get("reused")]
+    if len(batches) >= FEWEST_STEPS and batches[-1].get("prompts", FEWEST_GROUPS) >= FEWEST_GROUPS:
+        recent = batches[-RECENT_STEPS:]
+        found += [*_flat(recent), *_constant_rewards(batches), *_cut_off(recent)]
+    if len(batches) >= 2 * TREND_STEPS:
+        first, last = batches[:TREND_STEPS], batches[-TREND_STEPS:]
+        found += [*_collapse(first, last), *_hollow_gain(batches, evaluations)]
+    return [*found, *_high_kl(metrics[-FEWEST_STEPS:])]
+
+
+def check_findings(figures: Record, leaked: int, held_out: int) -> list[Diagnosis]:
+    """What one batch shows. A dry run has no more, and a false alarm costs it nothing."""
+    steps = [figures]
+    return [*_leak(leaked, held_out), *_flat(steps), *_constant_rewards(steps), *_cut_off(steps)]
+
+
+def _leak(leaked: int, held_out: int) -> Iterator[Diagnosis]:
+    if leaked:
+        yield Diagnosis(
+            "leak",
+            f"{leaked} of {held_out} held-out problems are also in the training data, which "
+            "flatters the result.",
+            "Remove them from one side.",
+        )
+
+
+def _flat(steps: Sequence[Record]) -> Iterator[Diagnosis]:
+    if (flat := mean_of(steps, "flat_groups") or 0) < MOSTLY_FLAT:
+        return
+    accuracy, answered = mean_of(steps, "accuracy"), mean_of(steps, "answered")
+    if (mean_of(steps, "truncated") or 0) > MOSTLY_CUT_OFF:
+        remedy = "Most completions are cut off before they answer: raise max_completion_length."
+    elif "accuracy" not in steps[-1]["rewards"] or accuracy is None:
+        remedy = "The rewards do not tell these completions apart: check that they fit the data."
+    elif answered is not None and answered < 0.5:
+        remedy = "No answer can be read in most completions: ask for it in a box or a tag."
+    elif accuracy > SOLVED:
+        remedy = "The model already gets these right: use harder problems, or stop here."
+    elif accuracy < 1 - SOLVED:
+        remedy = (
+            "The model hardly ever gets one right: check the gold answers, then use easier "
+            "problems, a larger group_size or a stronger model."
+        )
+    else:
+        remedy = "A group's completions hardly differ: raise temperature."
+    yield Diagnosis(
+        "flat_groups",
+        f"In {flat:.0%} of groups every completion has the same reward, so there is next to "
+        "nothing to learn from.",
+        remedy,
+    )
+
+
+def _constant_rewards(steps: Sequence[Record]) -> Iterator[Diagnosis]:
+    for name in steps[0].get("varied", ()):
+        if any(step["varied"].get(name) for step in steps):
+            continue
+        means = set(judged(step["rewards"].get(name) for step in steps))
+        fact = f"was always {min(means):g}" if len(means) == 1 else "never varied within a group"
+        remedy = "Try it on a few completions with `groupwise score`, and mend it or remove it."
+        if name in ("format", "reasoning_format", "tag_count") and means == {0}:
+            remedy = (
+                "No completion has the tags that it looks for: ask for them in system_prompt, set "
+                "reasoning_tag and answer_tag, or remove it."
+            )
+        yield Diagnosis(
+            f"constant_reward:{name}",
+            f"The reward {name} {fact if means else 'judged nothing'}, so it teaches nothing.",
+            remedy,
+        )
+
+
+def _cut_off(steps: Sequence[Record]) -> Iterator[Diagnosis]:
+    if (share := mean_of(steps, "truncated") or 0) > MOSTLY_CUT_OFF:
+        yield Diagnosis(
+            "cut_off",
+            f"{share:.0%} of completions are cut off, so the model is rewarded for being brief "
+            "more than for being right.",
+            "Raise max_completion_length, or ask for a shorter form of answer.",
+        )
+
+
+def _collapse(first: Sequence[Record], last: Sequence[Record]) -> Iterator[Diagnosis]:
+    """A model that has learned its task gets brief and sure too, which is no fault."""
+
+    def trend(key: str) -> tuple[float, float]:
+        return mean_of(first, key) or 0.0, mean_of(last, key) or 0.0
+
+    right_before, right = trend("accuracy")
+    before, now = trend("completion_length")
+    if now < before / 2 and right < right_before + 0.1:
+        yield Diagnosis(
+            "length_collapse",
+            f"Completions have shrunk from {before:.0f} tokens to {now:.0f}, with no clear gain in "
+            "accuracy: the model may be learning to skip the work.",
+            "Remove any reward for finishing or brevity, overlong_buffer included, and raise "
+            "max_completion_length.",
+        )
+    before, now = max(step["entropy"] or 0.0 for step in first), trend("entropy")[1]
+    if now < before / 10 and right < SOLVED:
+        yield Diagnosis(
+            "entropy_collapse",
+            f"Entropy has fallen from {before:.2f} to {now:.2f}, so the model has all but stopped "
+            "exploring.",
+            "Lower learning_rate, or add an entropy_bonus such as 0.01.",
+        )
+
+
+def _hollow_gain(batches: Sequence[Record], evaluations: Sequence[Record]) -> Iterator[Diagnosis]:
+    change = paired_change(evaluations[0], evaluations[-1]) if evaluations[1:] else None
+    if not change or change["measure"] != "accuracy" or change["mean"] > 0.02:
+        return
+    evaluated = [step for step in batches if step["step"] <= evaluations[-1]["step"]]
+    if len(evaluated) < 2 * TREND_STEPS:
+        return
+    span = max(TREND_STEPS, len(evaluated) // 4)
+    first, last = evaluated[:span], evaluated[-span:]
+    before, now = (judged(step["reward"] for step in steps) for steps in (first, last))
+    if min(len(before), len(now)) < TREND_STEPS:
+        return
+    noise = (statistics.variance(before) / len(before) + statistics.variance(now) / len(now)) ** 0.5
+    if statistics.fmean(now) - statistics.fmean(before) <= Z * noise:
+        return
+
+    def rise(name: str) -> float:
+        old, new = (mean_of([step["rewards"] for step in steps], name) for steps in (first, last))
+        return abs((new or 0.0) - (old or 0.0))
+
+    name = max(last[-1]["rewards"], key=rise)
+    yield Diagnosis(
+        "hollow_gain",
+        f"Reward rose from {statistics.fmean(before):.2f} to {statistics.fmean(now):.2f}, but "
+        f"held-out accuracy moved by {100 * change['mean']:+.1f} points.",
+        "The model may be memorising its problems, or only growing surer of what it already "
+        "answers greedily: use more problems, or train for longer."
+        if name == "accuracy"
+        else f"The reward {name} moved most, and can be earned without a right answer: lower its "
+        "weight or remove it.",
+    )
+
+
+def _high_kl(steps: Sequence[Record]) -> Iterator[Diagnosis]:
+    if len(steps) == FEWEST_STEPS and all((step["kl"] or 0) > HIGH_KL for step in steps):
+        yield Diagnosis(
+            "kl_runaway",
+            f"The KL to the reference is {steps[-1]['kl']:.3g} a token: the model now writes what "
+            "the reference hardly would.",
+            "Read the latest samples. If they have decayed, lower learning_rate or raise beta.",
+        )

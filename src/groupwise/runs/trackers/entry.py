@@ -1,0 +1,25 @@
+"""What a tracker is given, and what it must do."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from groupwise.runs.evidence import Record
+
+
+@dataclass(frozen=True)
+class Entry:
+    section: str
+    """Either train or eval."""
+    step: int
+    scalars: dict[str, float]
+    histograms: dict[str, list[float]]
+    table: list[dict[str, Any]]
+    """Some samples, or none."""
+
+
+class Tracker(Protocol):
+    def log(self, entry: Entry) -> None: ...
+
+    def conclude(self, summary: Record) -> None: ...
+
+    def close(self, *, failed: bool) -> None: ...

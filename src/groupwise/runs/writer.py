@@ -1,0 +1,183 @@
+"""Fill a run's folder, so that a run neither overwrites another nor loses what it has saved."""
+
+import errno
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
+
+from groupwise import __version__
+from groupwise.config import Config, MemoryOptions
+from groupwise.errors import UsageError
+from groupwise.protocols import Learner
+from groupwise.recipe import as_recipe
+from groupwise.records import Batch, Problem
+from groupwise.runs import atomic
+from groupwise.runs.checkpoints import Checkpoints
+from groupwise.runs.folder import FORMAT_VERSION, Log, Run, is_run, to_json
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+MAY_CHANGE_ON_RESUME = frozenset(
+    {"output", "resume", "steps", "epochs", "save_every", "keep_checkpoints", "eval_every"}
+    | {"keep_best", "patience", "max_kl", "trackers", "wandb_project"}
+    | {"backend", "device", "fast_path", "cpu_kernels", *MemoryOptions.model_fields}
+)
+
+Save = Callable[[Path], None]
+"""Writes the model as it now stands into a folder."""
+
+
+class RunWriter:
+    """Making one checks that the folder may be used. Nothing is written until `open`."""
+
+    def __init__(self, config: Config, data_hash: str) -> None:
+        self._config, self._data_hash = config, data_hash
+        self.run = Run(Path(config.output).expanduser() if config.output else _unused_name())
+        self._path = self.run.path
+        self._result = self._path / ("model" if config.tuning == "full" else "adapter")
+        self._checkpoints = Checkpoints(self._path / "checkpoints")
+        self._check()
+
+    def _check(self) -> None:
+        path = self._path
+        if is_run(path) and self._config.resume:
+            self._check_same_run()
+        elif is_run(path):
+            raise UsageError(
+                f"{path} already holds a run. Continue it with --resume, or give a new --output."
+            )
+        elif path.is_file() or any(not file.name.startswith(".") for file in path.glob("*")):
+            raise UsageError(
+                f"{path} is in use by other files. Give --output a new or empty folder."
+            )
+
+    def _check_same_run(self) -> None:
+        if not (self._path / "config.yaml").exists():
+            return
+        before, now = as_recipe(self.run.config), as_recipe(self._config)
+        if changed := [
+            f"{name} was {before[name]!r} and is now {now[name]!r}"
+            for name in now
+            if name not in MAY_CHANGE_ON_RESUME and before[name] != now[name]
+        ]:
+            raise UsageError(
+                f"This is not the run in {self._path}: {'; '.join(changed)}. Resume with the same "
+                "options, or start a new run with another --output."
+            )
+        if json.loads((self._path / "run.json").read_text())["data_hash"] != self._data_hash:
+            raise UsageError(
+                f"The data has changed since the run in {self._path} began. Restore it, or start "
+                "a new run with another --output."
+            )
+        if self._result.exists() and not self._checkpoints.steps():
+            raise UsageError(
+                f"The run in {self._path} has finished, and has no checkpoint left to continue "
+                "from. Give a new --output."
+            )
+        step = max(self._checkpoints.steps(), default=0)
+        if step > self._config.steps and not self._config.epochs:
+            raise UsageError(f"The run in {self._path} is at step {step}. Raise steps past it.")
+
+    @contextmanager
+    def open(self, config: Config) -> Iterator[Run]:
+        """Take the folder. `config` is the first one with its epochs turned into steps."""
+        self._config = config
+        lock = FileLock(self._path / ".lock", blocking=False)
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UsageError(
+                f"Another process is training in {self._path}. Stop it, or choose another --output."
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {self._path}: {error.strerror}. Choose another --output."
+            ) from error
+        try:
+            self._check()  # Another run may have come and gone while the model loaded.
+            marker = {
+                "format_version": FORMAT_VERSION,
+                "groupwise": __version__,
+                "data_hash": self._data_hash,
+            }
+            atomic.write_file(self._path / "run.json", to_json(marker))
+            recipe = as_recipe(self._config.replace(output=self._path, resume=False))
+            text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+            atomic.write_file(self._path / "config.yaml", text)
+            yield self.run
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise UsageError(
+                f"Cannot write to {self._path}: {error.strerror}. What was saved before is intact. "
+                "Make room, and run the same command with --resume."
+            ) from error
+        finally:
+            lock.release()
+
+    def append(self, log: Log, records: Iterable[dict[str, Any]]) -> None:
+        with self._log(log).open("a", encoding="utf-8") as file:
+            file.writelines(to_json(record) + "\n" for record in records)
+
+    def checkpoint(self, learner: Learner, batch: Batch | None) -> None:
+        """Save the learner, how far each log has come, and the batch if it has updates left."""
+        for log in get_args(Log):
+            atomic.flush(self._log(log))
+        sizes = {log: self._log(log).stat().st_size for log in get_args(Log)}
+        notes: dict[str, Any] = {"logs": sizes}
+        if batch:  # A row's columns could be anything, and the learner reads none of them.
+            groups = [replace(group, problem=Problem("")) for group in batch.groups]
+            notes["batch"] = asdict(replace(batch, groups=groups))
+        self._checkpoints.save(learner, notes, self._config.keep_checkpoints)
+
+    def restore(self, learner: Learner) -> Batch | None:
+        """Return the learner and the logs to the newest sound checkpoint, or to the start."""
+        notes = self._checkpoints.restore(learner)
+        # A finished run's last evaluation came after its checkpoint, and stands.
+        if learner.version < self._config.steps or not (self._path / "summary.json").exists():
+            (self._path / "summary.json").unlink(missing_ok=True)
+            for log in get_args(Log):
+                with self._log(log).open("ab") as file:
+                    file.truncate(min(notes.get("logs", {}).get(log, 0), file.tell()))
+        return TypeAdapter(Batch).validate_python(notes["batch"]) if "batch" in notes else None
+
+    def save_result(self, save: Save) -> None:
+        with atomic.new_folder(self._result) as folder:
+            save(folder)
+
+    def best(self) -> dict[str, Any] | None:
+        """The `step` and `score` of the weights in best/."""
+        note = self._path / "best" / "best.json"
+        return json.loads(note.read_text()) if note.exists() else None
+
+    def keep_if_best(self, step: int, score: float | None, save: Save) -> None:
+        """best/ holds its own score, so it stays true when a resume takes the logs back."""
+        best = self.best()
+        if score is not None and (best is None or score > best["score"]):
+            with atomic.new_folder(self._path / "best") as folder:
+                save(folder)
+                (folder / "best.json").write_text(to_json({"step": step, "score": score}))
+
+    def save_summary(self, summary: dict[str, Any]) -> None:
+        atomic.write_file(self._path / "summary.json", to_json(summary, indent=2) + "\n")
+
+    def _log(self, log: Log) -> Path:
+        return self._path / f"{log}.jsonl"
+
+
+def _unused_name() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    path, copies = Path("runs", stamp), 1
+    while path.exists():
+        copies += 1
+        path = Path("runs", f"{stamp}-{copies}")
+    return path
