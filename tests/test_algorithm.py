@@ -70,8 +70,8 @@ def test_the_objective_by_hand_in_two_frameworks():
         in_torch := loss(torch, torch.tensor, logprobs, torch.Tensor.detach),
     ):
         assert result.policy.item() == pytest.approx(-(1.3 - 1.5 + 0.5 - 0.8) / 4)
-        assert result.kl.item() == pytest.approx(math.e - 2)
-        assert result.clipped.item() == 0.5
+        assert result.kl.item() == pytest.approx(4 * (math.e - 2))
+        assert result.clipped.item() == 2
     in_torch.policy.backward()
     assert logprobs.grad.tolist() == pytest.approx([0, 1.5 / 4, -0.5 / 4, 0])
 

@@ -113,6 +113,11 @@ def test_shipped_recipes_are_valid(name):
     assert Rubric(config).has_accuracy
 
 
+def test_a_recipe_pasted_from_a_page():
+    Path("pasted.yaml").write_text("```yaml\nschedule:\xa0LINEAR\nbeta: 1e-5\n```\n", "utf-8")
+    assert Config(**read_recipe("pasted.yaml")) == Config(schedule="linear", beta=1e-5)
+
+
 def test_the_reference_page_is_current():
     page = Path(__file__).parent.parent / "docs/options.md"
     assert page.read_text() == reference_page(), "Run `make docs`."

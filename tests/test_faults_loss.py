@@ -220,7 +220,7 @@ def test_small_updates_add_up_under_bfloat16(monkeypatch):
     for parameter in backend.policy.trainable.values():
         parameter.data.fill_(1.0)
         parameter.grad.fill_(1.0)
-    monkeypatch.setattr(learner, "accumulate", lambda *_: (Totals(), 0.0))
+    monkeypatch.setattr(learner, "accumulate", lambda *_: (Totals(), 0.0, {}))
     for _ in range(1000):
         learner.step([], learning_rate=1e-6)
     assert backend.policy.dtype == torch.bfloat16

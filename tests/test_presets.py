@@ -85,6 +85,31 @@ def test_micro_batches_do_not_show_in_a_sequences_ratio(algorithm):
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
+def test_the_kl_and_the_clipped_share_do_not_depend_on_the_normalisation():
+    def measured(normalization):
+        trainer = tiny.trainer(beta=0.1, loss_normalization=normalization)
+        tiny.disturb(tiny.backend_of(trainer).policy.model)
+        metrics = trainer.update([stale_group([6, 1], [0.5, 1, 1, 1])], [[1, 0]])
+        return metrics["kl"], metrics["clipped"]
+
+    assert min(measured("token")) > 0
+    assert measured("sum") == measured("constant") == measured("token")
+
+
+def test_a_step_without_tokens_has_no_kl():
+    trainer = tiny.trainer(beta=0.1, dynamic_sampling=True)
+    assert trainer.update(trainer.generate(["hi"]), [[1] * 4])["kl"] is None
+
+
+def test_rounding_is_not_clipped_as_a_change_of_policy(train):
+    options = {"algorithm": "gspo", "dtype": "bfloat16", "learning_rate": 0}
+    trainer = tiny.trainer(**options, max_completion_length=30)
+    groups = trainer.generate(["hello", "hi"])
+    metrics = [trainer.update(groups, [[1, 0, 2, 3]] * 2) for _ in range(3)]
+    metrics += train(**options, max_completion_length=30, steps=2, eval_data=None).metrics
+    assert [step["clipped"] for step in metrics] == [0] * 5
+
+
 @given(st.lists(st.integers(-9, 9), min_size=2, max_size=9))
 def test_leave_one_out(rewards):
     others = [(sum(rewards) - reward) / (len(rewards) - 1) for reward in rewards]

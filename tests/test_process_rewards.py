@@ -56,6 +56,17 @@ def test_steps_add_to_the_outcomes_advantage_by_their_weight(advantages):
     assert found == pytest.approx([0.5, 0.5, 0.3, 0.3, -0.5, -0.5, -0.5, -0.5])
 
 
+def test_a_number_competes_with_steps(advantages):
+    found, _ = advantages([[[(4, 1)], -1]], advantage_scaling="none")
+    assert found == [1] * 4 + [-1] * 4
+
+
+def test_penalties_apply_to_steps_too():
+    trainer = tiny.trainer(overlong_buffer=0.5, max_completion_length=4)
+    group = written(tiny.ids_of("c"), tiny.ids_of("defg"))
+    assert trainer.update([group], [[[(1, 1)], [(4, 1)]]])["grad_norm"] > 0
+
+
 @given(st.text("ab é\u6f22\U0001f600", min_size=1, max_size=12), st.data())
 def test_a_step_ends_with_the_token_that_completes_its_last_character(text, data):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

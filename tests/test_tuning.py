@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -54,7 +55,9 @@ def test_gradients_and_samples_equal_the_stock_models(kind, tuning):
     expected = stock_gradient(backend, groups, 0.3, 0.8)
     torch.testing.assert_close(tiny.gradients(backend), expected, atol=1e-4, rtol=1e-3)
 
-    for each in tiny.sample(backend, [(5, 6, 7)])[0]:
+    merged = tiny.sample(backend, [(5, 6, 7)])[0]
+    backend.planner.footprint = replace(backend.planner.footprint, sampling_copy=0)
+    for each in merged + tiny.sample(backend, [(5, 6, 7)])[0]:
         own = tiny.own_logprobs(backend.policy.model, (5, 6, 7), each.ids)
         assert each.logprobs == pytest.approx(own.tolist(), abs=1e-4)
 
@@ -92,6 +95,7 @@ def test_each_kind_raises_reward_and_its_result_loads(train, cli, jsonl, options
     assert_learned(run)
     assert run.metrics[0]["kl"] == pytest.approx(0, abs=1e-6)
     assert "plain path" not in caplog.text
+    assert "inputs will be cast" not in caplog.text
     dtype = options.get("dtype", "auto")
     reloaded = json.loads(cli("eval", "--model", "run", "--dtype", dtype, "--json").out)
     assert reloaded["reward"] == pytest.approx(run.summary["after"]["reward"], abs=0.03)
@@ -181,6 +185,19 @@ def test_a_separate_reference(fast_path, penalty):
     metrics = trainer.update([group], [[0] * 4])
     assert metrics["kl"] == pytest.approx(expected.mean().item(), rel=1e-3)
     assert metrics["grad_norm"] > 0
+
+
+def test_dora_on_int8_is_refused(train):
+    for options in ({"tuning": "dora"}, {"adapter": train(tuning="dora", steps=1).adapter}):
+        with pytest.raises(UsageError, match="Use quantization=4bit"):
+            train(quantization="8bit", output="int8", **options)
+
+
+def test_a_references_shorter_context_bounds_the_completions():
+    trainer = tiny.trainer(reference_model=tiny.model("gpt2", max_position_embeddings=12), beta=0.1)
+    (group,) = trainer.generate(["hi"])
+    assert max(len(group.prompt_ids + each.ids) for each in group.completions) == 12
+    assert trainer.update([group], [[1, 0, 0, 0]])["kl"] > 0
 
 
 def test_a_reference_with_another_vocabulary_is_refused(train):

@@ -378,9 +378,10 @@ class Config(
         current = {name: value for name, value in self if name != "steps" or not self.epochs}
         return Config(**overridden(current, options))
 
-    def differs(self, *names: str) -> list[str]:
-        """Those of the named options that are not at their defaults."""
-        return [name for name in names if getattr(self, name) != Config.model_fields[name].default]
+    def _differing(self, *names: str) -> list[str]:
+        """Those of the named options that are neither at their defaults nor the preset's."""
+        preset, fields = preset_of(dict(self)), Config.model_fields
+        return [n for n in names if getattr(self, n) not in (fields[n].default, preset.get(n, ...))]
 
     @model_validator(mode="before")
     @classmethod
@@ -427,7 +428,7 @@ class Config(
         if self.reference_model is not None and not self.uses_reference:
             raise ValueError("reference_model would never run. Set beta above 0, or max_kl.")
         for names, met, need in needs:
-            for name in () if met else self.differs(*names):
+            for name in () if met else self._differing(*names):
                 raise ValueError(f"{name} needs {need}. Change one of them.")
         return self
 

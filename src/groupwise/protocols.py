@@ -4,7 +4,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from groupwise.records import Completion, Message, Request, Sampling, Shape, TargetGroup, Update
+from groupwise.records import (
+    Completion,
+    Logprobs,
+    Message,
+    Request,
+    Sampling,
+    Shape,
+    TargetGroup,
+    Update,
+)
 
 Progress = Callable[[int, float], None]
 """Told the tokens processed so far and the fraction of the work done."""
@@ -34,7 +43,7 @@ class Learner(Protocol):
         If `progress` raises, the learner is as it was before the call.
         """
 
-    def reference_logprobs(self, groups: Sequence[TargetGroup]) -> list[list[tuple[float, ...]]]:
+    def reference_logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
         """The reference's log-probability of each target's tokens."""
 
     def save_state(self, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,9 @@ def parse_yaml(text: str, source: str) -> Any:
 def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     """The options in a recipe file, or in the shipped recipe of that name."""
     path = _find(Path(name))
-    options = parse_yaml(read_text(path), str(path)) or {}
+    # Copied from a web page, the space after a key may be a no-break one.
+    text = re.sub(r"(?m)^([\w-]+:)\xa0+", r"\1 ", read_text(path))
+    options = parse_yaml(text, str(path)) or {}
     if not isinstance(options, dict):
         raise UsageError(f"{path} is not a recipe. Write one `option: value` on each line.")
     return {option_name(str(key)): value for key, value in options.items()}

@@ -9,6 +9,8 @@ Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
 Steps = tuple[tuple[int, float], ...]
 """A completion's steps: where each ends, and its score."""
+Logprobs = Mapping[tuple[TokenIds, TokenIds], tuple[float, ...]]
+"""Completions' log-probabilities, by the prompt's ids and their own."""
 Advantage = float | tuple[float, ...]
 """One for a whole completion, or one for each token."""
 
@@ -126,12 +128,14 @@ class Update:
     loss: float
     policy_loss: float
     kl: float | None
-    """None without a KL term in the loss."""
+    """The mean over the tokens learned from; None if there were none, or no KL term in the loss."""
     clipped: float
     grad_norm: float
     skipped: bool
     """The gradient was not finite, so the weights were left alone."""
     reference_seconds: float
+    logprobs: Logprobs
+    """The policy's before the step, for as many as it computed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import logging
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,16 @@ from groupwise.config import Config
 from groupwise.data.prompts import check_vocabulary
 from groupwise.errors import UsageError
 from groupwise.protocols import Progress, no_progress
-from groupwise.records import Advantage, Batch, Completion, Group, Problem, Target, TargetGroup
+from groupwise.records import (
+    Advantage,
+    Batch,
+    Completion,
+    Group,
+    Problem,
+    Target,
+    TargetGroup,
+    Update,
+)
 from groupwise.rewards.rubric import Rubric, Score, mean, teaches_nothing
 from groupwise.rollouts import Rollouts
 
@@ -59,7 +69,10 @@ class Stepper:
 
         penalties, penalty_figures = self._penalties(learned)
         rewards = [
-            [None if s.outcome is None else s.outcome - p for s, p in zip(*pair, strict=True)]
+            [
+                None if s.reward is None else (s.outcome or 0.0) - p
+                for s, p in zip(*pair, strict=True)
+            ]
             for pair in zip(judged, penalties, strict=True)
         ]
         found = dict(zip(kept, self._advantages(learned, judged, rewards), strict=True))
@@ -70,8 +83,8 @@ class Stepper:
             figures=figures | penalty_figures,
         )
 
-    def learn(self, batch: Batch, progress: Progress = no_progress) -> dict[str, Any]:
-        """Make one optimiser step, and return its metrics."""
+    def learn(self, batch: Batch, progress: Progress = no_progress) -> tuple[dict[str, Any], Batch]:
+        """Make one optimiser step. Returns its metrics, and the batch for a further one."""
         config, step = self.config, self.learner.version
         kept = [i for i in range(len(batch.groups)) if i not in batch.dropped]
         groups, advantages = [batch.groups[i] for i in kept], [batch.advantages[i] for i in kept]
@@ -96,7 +109,7 @@ class Stepper:
                 "learning_rate.",
                 step + 1,
             )
-        return {
+        metrics = {
             "step": step + 1,
             **batch.figures,
             "kl": batch.figures.get("kl", update.kl),
@@ -108,6 +121,7 @@ class Stepper:
             "skipped": update.skipped,
             "reference_seconds": update.reference_seconds,
         }
+        return metrics, replace(batch, groups=[_rescored(g, update, step) for g in batch.groups])
 
     def save(self, folder: Path) -> None:
         self.learner.save_result(folder)
@@ -135,16 +149,17 @@ class Stepper:
     def _gaps_to_reference(self, groups: Sequence[Group]) -> list[list[list[float]]]:
         """The sampler's log-probability less the reference's, for each token that trains."""
 
-        def gaps(completion: Completion, reference: Sequence[float]) -> list[float]:
-            tokens = zip(completion.logprobs, reference, completion.loss_mask, strict=True)
-            return [own - theirs for own, theirs, live in tokens if live]
+        def gaps(group: Group, each: Completion) -> list[float]:
+            theirs = reference[group.prompt_ids, each.ids]
+            tokens = zip(each.logprobs, theirs, each.loss_mask, strict=True)
+            return [own - other for own, other, live in tokens if live]
 
         targets = [
             TargetGroup(group.prompt_ids, tuple(Target(c.ids, (), ()) for c in group.completions))
             for group in groups
         ]
-        pairs = zip(groups, self.learner.reference_logprobs(targets), strict=True)
-        return [list(map(gaps, group.completions, reference)) for group, reference in pairs]
+        reference = self.learner.reference_logprobs(targets)
+        return [[gaps(group, each) for each in group.completions] for group in groups]
 
     def _advantages(
         self, groups: Sequence[Group], scores: Scores, rewards: Sequence[Rewards]
@@ -163,6 +178,19 @@ class Stepper:
                     parts = per_token(each, values[index]), credit_to_go(placed, len(each.ids))
                     values[index] = tuple(a + weight * b for a, b in zip(*parts, strict=True))
         return advantages
+
+
+def _rescored(group: Group, update: Update, version: int) -> Group:
+    """With the learner's log-probabilities in place of the sampler's, where both had one policy.
+
+    In bfloat16 the two differ by more than GSPO's whole clipping range.
+    """
+
+    def rescored(each: Completion) -> Completion:
+        own = update.logprobs.get((group.prompt_ids, each.ids))
+        return replace(each, logprobs=own) if own and each.policy_version == version else each
+
+    return replace(group, completions=tuple(map(rescored, group.completions)))
 
 
 def _describe(groups: Sequence[Group], scores: Scores) -> dict[str, Any]:

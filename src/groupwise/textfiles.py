@@ -16,7 +16,7 @@ _MARKS = (
 
 
 def read_text(path: Path, unmarked: str = "utf-8", remedy: str = "Save it as UTF-8.") -> str:
-    """The file's text with every line ending as a newline.
+    """The file's text with every line ending as a newline, and without a Markdown fence.
 
     A byte-order mark decides the encoding. A file without one is read as `unmarked`.
     """
@@ -34,4 +34,7 @@ def read_text(path: Path, unmarked: str = "utf-8", remedy: str = "Save it as UTF
         ) from error
     if "\0" in text:
         raise UsageError(f"{path} is binary, or UTF-16 with no byte-order mark. {remedy}")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.startswith("```") and text.rstrip().endswith("\n```"):  # Pasted from a chat.
+        return text[text.index("\n") :].rstrip().removesuffix("```")
+    return text

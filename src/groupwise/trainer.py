@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from groupwise.config import Config
 from groupwise.data.problems import to_problem
 from groupwise.errors import UsageError
 from groupwise.protocols import Progress, no_progress
-from groupwise.records import Group
+from groupwise.records import Completion, Group, TokenIds
 from groupwise.rewards.custom import Context
 from groupwise.rewards.rubric import Score
 from groupwise.rewards.verdicts import check_verdicts
@@ -25,6 +26,8 @@ class Trainer:
     def __init__(self, config: Config) -> None:
         self.config = config
         self._stepper = Stepper(config)
+        self._rescored: dict[tuple[TokenIds, Completion], Completion] = {}
+        """The last update's completions, as the learner saw them."""
 
     @property
     def step(self) -> int:
@@ -54,11 +57,23 @@ class Trainer:
         if not groups or any(len(group.completions) < 2 for group in groups):
             raise UsageError("update needs at least one group, each of two or more completions.")
         scores = self._score(groups) if rewards is None else _as_scores(groups, rewards)
-        return self._stepper.learn(self._stepper.weigh(groups, scores), progress)
+        metrics, batch = self._stepper.learn(
+            self._stepper.weigh([self._recall(group) for group in groups], scores), progress
+        )
+        self._rescored = {
+            (group.prompt_ids, given): seen
+            for group, learned in zip(groups, batch.groups, strict=True)
+            for given, seen in zip(group.completions, learned.completions, strict=True)
+        }
+        return metrics
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the adapter in PEFT's format, or a fully tuned model, with the tokenizer."""
         self._stepper.save(Path(folder))
+
+    def _recall(self, group: Group) -> Group:
+        seen = (self._rescored.get((group.prompt_ids, each), each) for each in group.completions)
+        return replace(group, completions=tuple(seen))
 
     def _score(self, groups: Sequence[Group]) -> Scores:
         scores = self._stepper.rubric.score(groups, Context(self.step, self.config.steps))

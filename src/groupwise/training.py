@@ -111,7 +111,7 @@ class Loop:
 
         progress = self._interrupts.yielding(display.phase("Learning"))
         with self._interrupts.deferred():  # The weights and the logs move on together.
-            metrics = self._stepper.learn(batch, progress)
+            metrics, batch = self._stepper.learn(batch, progress)
             self._batch = batch if metrics["step"] % self._config.updates_per_batch else None
             total = time.perf_counter() - started
             metrics["reference_seconds"] += seconds["weigh"] * ("kl" in batch.figures)

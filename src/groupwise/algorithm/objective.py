@@ -30,13 +30,13 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Loss:
-    """Scalars. Each is a weighted sum, so the values of micro-batches add up."""
+    """Scalars. Each is a sum over tokens, so the values of micro-batches add up."""
 
     total: Array
     policy: Array
     kl: Array
+    """Unweighted, like `clipped`: a measure that does not change with the normalisation."""
     clipped: Array
-    entropy: Array
 
 
 def grpo_loss(
@@ -72,20 +72,20 @@ def grpo_loss(
         surrogate = xp.where(too_low, low, xp.where(too_high, high, importance))
     policy = -xp.sum(weights * advantages * surrogate)
 
-    kl = xp.zeros_like(policy)
+    kl = xp.zeros_like(weights)
     if tokens.reference_logprobs is not None:
         gap = xp.where(live, tokens.reference_logprobs - tokens.logprobs, 0.0)
         # ratio * (exp(gap) - gap - 1), multiplied out. The term that can overflow is then
         # reference / old, which has no gradient, so capping it leaves the gradient exact.
         constant = _capped_exp(stop_gradient(gap + log_ratio), xp)
-        kl = xp.sum(weights * (constant - ratio * (gap + 1)))
+        kl = constant - ratio * (gap + 1)
 
     entropy = xp.zeros_like(policy)
     if tokens.entropies is not None:
         entropy = xp.sum(weights * tokens.entropies)
 
-    total = policy + options.beta * kl - options.entropy_bonus * entropy
-    return Loss(total, policy, kl, xp.sum(xp.where(bounded, weights, 0.0)), entropy)
+    total = policy + options.beta * xp.sum(weights * kl) - options.entropy_bonus * entropy
+    return Loss(total, policy, xp.sum(kl), xp.sum(bounded & live))
 
 
 def _pooled(

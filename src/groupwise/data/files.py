@@ -41,8 +41,6 @@ def _rows(path: Path, options: DataOptions) -> Iterable[Row]:
         "Save it as UTF-8, or name its encoding: Windows and Excel often use data_encoding=cp1252."
     )
     text = read_text(path, options.data_encoding, remedy)
-    if text.startswith("```") and text.rstrip().endswith("\n```"):  # Pasted from a chat.
-        text = text[text.index("\n") :].rstrip().removesuffix("```")
     if suffix in (".csv", ".tsv") or (suffix == ".txt" and has_header(text, path, names)):
         return delimited_rows(text, path, names)
     if suffix == ".txt" and not re.match(r'[\s\[]*\{\s*"', text):

@@ -13,7 +13,11 @@ Verdict = float | Steps | None
 
 
 def check_verdicts(result: Any, texts: Sequence[str], subject: str) -> list[Verdict]:
-    """A verdict for each text. NaN and an empty list of steps become None."""
+    """A verdict for each text. NaN and an empty list of steps become None.
+
+    Among verdicts on steps, a number is the score of one step that spans the text, so that the
+    two kinds compete.
+    """
     try:
         if isinstance(result, str | dict):
             raise TypeError
@@ -38,7 +42,12 @@ def check_verdicts(result: Any, texts: Sequence[str], subject: str) -> list[Verd
                     f"{subject} a step that ends at {end}, in a completion of {len(text)} "
                     "characters. Give each step's end as an index into the completion's text."
                 )
-    return verdicts
+    if not any(isinstance(verdict, tuple) for verdict in verdicts):
+        return verdicts
+    return [
+        ((len(text), verdict),) if isinstance(verdict, float) else verdict
+        for verdict, text in zip(verdicts, texts, strict=True)
+    ]
 
 
 def _verdict(value: Any) -> Verdict:

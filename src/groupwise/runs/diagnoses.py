@@ -44,7 +44,7 @@ def diagnose(metrics: Sequence[Record], evaluations: Sequence[Record]) -> list[D
     if len(batches) >= 2 * TREND_STEPS:
         first, last = batches[:TREND_STEPS], batches[-TREND_STEPS:]
         found += [*_collapse(first, last), *_hollow_gain(batches, evaluations)]
-    return [*found, *_high_kl(metrics[-FEWEST_STEPS:])]
+    return [*found, *_high_kl([step for step in metrics if step["kl"] is not None][-FEWEST_STEPS:])]
 
 
 def check_findings(figures: Record, leaked: int, held_out: int) -> list[Diagnosis]:
@@ -179,7 +179,7 @@ def _hollow_gain(batches: Sequence[Record], evaluations: Sequence[Record]) -> It
 
 
 def _high_kl(steps: Sequence[Record]) -> Iterator[Diagnosis]:
-    if len(steps) == FEWEST_STEPS and all((step["kl"] or 0) > HIGH_KL for step in steps):
+    if len(steps) == FEWEST_STEPS and all(step["kl"] > HIGH_KL for step in steps):
         yield Diagnosis(
             "kl_runaway",
             f"The KL to the reference is {steps[-1]['kl']:.3g} a token: the model now writes what "

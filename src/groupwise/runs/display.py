@@ -141,10 +141,12 @@ class Display(logging.Handler):
         if not (tokens and fraction):
             return f"{self._label}..."
         elapsed = max(time.monotonic() - self._phase_began, 1e-6)
-        return (
-            f"{self._label}: {fraction:.0%}, {tokens:,} tokens at {tokens / elapsed:.0f} a second, "
-            f"about {duration(elapsed * (1 - fraction) / fraction)} to go"
+        status = (
+            f"{self._label}: {fraction:.0%}, {tokens:,} tokens at {tokens / elapsed:.0f} a second"
         )
+        if fraction < 0.01:  # So far the time has gone into the prompts.
+            return status
+        return f"{status}, about {duration(elapsed * (1 - fraction) / fraction)} to go"
 
     def _time_left(self) -> str:
         each = statistics.fmean(tuple(self._step_seconds))

@@ -16,10 +16,12 @@ def reason(metrics: Sequence[Record], evaluations: Sequence[Record], config: Con
 
 
 def runaway(metrics: Sequence[Record], config: Config) -> str | None:
+    if not config.uses_reference:
+        return None
+    # The KL is null in a step with no token to learn from, and in one skipped as not finite.
+    metrics = [step for step in metrics if step["kl"] is not None or step["skipped"]]
     limit, last = config.max_kl or DEFAULT_MAX_KL, metrics[-RUNAWAY_STEPS:]
-    # A KL that is not finite is logged as null, in a step that was skipped.
-    beyond = [step["skipped"] if step["kl"] is None else not step["kl"] <= limit for step in last]
-    if not config.uses_reference or sum(beyond) < RUNAWAY_STEPS:
+    if sum(step["kl"] is None or not step["kl"] <= limit for step in last) < RUNAWAY_STEPS:
         return None
     return (
         f"Stopped after step {last[-1]['step']}: the KL to the reference has been above max_kl "
@@ -42,7 +44,10 @@ def _cause(metrics: Sequence[Record], config: Config, limit: float) -> str:
             f"{clipped:.0%} of tokens were clipped, so the policy is outrunning its samples. Lower "
             "updates_per_batch or learning_rate."
         )
-    jump, step = max((new - old, i) for i, (old, new) in enumerate(pairwise(values), 1))
+    jump, step = max(
+        (new - old, each["step"])
+        for (old, new), each in zip(pairwise(values), metrics, strict=False)
+    )
     if jump > limit / 2:
         return (
             f"It rose by {jump:.3g} with step {step}'s update alone, so the updates are too large. "

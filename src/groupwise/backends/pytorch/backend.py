@@ -23,7 +23,7 @@ from groupwise.backends.pytorch.scoring import Scorer, Wanted, measure
 from groupwise.backends.pytorch.tuning import make_trainable
 from groupwise.config import Config
 from groupwise.errors import UsageError
-from groupwise.records import Shape, TargetGroup
+from groupwise.records import Logprobs, Shape, TargetGroup
 
 log = logging.getLogger(__name__)
 
@@ -87,18 +87,25 @@ class TorchBackend:
             reference_logprobs=self._reference_logprobs,
         )
 
-    def logprobs(self, groups: Sequence[TargetGroup]) -> list[list[tuple[float, ...]]]:
+    def logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
         self.policy.switch_off_dropout()
         return measure(self._measurer, self.planner, groups)
 
-    def _reference_logprobs(self, groups: Sequence[TargetGroup]) -> list[list[tuple[float, ...]]]:
+    def _reference_logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
         if self._reference:
-            return self._reference.logprobs(groups)
+            # Our planner knows what is held now. The reference's own was made before that.
+            self._reference.policy.switch_off_dropout()
+            return measure(self._reference._measurer, self.planner, groups)
         with self.policy.as_reference():
             return self.logprobs(groups)
 
     @property
     def context_length(self) -> int | None:
+        references = self._reference.context_length if self._reference else None
+        return min(filter(None, (self._own_context_length, references)), default=None)
+
+    @property
+    def _own_context_length(self) -> int | None:
         config = self.policy.config
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from groupwise.backends.pytorch.device import APPETITES, choose_device, choose_dtype
@@ -79,7 +80,13 @@ class TorchClassifier:
         tokenizer = self._tokenizer
         *asked, reply = (message["content"] for message in conversation)
         if tokenizer.chat_template:
-            texts = [tokenizer.apply_chat_template(list(conversation), tokenize=False)]
+            try:
+                texts = [tokenizer.apply_chat_template(list(conversation), tokenize=False)]
+            except TemplateError as error:
+                raise UsageError(
+                    f"The reward model {self._name}'s chat template refuses a prompt: "
+                    f"{first_line(error)}. Change the row's messages, or the reward model."
+                ) from error
         elif tokenizer.sep_token:  # An encoder, which was trained to take a pair.
             texts = ["\n\n".join(asked), reply]
         else:

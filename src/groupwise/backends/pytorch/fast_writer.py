@@ -61,8 +61,11 @@ class FastWriter:
             )
             if opening and plan.hands_over:
                 decoder.open(self.handover.compute(opening))
-            merged = merged_forwards(policy, self.linears, plan.width) if plan.merged else {}
-            with overriding(merged):
+            linears = self.linears
+            fixed = (
+                merged_forwards(policy, linears, plan.width) if plan.merged else linears.settled()
+            )
+            with overriding(fixed):
                 if opening and not plan.hands_over:
                     decoder.open(keys_and_values(policy, [opening], {}))
                 self._decode(decoder, Scheduler(drafts, plan.width, plan.slots), requests, progress)

@@ -22,13 +22,13 @@ from groupwise.backends.planner import LearningPlan, Planner
 from groupwise.backends.pytorch.dropout import adapter_dropout
 from groupwise.backends.pytorch.optimizer import Optimizer
 from groupwise.backends.pytorch.policy import Policy
-from groupwise.backends.pytorch.scoring import Scorer, Scores, shape_of_targets
+from groupwise.backends.pytorch.scoring import Notes, Scorer, Scores, shape_of_targets
 from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.protocols import Progress, no_progress
-from groupwise.records import Target, TargetGroup, Update
+from groupwise.records import Logprobs, Target, TargetGroup, Update
 
-Measure = Callable[[Sequence[TargetGroup]], list[list[tuple[float, ...]]]]
+Measure = Callable[[Sequence[TargetGroup]], Logprobs]
 """Gives some model's log-probabilities of each target's tokens."""
 
 
@@ -62,31 +62,38 @@ class TorchLearner:
     def version(self) -> int:
         return self._policy.version
 
-    def reference_logprobs(self, groups: Sequence[TargetGroup]) -> list[list[tuple[float, ...]]]:
+    def reference_logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
         return self._reference_logprobs(groups)
 
     def step(
         self, groups: Sequence[TargetGroup], learning_rate: float, progress: Progress = no_progress
     ) -> Update:
-        totals, reference_seconds = self.accumulate(groups, progress)
+        totals, reference_seconds, logprobs = self.accumulate(groups, progress)
         norm = self._optimizer.clip()
         finite = math.isfinite(norm + totals.loss)
         if finite:
             self._optimizer.step(learning_rate)
         self._policy.version += 1
-        kl = totals.kl if self._config.kl_in_loss else None
+        kl = totals.kl if self._config.kl_in_loss and groups else None
         return Update(
-            totals.loss, totals.policy, kl, totals.clipped, norm, not finite, reference_seconds
+            totals.loss,
+            totals.policy,
+            kl,
+            totals.clipped,
+            norm,
+            not finite,
+            reference_seconds,
+            logprobs,
         )
 
     def accumulate(
         self, groups: Sequence[TargetGroup], progress: Progress = no_progress
-    ) -> tuple[Totals, float]:
-        """Set the gradients. Returns the loss, and the seconds spent on the reference."""
+    ) -> tuple[Totals, float, Logprobs]:
+        """Set the gradients. Returns the loss, the reference's seconds and the policy's values."""
         config, policy = self._config, self._policy
         if not groups:
             with self._optimizer.accumulating():
-                return Totals(), 0.0
+                return Totals(), 0.0, {}
 
         started = time.perf_counter()
         if config.kl_in_loss and not policy.reference:
@@ -96,23 +103,29 @@ class TorchLearner:
         if config.lora_dropout and (config.kl_in_loss or any(t.old_logprobs for t in targets)):
             groups = _noted(groups, "exact_logprobs", self._policy_logprobs)
         length = sum(len(target.ids) for target in targets)
+        live = max(1, sum(weight != 0 for target in targets for weight in target.weights))
 
-        def run(plan: LearningPlan) -> tuple[Totals, float]:
+        def run(plan: LearningPlan) -> tuple[Totals, float, Logprobs]:
             policy.switch_off_dropout()
             totals, done = policy.tensor(Totals(), torch.float32), 0
+            notes = Notes(groups)
 
             def consume(targets: Sequence[Target], scores: Scores) -> None:
                 nonlocal done
-                loss = grpo_loss(self._tokens(targets, scores), config, torch, Tensor.detach)
+                tokens = self._tokens(targets, scores)
+                if targets[0].exact_logprobs or not config.lora_dropout:
+                    notes.add(targets, tokens.logprobs)
+                loss = grpo_loss(tokens, config, torch, Tensor.detach)
                 loss.total.backward()
-                totals.add_(torch.stack([loss.total, loss.policy, loss.kl, loss.clipped]).detach())
+                parts = loss.total, loss.policy, loss.kl / live, loss.clipped / live
+                totals.add_(torch.stack(parts).detach())
                 done += len(scores.logprobs)
                 progress(done, done / length)
 
             dropout = adapter_dropout(policy, config.lora_dropout, config.seed)
             with self._optimizer.accumulating(), dropout, torch.enable_grad():
-                seconds = self._scorer.score(groups, plan, consume)
-            return Totals(*totals.tolist()), seconds + separate_seconds
+                seconds = self._scorer.score(notes.groups, plan, consume)
+            return Totals(*totals.tolist()), seconds + separate_seconds, notes.read()
 
         return self._planner.attempt(self._planner.learning, shape_of_targets(groups), run)
 
@@ -168,13 +181,13 @@ class TorchLearner:
 def _noted(groups: Sequence[TargetGroup], field: str, measure: Measure) -> list[TargetGroup]:
     """The groups, with what `measure` finds in that field of each target."""
 
-    def note(target: Target, logprobs: Any) -> Target:
-        return replace(target, **{field: logprobs})
+    found = measure(groups)
 
-    return [
-        replace(group, targets=tuple(map(note, group.targets, rows)))
-        for group, rows in zip(groups, measure(groups), strict=True)
-    ]
+    def note(group: TargetGroup, target: Target) -> Target:
+        change: dict[str, Any] = {field: found[group.prompt_ids, target.ids]}
+        return replace(target, **change)
+
+    return [replace(g, targets=tuple(note(g, target) for target in g.targets)) for g in groups]
 
 
 def _save_adapter(model: PeftModel, folder: Path) -> None:

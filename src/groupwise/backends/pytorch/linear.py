@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,4 +67,12 @@ class Linears:
             module: layer.base.forward
             for module, layer in self.adapted.items()
             if layer.up is not None and not layer.up.any() and layer.magnitude is None
+        }
+
+    def settled(self) -> Forwards:
+        """For as long as no weight changes: DoRA's norms are taken once, not at each token."""
+        return {
+            module: partial(layer.forward, stretch=layer.stretch())
+            for module, layer in self.adapted.items()
+            if layer.magnitude is not None
         }

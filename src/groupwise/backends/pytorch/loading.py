@@ -1,5 +1,6 @@
 """Load a model onto its device, quantised and with an adapter if the options say so."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +48,21 @@ def load_model(options: ModelOptions) -> Any:
     if isinstance(model, PeftModel):
         raise UsageError("The model already has an adapter. Leave adapter unset.")
     try:
-        return PeftModel.from_pretrained(model, options.adapter)
+        adapted = PeftModel.from_pretrained(model, options.adapter)
     except (OSError, ValueError, RuntimeError) as error:
         raise UsageError(
             f"Cannot load the adapter {options.adapter}: {first_line(error)} "
             "Give a PEFT adapter that was trained on this model."
         ) from error
+    if getattr(adapted.active_peft_config, "use_dora", False):
+        refuse_dora_on_int8(model)
+    return adapted
+
+
+def refuse_dora_on_int8(model: Any) -> None:
+    """To take a weight's norms PEFT dequantises it, and an int8 layer then loses its scales."""
+    if getattr(model, "is_loaded_in_8bit", False):
+        raise UsageError("DoRA does not work on 8-bit weights. Use quantization=4bit, or LoRA.")
 
 
 def _from_pretrained(name: str, options: ModelOptions) -> Any:
@@ -96,7 +106,13 @@ def _quantization(
     else:
         # Outlier columns are chosen per batch, so sampler and learner would disagree on them.
         config = BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
     return {"quantization_config": config, "device_map": {"": device}}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """bitsandbytes warns at every int8 product that its input is not float16."""
+    return "inputs will be cast" not in record.getMessage()
 
 
 def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:

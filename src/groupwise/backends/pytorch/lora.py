@@ -30,7 +30,12 @@ class Layer:
         """[out, in]"""
         return self.base.weight.T if isinstance(self.base, Conv1D) else self.base.weight
 
-    def forward(self, *inputs: Tensor, combine: Callable[..., Tensor] | None = None) -> Tensor:
+    def forward(
+        self,
+        *inputs: Tensor,
+        combine: Callable[..., Tensor] | None = None,
+        stretch: Tensor | None = None,
+    ) -> Tensor:
         """As PEFT computes it, but in the input's type.
 
         With `combine`, the input is `combine(*inputs)`, and is computed again rather than kept.
@@ -41,7 +46,7 @@ class Layer:
         out: Tensor = _Adapted.apply(self, combine, *factors, *inputs)
         if self.magnitude is None:
             return out
-        stretch = (self.magnitude / self._row_norms(*factors)).to(out.dtype)
+        stretch = self.stretch() if stretch is None else stretch
         bias = self.base.bias
         return out * stretch if bias is None else (out - bias) * stretch + bias
 
@@ -54,13 +59,20 @@ class Layer:
             return merged
         return merged.mul_((self.magnitude / merged.norm(dim=1))[:, None])
 
+    def stretch(self) -> Tensor:
+        """[out]: what DoRA multiplies each output by."""
+        assert self.magnitude is not None
+        return (self.magnitude / self._row_norms()).to(self.weight.dtype)
+
     @torch.no_grad()
-    def _row_norms(self, down: Tensor, up: Tensor) -> Tensor:
+    def _row_norms(self) -> Tensor:
         """Of the updated weight, which is never formed. DoRA takes no gradient through them."""
-        down_wide, up_wide = down.float(), up.float() * self.scale
-        cross = 2 * (self.weight @ down.T).float() + up_wide @ (down_wide @ down_wide.T)
+        assert self.down is not None
+        assert self.up is not None
+        down, up = self.down.float(), self.up.float() * self.scale
+        cross = 2 * (self.weight @ down.T.to(self.weight.dtype)).float() + up @ (down @ down.T)
         own = torch.linalg.vector_norm(self.weight, dim=1, dtype=torch.float32)
-        norms: Tensor = (own.square() + (cross * up_wide).sum(1)).sqrt()
+        norms: Tensor = (own.square() + (cross * up).sum(1)).sqrt()
         return norms
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 import torch
@@ -13,7 +14,7 @@ from groupwise.backends.packing import shape_of
 from groupwise.backends.planner import LearningPlan, Planner
 from groupwise.backends.pytorch.device import synchronize
 from groupwise.backends.pytorch.policy import Policy
-from groupwise.records import Shape, Target, TargetGroup
+from groupwise.records import Logprobs, Shape, Target, TargetGroup
 
 
 class Scores(NamedTuple):
@@ -50,23 +51,43 @@ def shape_of_targets(groups: Sequence[TargetGroup]) -> Shape:
     return shape_of([group.prompt_ids for group in groups], size, longest)
 
 
-def measure(
-    scorer: Scorer, planner: Planner, groups: Sequence[TargetGroup]
-) -> list[list[tuple[float, ...]]]:
+class Notes:
+    """Keeps log-probabilities as a scorer hands them over, on the device until they are read."""
+
+    def __init__(self, groups: Sequence[TargetGroup]) -> None:
+        self.groups = [replace(g, targets=tuple(map(replace, g.targets))) for g in groups]
+        """Copies to give the scorer, so that a target's identity tells its prompt."""
+        self._prompts = {id(t): group.prompt_ids for group in self.groups for t in group.targets}
+        self._parts: list[tuple[Sequence[Target], Tensor]] = []
+
+    def add(self, targets: Sequence[Target], logprobs: Tensor) -> None:
+        self._parts.append((targets, logprobs.detach()))
+
+    def read(self) -> Logprobs:
+        found = {}
+        for targets, logprobs in self._parts:
+            values = iter(logprobs.tolist())
+            for target in targets:
+                found[self._prompts[id(target)], target.ids] = tuple(
+                    islice(values, len(target.ids))
+                )
+        return found
+
+
+def measure(scorer: Scorer, planner: Planner, groups: Sequence[TargetGroup]) -> Logprobs:
     """Each target's log-probabilities under the scorer's model as it now stands."""
-    # Copies, so that each target can be told by its identity when it comes back.
-    groups = [replace(group, targets=tuple(map(replace, group.targets))) for group in groups]
-    found: dict[int, tuple[float, ...]] = {}
+    notes = Notes(groups)
 
     def keep(targets: Sequence[Target], scores: Scores) -> None:
-        values = iter(scores.logprobs.tolist())
-        found.update((id(target), tuple(next(values) for _ in target.ids)) for target in targets)
+        notes.add(targets, scores.logprobs)
 
     if groups:
         with torch.no_grad():
             shape = shape_of_targets(groups)
-            planner.attempt(planner.learning, shape, lambda plan: scorer.score(groups, plan, keep))
-    return [[found[id(target)] for target in group.targets] for group in groups]
+            planner.attempt(
+                planner.learning, shape, lambda plan: scorer.score(notes.groups, plan, keep)
+            )
+    return notes.read()
 
 
 class ReferenceClock:

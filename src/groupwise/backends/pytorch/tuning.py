@@ -8,7 +8,7 @@ from peft import LoraConfig, PeftModel, PeftType, get_peft_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from groupwise.backends.pytorch.loading import find_blocks
+from groupwise.backends.pytorch.loading import find_blocks, refuse_dora_on_int8
 from groupwise.config import TuningOptions
 from groupwise.errors import UsageError, suggestion
 
@@ -62,6 +62,8 @@ def _continue_adapter(model: PeftModel, options: TuningOptions) -> None:
 
 
 def _add_adapter(model: Any, options: TuningOptions, seed: int) -> PeftModel:
+    if options.tuning == "dora":
+        refuse_dora_on_int8(model)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
