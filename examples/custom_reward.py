@@ -8,7 +8,11 @@ groupwise train quickstart --output runs/custom \\
 import operator
 import re
 
-CALCULATION = re.compile(r"(?<![\d.])(\d{1,30}) *([-+*]) *(\d{1,30}) *= *(-?\d{1,60})")
+# Two whole numbers and their result. What is part of a longer calculation is left alone.
+CALCULATION = re.compile(
+    r"(?<![\d.,+*/(-])(?<![-+*/] )(\d{1,30}) *([-+*]) *(\d{1,30}) *= *(-?\d{1,60})"
+    r"(?![.,]?\d| *[-+*/])"
+)
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 

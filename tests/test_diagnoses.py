@@ -8,7 +8,7 @@ import groupwise
 from groupwise import Config, UsageError
 from groupwise.runs import stopping
 from groupwise.runs.diagnoses import diagnose
-from groupwise.runs.summary import summarize
+from groupwise.runs.summary import describe_best, summarize
 from tests import tiny
 from tests.task import HELD_OUT, ROWS, digits
 
@@ -92,6 +92,12 @@ def test_flat_groups_get_their_cause_within_three_steps(changes, remedy):
     assert diagnose(steps[:2], []) == []
 
 
+def test_steps_that_keep_being_skipped():
+    assert [d.name for d in diagnose([step(n, skipped=True) for n in (1, 2, 3)], [])] == [
+        "not_finite"
+    ]
+
+
 def test_the_kl_guard_stops_a_run_and_leaves_it_whole(train):
     options = {"learning_rate": 0.3, "steps": 8, "max_kl": 0.5}
     with pytest.raises(UsageError, match=r"after step 4: .* Lower learning_rate from 0.3"):
@@ -99,6 +105,7 @@ def test_the_kl_guard_stops_a_run_and_leaves_it_whole(train):
     assert "above max_kl" in (groupwise.Run("run").path / "report.html").read_text()
     assert train(**options | {"max_kl": 1e12}, resume=True).summary["stopped"] is None
 
+    assert train(**options | {"steps": 4}, output="ended").summary["stopped"] is None
     with pytest.raises(UsageError, match="before any update, so reference_model is far"):
         train(reference_model=tiny.model("gpt2"), beta=0.1, max_kl=0.1, output="far")
 
@@ -136,6 +143,11 @@ def test_the_verdict(gains, losses, words):
     said = verdict("W" * gains + "R" * losses, "R" * gains + "W" * losses, truncated=0.5)
     assert words in said
     assert "50% of answers were cut off" in said
+
+
+def test_a_best_that_is_no_gain_says_so():
+    summary = {"steps": 9, "best": {"step": 3, "score": 0.4}, "before": {"accuracy": 0.5}}
+    assert describe_best(summary).endswith("40.0%, no more than the untrained model.")
 
 
 def test_the_verdict_tells_format_from_correctness():

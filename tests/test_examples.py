@@ -10,10 +10,13 @@ from tests import tiny
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 REWARDS = ",".join(f"{EXAMPLES}/custom_reward.py:{name}" for name in ("shows_work", "sound_steps"))
+UNJUDGED = "52 - 17 - 5 = 30 and 1,000 + 5 = 1005 and 3 + 4 = 7.5"
 
 
 def test_custom_reward(cli, jsonl, train):
-    rows = jsonl("rows.jsonl", [{"completion": "2 + 3 = 5, and 5*2 = 11"}, {"completion": "11"}])
+    rows = jsonl(
+        "rows.jsonl", [{"completion": text} for text in ("2 + 3 = 5, and 5*2 = 11.", UNJUDGED)]
+    )
     lines = cli("score", rows, "--rewards", REWARDS, "--json").out.splitlines()
     assert [json.loads(line)["rewards"] for line in lines] == [
         {"shows_work": 1, "sound_steps": 0.5},

@@ -87,6 +87,7 @@ def test_a_windows_encoding_is_named_not_guessed():
     with pytest.raises(UsageError, match=r"line 4 is not UTF-8.*data_encoding=cp1252"):
         load("a.csv")
     assert load("a.csv", data_encoding="cp1252") == PAIRS
+    assert load(table("b.csv", GRID), data_encoding="cp1252") == PAIRS
     with pytest.raises(UsageError, match="name a text encoding"):
         Config(data_encoding="hex")
 
@@ -123,7 +124,27 @@ def test_columns_of_the_users_own():
 
 def test_messages_in_a_cell():
     messages = [{"role": "user", "content": "Q"}]
-    assert load(table("a.csv", [["messages"], [json.dumps(messages)]])) == [(messages, None)]
+    for written in (json.dumps(messages), repr(messages)):
+        assert load(table("a.csv", [["messages"], [written]])) == [(messages, None)]
+    with pytest.raises(UsageError, match="line 2, column messages is not a whole list"):
+        load(table("a.csv", [["messages"], [repr(messages)[:-2]]]))
+
+
+def test_what_excel_leaves_in_a_file():
+    joined = text_file("a.csv", "\ufeffprompt,answer\nQ,1\n" * 2)
+    assert load(joined) == [("Q", "1")] * 2
+    assert load(workbook([["prompt"], ["a_x000D_\nb"]])) == [("a\nb", None)]
+
+
+def test_a_blank_answer_does_not_take_the_working_as_gold():
+    grid = [["prompt", "answer", "solution"], ["Q", "", "Add them."], ["R", "", "So\n#### 2"]]
+    assert load(table("a.csv", grid)) == [("Q", None), ("R", "2")]
+
+
+def test_json_that_only_looks_like_the_other_kind():
+    messages = [{"role": "user", "content": "[Q"}]
+    assert load(text_file("a.jsonl", f"{json.dumps(messages)}\n" * 2)) == [(messages, None)] * 2
+    assert load(text_file("a.json", '{"data": [\n{"prompt": "Q"}\n]}')) == [("Q", None)]
 
 
 def test_a_workbook():
@@ -193,6 +214,11 @@ def test_a_folder_of_tables_is_not_retyped():
     table("data/test.csv", GRID[:2])
     train, held_out = training_problems(Config(data="data"))
     assert train[0].answer == held_out[0].answer == "007"
+    Path("data/train.csv").unlink()
+    assert training_problems(Config(data=["Q"], eval_data="data"))[1][0].answer == "007"
+    Path("data/test.csv").rename("data/sums.csv")
+    with pytest.raises(UsageError, match=r"Give a file, such as data/sums\.csv"):
+        load("data")
 
 
 @pytest.mark.parametrize(

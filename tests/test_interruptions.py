@@ -94,6 +94,45 @@ def test_a_second_signal_saves_nothing_half_done(options):
     assert_resumes_exactly(options)
 
 
+def test_a_reward_that_fails_loses_no_step(options, capsys):
+    failures = [TimeoutError()]
+
+    def flaky(completions, trainer_state):
+        if trainer_state.global_step == 3 and failures:
+            raise failures.pop()
+        return digits(completions)
+
+    with pytest.raises(UsageError, match="TimeoutError"):
+        groupwise.train(**options | {"rewards": [flaky]})
+    assert checkpoints() == ["step-000003"]
+    assert "--resume" in capsys.readouterr().out
+    Path("run/checkpoints/.step-000137.partial").mkdir()
+    assert_resumes_exactly(options | {"rewards": [flaky]})
+    assert checkpoints() == ["step-000004", "step-000005"]
+
+
+def test_a_log_that_was_cut_short_is_refused(options):
+    groupwise.train(**options)
+    os.truncate("run/metrics.jsonl", 1000)
+    with pytest.raises(UsageError, match=r"metrics\.jsonl is shorter than it was at step 5"):
+        groupwise.train(**options | {"steps": 6}, resume=True)
+
+
+def test_a_pickle_in_a_checkpoint_is_never_run(options):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    groupwise.train(**options)
+    folder = Path("run/checkpoints/step-000005")
+    assert {file.suffix for file in folder.iterdir()} == {".json", ".safetensors"}
+    (folder / "checksums.json").unlink()
+    torch.save(Payload(), folder / "learner.safetensors")
+    groupwise.train(**options, resume=True)
+    assert "damaged-step-000005" in checkpoints()
+    assert not Path("ran").exists()
+
+
 def live_until(step, options, folder, began):
     """Train in a process of its own, which hangs in a reward at `step` if it gets that far."""
 

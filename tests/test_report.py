@@ -95,7 +95,7 @@ def test_several_runs_compared(train, visit, cli):
     rows = [row.locator("th, td").all_inner_texts() for row in page.locator("#comparison tr").all()]
     assert ["algorithm", "null", '"dr_grpo"', "null"] in rows
     assert "points (95% interval" in rows[2][2]
-    assert rows[2][3] == "not evaluated on the same problems"
+    assert rows[2][3] == "not measured in the same way"
 
 
 def test_the_command_overwrites_only_reports(train, cli):
@@ -111,6 +111,13 @@ def test_the_command_overwrites_only_reports(train, cli):
         assert (status, message in error) == (2, True)
     assert Path("notes.html").read_text() == "mine"
     assert [cli("report", "run", "--output", "copy.html").status for _ in range(2)] == [0, 0]
+    train(steps=1, output="early")
+    Path("early/summary.json").unlink()
+    Path("early/evaluations.jsonl").write_text(
+        Path("early/evaluations.jsonl").read_text().splitlines(True)[0]
+    )
+    cli("report", "early")
+    assert "has not been evaluated again" in Path("early/report.html").read_text()
     for log in Path("run").glob("*.json*"):  # As a run is in its first moments.
         if log.name != "run.json":
             log.unlink()

@@ -31,6 +31,8 @@ class Job:
             fixed_subset(held_out, config.eval_size), drop_long=True
         )
         if config.epochs:
+            if config.dynamic_sampling:
+                log.warning("dynamic_sampling adds prompts, so the run will exceed its epochs.")
             batches = math.ceil(config.epochs * len(self.problems) / config.groups_per_step)
             config = config.replace(steps=batches * config.updates_per_batch)
         self.config = stepper.config = config
@@ -84,6 +86,8 @@ class Job:
                     "updates_per_batch.",
                     name,
                 )
+        if config.patience and config.patience > (config.steps - 1) // config.eval_every:
+            log.warning("The run will end before patience can stop it. Lower eval_every.")
         if not self.held_out:
             log.warning("Without eval_data, this run cannot tell whether the model improves.")
 

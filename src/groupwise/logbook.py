@@ -8,7 +8,7 @@ from groupwise.algorithm.advantages import is_flat
 from groupwise.algorithm.targets import per_token
 from groupwise.records import Advantage, Group
 from groupwise.rewards.custom import Context
-from groupwise.rewards.rubric import Score, mean
+from groupwise.rewards.rubric import Score, mean, teaches_nothing
 
 
 def score_figures(scores: Sequence[Sequence[Score]], context: Context) -> dict[str, Any]:
@@ -23,6 +23,7 @@ def score_figures(scores: Sequence[Sequence[Score]], context: Context) -> dict[s
         "accuracy": mean(score.correct for score in every),
         "answered": mean(score.answer is not None for score in every if score.correct is not None),
         "rewards": {name: mean(score.rewards[name] for score in every) for name in names},
+        "reward_weights": dict(every[0].weights),
         "varied": {name: mean(varies(group, name) for group in scores) for name in names},
         "custom": {name: mean(values) for name, values in context.metrics.items()},
     }
@@ -36,6 +37,7 @@ def sample_rows(
 ) -> list[dict[str, Any]]:
     rows = []
     for number, (group, judged) in enumerate(zip(groups, scores, strict=True)):
+        flat = teaches_nothing(judged)
         for index, (completion, score) in enumerate(zip(group.completions, judged, strict=True)):
             row = {
                 "step": step,
@@ -55,5 +57,6 @@ def sample_rows(
                 row["advantage"] = statistics.fmean(
                     per_token(completion, advantages[number][index])
                 )
+                row["flat"] = flat
             rows.append(row | ({"steps": score.steps} if score.steps else {}))
     return rows

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,7 @@ from groupwise.records import Batch, Group
 from groupwise.rewards.custom import Context
 from groupwise.rewards.rubric import Score, teaches_nothing
 from groupwise.runs import stopping
-from groupwise.runs.diagnoses import diagnose
+from groupwise.runs.diagnoses import Diagnosis, diagnose, leak
 from groupwise.runs.display import Display
 from groupwise.runs.evidence import held_out_score
 from groupwise.runs.folder import Run, resume_command
@@ -49,11 +49,11 @@ def train(recipe: str | os.PathLike[str] | Config | None = None, /, **options: A
         with writer.open(job.config) as run:
             try:
                 Loop(job, writer, display).run()
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, UsageError):
                 display.facts(Resume=resume_command(run))
                 raise
         display.conclude(run)
-    if runaway := stopping.runaway(run.metrics, job.config):
+    if run.summary["stopped"] and (runaway := stopping.runaway(run.metrics, job.config)):
         raise UsageError(runaway)
     return run
 
@@ -73,11 +73,12 @@ class Loop:
     def run(self) -> None:
         config, writer = self._config, self._writer
         self._display.begin(self._learner.version, config.steps)
+        self._warn(leak(self._job.leaked, len(self._job.held_out)))
         with self._trackers, self._interrupts:
             try:
                 stopped = self._train()
-            except KeyboardInterrupt:
-                if not self._interrupts.forced:
+            except (KeyboardInterrupt, UsageError):  # The second may be a reward that failed.
+                if self._interrupts.whole:
                     self._checkpoint()
                     self._display.facts(Saved=f"a checkpoint after step {self._learner.version}")
                 raise
@@ -95,7 +96,7 @@ class Loop:
         while (step := self._learner.version) < config.steps:
             if step == 0 or _due(step, config.eval_every):
                 self._evaluate()
-            self._warn()
+            self._warn(diagnose(self._metrics, self._evaluations))
             if stopped := stopping.reason(self._metrics, self._evaluations, config):
                 break
             if step and _due(step, config.save_every):
@@ -177,8 +178,8 @@ class Loop:
         self._trackers.log("eval", figures, rows)
         self._display.evaluation(figures)
 
-    def _warn(self) -> None:
-        for diagnosis in diagnose(self._metrics, self._evaluations):
+    def _warn(self, diagnoses: Iterable[Diagnosis]) -> None:
+        for diagnosis in diagnoses:
             if diagnosis.name not in self._said:
                 self._said.add(diagnosis.name)
                 log.warning("%s", diagnosis)

@@ -209,8 +209,8 @@ def _sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
         del options["model"]
         kind = "model" if run.config.tuning == "full" else "adapter"
         result = getattr(run, kind) if folder == run.path else run.best
-        # Where it was trained says nothing about the machine that it runs on now.
-        here = {"device": "auto", "dtype": "auto", "memory_limit": None}
+        # Where and how it was trained has no bearing on running it now.
+        here = {"device": "auto", "dtype": "auto", "memory_limit": None, "tuning": "lora"}
         base = run.config.replace(**{kind: result}, tokenizer=result, **here)
     config = base.replace(**({"temperature": 0} if greedy else {}) | options)
     if config.temperature == 0 and {"top_k", "top_p"} & options.keys():

@@ -13,9 +13,7 @@ from groupwise.errors import UsageError
 
 def json_rows(text: str, path: Path, names: Collection[str]) -> Iterator[Row]:
     """`names` are the known columns, by which a row is told from an object that wraps the rows."""
-    # A line that only opens a bracket begins a document. So does a list of objects.
-    is_document = re.match(r"\s*(\[\s*[{\]]|[\[{][ \t]*\n)", text)
-    if is_document or (path.suffix.lower() == ".json" and "\n" not in text.strip()):
+    if _is_document(text, path):
         rows = _unwrap(_parse(text, path, 1), path, names)
         yield from numbered(str(path), rows)
         return
@@ -25,6 +23,17 @@ def json_rows(text: str, path: Path, names: Collection[str]) -> Iterator[Row]:
             raise limits.too_large(f"{path}, line {number}")
         if line := line.removeprefix("\ufeff").strip():
             yield f"{path}, line {number}", _parse(line, path, number)
+
+
+def _is_document(text: str, path: Path) -> bool:
+    """Whether the text is one JSON value, rather than one on each line."""
+    first, _, rest = text.strip().partition("\n")
+    if not rest:
+        return path.suffix.lower() == ".json" or bool(re.match(r"\[\s*[{\]]", first))
+    # A document's first line leaves a bracket open. A row that is merely broken seldom does so.
+    brackets = re.sub(r'"(?:[^"\\]|\\.)*+"', "", first)
+    opens = sum(map(brackets.count, "[{")) > sum(map(brackets.count, "]}"))
+    return opens and (first.startswith("[") or first.rstrip().endswith(("[", "{", ",")))
 
 
 def _unwrap(document: Any, path: Path, names: Collection[str]) -> list[Any]:

@@ -8,12 +8,10 @@ from typing import Any
 
 from groupwise.answers.extraction import gold_answer
 from groupwise.config import DataOptions
-from groupwise.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Row, find_column
-from groupwise.data.sources import Splits, open_source
+from groupwise.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Row, find_column, fold
+from groupwise.data.sources import HELD_OUT_SPLITS, Splits, open_source
 from groupwise.errors import UsageError
 from groupwise.records import Message, Problem
-
-HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "test")
 
 
 def training_problems(options: DataOptions) -> tuple[list[Problem], list[Problem]]:
@@ -74,7 +72,11 @@ def to_problem(row: Any, where: str, *, needs_prompt: bool = True) -> Problem:
         return row
     columns = dict(row) if isinstance(row, Mapping) else {"prompt": row}
     name, prompt = find_column(columns, PROMPT_COLUMNS)
-    _, answer = find_column(columns, ANSWER_COLUMNS)
+    source, answer = find_column(columns, ANSWER_COLUMNS)
+    # Beside a blank answer, a solution that marks no result is working, not the answer.
+    is_blank = source == "solution" and len(set(map(fold, columns)) & set(ANSWER_COLUMNS)) > 1
+    if is_blank and _answer(answer) == str(answer).strip():
+        answer = None
     _, system = find_column(columns, ("system",))
 
     if isinstance(prompt, list | tuple):

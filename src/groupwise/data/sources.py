@@ -16,6 +16,8 @@ Reader = Callable[[], Iterable[Row]]
 Splits = Mapping[str | None, Reader]
 """A reader for each split. A source with no splits has the one key None."""
 
+HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "test")
+
 _GENERATORS = {"word-problems": word_problems.generate}
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w.-]+)(?::([\w.-]+))?")
 
@@ -57,12 +59,19 @@ def _named(source: str, options: DataOptions) -> Splits:
 
 
 def _split_files(folder: Path, train_split: str) -> list[Path]:
-    """The folder's JSONL files, or else those of the same kind as its training split."""
-    files = sorted(folder.iterdir())
-    for suffix in SUFFIXES:
-        alike = [file for file in files if file.suffix.lower() == suffix]
-        if alike and (suffix == ".jsonl" or any(file.stem == train_split for file in alike)):
-            return alike
+    """The folder's JSONL files, or else those of the same kind as one named for a split."""
+    files, splits = sorted(folder.iterdir()), (train_split, *HELD_OUT_SPLITS)
+    for split in splits:
+        for suffix in SUFFIXES:
+            alike = [file for file in files if file.suffix.lower() == suffix]
+            if alike and (suffix == ".jsonl" or any(file.stem == split for file in alike)):
+                return alike
+    # `datasets` would read a table with pandas, which turns 007 into 7.
+    if table := next(folder.rglob("*.[ct]sv"), None):
+        raise UsageError(
+            f"No file in {folder} is named for a split. Give a file, such as {table}, or name "
+            f"them {train_split}{table.suffix} and test{table.suffix}."
+        )
     return []
 
 

@@ -1,6 +1,8 @@
 """Rows from a grid of cells with a header somewhere near its top. A cell stays text."""
 
+import ast
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -12,6 +14,8 @@ from groupwise.errors import UsageError
 
 HEADER_WITHIN = 20
 """Lines that are not blank."""
+
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,8 @@ def table_rows(lines: Sequence[Line], names: Collection[str]) -> Iterator[Row]:
                 f"{where} has more cells than the header's {width}. Name every column, and put "
                 "text that holds the separator in double quotes."
             )
-        if [str(cell).strip() for cell in cells[:width]] != header[:width]:  # From joined files.
+        # Joined files repeat the header, each with its byte-order mark.
+        if [str(cell).strip().removeprefix("\ufeff") for cell in cells[:width]] != header[:width]:
             pairs = zip(header, [*cells, *[""] * width], strict=False)
             yield where, {name: _value(cell, name, where, names) for name, cell in pairs if name}
 
@@ -69,7 +74,9 @@ def _value(cell: Cell, column: str, where: str, names: Collection[str]) -> Any:
     if isinstance(cell, Doubt) and fold(column) in names:
         raise UsageError(f"{where}, column {column}: {cell.reason}")
     text = str(cell).strip()
-    if fold(column) in PROMPT_COLUMNS and text.startswith("[") and '"role"' in text:
-        with suppress(ValueError, RecursionError):
-            return json.loads(text)
+    if fold(column) in PROMPT_COLUMNS and _MESSAGES.match(text):
+        for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does.
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(text)
+        raise UsageError(f"{where}, column {column} is not a whole list of messages. Write JSON.")
     return text or None

@@ -10,6 +10,7 @@ from typing import Any
 from zipfile import BadZipFile
 
 import openpyxl
+from openpyxl.utils.escape import unescape
 
 from groupwise.data.columns import Row
 from groupwise.data.tables import Cell, Doubt, Line, find_header, is_blank, table_rows
@@ -70,7 +71,7 @@ def _text(cell: Any, formula: Any) -> Cell:
         )
     if type(value) in (int, float):
         return _number(value, cell.number_format)
-    return "" if value is None else str(value)
+    return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
 
 
 def _number(value: float, style: str) -> Cell:

@@ -42,6 +42,12 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(doomed))
 
 
+def sweep(folder: Path) -> None:
+    """Remove the scratch folders that a killed process left."""
+    for leftover in [*folder.glob(".*.partial"), *folder.glob(".*.removed")]:
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
 def flush(path: Path) -> None:
     """Have the file on the disk, so that it survives a loss of power."""
     with path.open("rb+") as file:

@@ -33,7 +33,7 @@ class Diagnosis:
 def diagnose(metrics: Sequence[Record], evaluations: Sequence[Record]) -> list[Diagnosis]:
     """What the logs show as they now stand."""
     found = (
-        [*_leak(evaluations[0].get("leaked", 0), len(evaluations[0]["correct"]))]
+        [*leak(evaluations[0].get("leaked", 0), len(evaluations[0]["correct"]))]
         if evaluations
         else []
     )
@@ -44,16 +44,17 @@ def diagnose(metrics: Sequence[Record], evaluations: Sequence[Record]) -> list[D
     if len(batches) >= 2 * TREND_STEPS:
         first, last = batches[:TREND_STEPS], batches[-TREND_STEPS:]
         found += [*_collapse(first, last), *_hollow_gain(batches, evaluations)]
+    found += _skipped(metrics[-FEWEST_STEPS:])
     return [*found, *_high_kl([step for step in metrics if step["kl"] is not None][-FEWEST_STEPS:])]
 
 
 def check_findings(figures: Record, leaked: int, held_out: int) -> list[Diagnosis]:
     """What one batch shows. A dry run has no more, and a false alarm costs it nothing."""
     steps = [figures]
-    return [*_leak(leaked, held_out), *_flat(steps), *_constant_rewards(steps), *_cut_off(steps)]
+    return [*leak(leaked, held_out), *_flat(steps), *_constant_rewards(steps), *_cut_off(steps)]
 
 
-def _leak(leaked: int, held_out: int) -> Iterator[Diagnosis]:
+def leak(leaked: int, held_out: int) -> Iterator[Diagnosis]:
     if leaked:
         yield Diagnosis(
             "leak",
@@ -97,7 +98,9 @@ def _constant_rewards(steps: Sequence[Record]) -> Iterator[Diagnosis]:
         means = set(judged(step["rewards"].get(name) for step in steps))
         fact = f"was always {min(means):g}" if len(means) == 1 else "never varied within a group"
         remedy = "Try it on a few completions with `groupwise score`, and mend it or remove it."
-        if name in ("format", "reasoning_format", "tag_count") and means == {0}:
+        if name == "accuracy":
+            remedy = "Check the gold answers, and that the problems are not too hard or too easy."
+        elif name in ("format", "reasoning_format", "tag_count") and means == {0}:
             remedy = (
                 "No completion has the tags that it looks for: ask for them in system_prompt, set "
                 "reasoning_tag and answer_tag, or remove it."
@@ -113,8 +116,8 @@ def _cut_off(steps: Sequence[Record]) -> Iterator[Diagnosis]:
     if (share := mean_of(steps, "truncated") or 0) > MOSTLY_CUT_OFF:
         yield Diagnosis(
             "cut_off",
-            f"{share:.0%} of completions are cut off, so the model is rewarded for being brief "
-            "more than for being right.",
+            f"{share:.0%} of completions are cut off, so the rewards see unfinished work, and may "
+            "favour whatever is brief.",
             "Raise max_completion_length, or ask for a shorter form of answer.",
         )
 
@@ -127,11 +130,12 @@ def _collapse(first: Sequence[Record], last: Sequence[Record]) -> Iterator[Diagn
 
     right_before, right = trend("accuracy")
     before, now = trend("completion_length")
-    if now < before / 2 and right < right_before + 0.1:
+    if now < before / 2 and right < min(SOLVED, right_before + 0.1):
         yield Diagnosis(
             "length_collapse",
-            f"Completions have shrunk from {before:.0f} tokens to {now:.0f}, with no clear gain in "
-            "accuracy: the model may be learning to skip the work.",
+            f"Completions have shrunk from {before:.0f} tokens to {now:.0f}"
+            + ", with no clear gain in accuracy" * (mean_of(last, "accuracy") is not None)
+            + ": the model may be learning to skip the work.",
             "Remove any reward for finishing or brevity, overlong_buffer included, and raise "
             "max_completion_length.",
         )
@@ -147,7 +151,10 @@ def _collapse(first: Sequence[Record], last: Sequence[Record]) -> Iterator[Diagn
 
 def _hollow_gain(batches: Sequence[Record], evaluations: Sequence[Record]) -> Iterator[Diagnosis]:
     change = paired_change(evaluations[0], evaluations[-1]) if evaluations[1:] else None
-    if not change or change["measure"] != "accuracy" or change["mean"] > 0.02:
+    if not change or change["measure"] != "accuracy":
+        return
+    # A model near the ceiling has no room to gain, and a large gain is not doubted for its noise.
+    if change["interval"][0] > 0 or change["mean"] > 0.05 or evaluations[-1]["accuracy"] > SOLVED:
         return
     evaluated = [step for step in batches if step["step"] <= evaluations[-1]["step"]]
     if len(evaluated) < 2 * TREND_STEPS:
@@ -163,19 +170,30 @@ def _hollow_gain(batches: Sequence[Record], evaluations: Sequence[Record]) -> It
 
     def rise(name: str) -> float:
         old, new = (mean_of([step["rewards"] for step in steps], name) for steps in (first, last))
-        return abs((new or 0.0) - (old or 0.0))
+        return ((new or 0.0) - (old or 0.0)) * float(
+            last[-1].get("reward_weights", {}).get(name, 1)
+        )
 
     name = max(last[-1]["rewards"], key=rise)
     yield Diagnosis(
         "hollow_gain",
         f"Reward rose from {statistics.fmean(before):.2f} to {statistics.fmean(now):.2f}, but "
-        f"held-out accuracy moved by {100 * change['mean']:+.1f} points.",
+        f"held-out accuracy shows no clear gain ({100 * change['mean']:+.1f} points).",
         "The model may be memorising its problems, or only growing surer of what it already "
         "answers greedily: use more problems, or train for longer."
         if name == "accuracy"
         else f"The reward {name} moved most, and can be earned without a right answer: lower its "
         "weight or remove it.",
     )
+
+
+def _skipped(steps: Sequence[Record]) -> Iterator[Diagnosis]:
+    if len(steps) == FEWEST_STEPS and all(step["skipped"] for step in steps):
+        yield Diagnosis(
+            "not_finite",
+            f"The last {FEWEST_STEPS} steps were skipped, since their gradients were not finite.",
+            "Start again with a lower learning_rate, or with dtype=float32.",
+        )
 
 
 def _high_kl(steps: Sequence[Record]) -> Iterator[Diagnosis]:

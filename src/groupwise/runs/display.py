@@ -17,7 +17,7 @@ from rich.text import Text
 
 from groupwise.protocols import Progress
 from groupwise.runs.folder import Run, read_log
-from groupwise.runs.summary import describe_evaluation
+from groupwise.runs.summary import describe_best, describe_evaluation
 
 HEARTBEAT_SECONDS = 20.0
 
@@ -120,8 +120,8 @@ class Display(logging.Handler):
             self.say(summary["stopped"])
         for diagnosis in summary["diagnoses"]:
             self.say(f"{diagnosis['finding']} {diagnosis['remedy']}", "yellow")
-        if (best := summary["best"]) and best["step"] != summary["steps"]:
-            self.facts(Best=f"step {best['step']} scored {best['score']:.3f}, and is in {run.best}")
+        if best := describe_best(summary):
+            self.facts(Best=best)
         sample = next(read_log(run, "eval_samples" if "before" in summary else "samples"), {})
         prompt = sample.get("prompt")
         if not (isinstance(prompt, str) and re.fullmatch(r"\w.{,200}", prompt)):

@@ -18,8 +18,8 @@ class Interrupts:
     """While entered, it takes the signals that the program has no handler of its own for."""
 
     def __init__(self) -> None:
-        self.forced = False
-        """A second signal cut a `deferred` block short, so weights and logs may disagree."""
+        self.whole = True
+        """False once a second signal cuts a `deferred` block short: weights and logs may differ."""
         self._taken: list[signal.Signals] = []
         self._deferring = self._pending = False
 
@@ -57,7 +57,7 @@ class Interrupts:
         if self._deferring and not self._pending:
             self._pending = True
             return
-        self.forced |= self._deferring
+        self.whole &= not self._deferring
         self._pending = False
         raise KeyboardInterrupt
 

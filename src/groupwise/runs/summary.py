@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from groupwise.runs.diagnoses import diagnose
-from groupwise.runs.evidence import Record, paired_change
+from groupwise.runs.evidence import Record, held_out_score, paired_change
 
 NOTABLE_TRUNCATION = 0.1
 
@@ -52,6 +52,16 @@ def describe_rewards(sample: Record) -> str:
     return "; ".join(parts)
 
 
+def describe_best(summary: Record) -> str | None:
+    """What best/ holds, unless that is the result itself."""
+    if not (best := summary.get("best")) or best["step"] == summary["steps"]:
+        return None
+    style = ".3f" if summary["before"]["accuracy"] is None else ".1%"
+    beaten = best["score"] <= (held_out_score(summary["before"]) or 0.0)
+    caveat = "no more than the untrained model" if beaten else "which picking it flatters"
+    return f"best/ has step {best['step']}. It scored {best['score']:{style}}, {caveat}."
+
+
 def describe_change(change: Record, measure: str = "accuracy") -> str:
     mean, (low, high) = change["mean"], change["interval"]
     if measure == "accuracy":
@@ -65,6 +75,8 @@ def _figures(evaluation: Record) -> dict[str, Any]:
 
 
 def _verdict(summary: Record) -> str:
+    if summary.get("after", {}).get("step") == 0:
+        return "Whether the model improved is not known yet: it has not been evaluated again."
     if not (change := summary.get("change")):
         return "Whether the model improved is not known: give eval_data that the rewards can judge."
     (low, high), measure = change["interval"], change["measure"]

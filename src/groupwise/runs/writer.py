@@ -141,13 +141,23 @@ class RunWriter:
 
     def restore(self, learner: Learner) -> Batch | None:
         """Return the learner and the logs to the newest sound checkpoint, or to the start."""
+        for folder in (self._path, self._path / "checkpoints"):
+            atomic.sweep(folder)
         notes = self._checkpoints.restore(learner)
+        sizes = {log: notes.get("logs", {}).get(log, 0) for log in get_args(Log)}
+        for log in ("metrics", "evaluations"):  # The run reads these back. Samples may be deleted.
+            path = self._log(log)
+            if (path.stat().st_size if path.exists() else 0) < sizes[log]:
+                raise UsageError(
+                    f"{path} is shorter than it was at step {learner.version}. Restore it from a "
+                    "copy, or start a new run with another --output."
+                )
         # A finished run's last evaluation came after its checkpoint, and stands.
         if learner.version < self._config.steps or not (self._path / "summary.json").exists():
             (self._path / "summary.json").unlink(missing_ok=True)
             for log in get_args(Log):
                 with self._log(log).open("ab") as file:
-                    file.truncate(min(notes.get("logs", {}).get(log, 0), file.tell()))
+                    file.truncate(min(sizes[log], file.tell()))
         return TypeAdapter(Batch).validate_python(notes["batch"]) if "batch" in notes else None
 
     def save_result(self, save: Save) -> None:

@@ -10,7 +10,12 @@ from groupwise.runs import atomic
 from groupwise.runs.evidence import prompt_text
 from groupwise.runs.folder import Run
 from groupwise.runs.report import content
-from groupwise.runs.summary import describe_change, describe_evaluation, describe_rewards
+from groupwise.runs.summary import (
+    describe_best,
+    describe_change,
+    describe_evaluation,
+    describe_rewards,
+)
 
 MARK = '<meta name="generator" content="Groupwise">'
 LONGEST_TEXT = 3000
@@ -44,6 +49,7 @@ def _template() -> Template:
         loader=PackageLoader(__name__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {
+        "best": describe_best,
         "change": describe_change,
         "evaluation": describe_evaluation,
         "rewards": describe_rewards,

@@ -147,7 +147,7 @@ def differing_options(stories: Sequence[Story]) -> dict[str, list[str]]:
 
 
 def against(first: Story, other: Story) -> Record | None:
-    """The paired difference of two runs' latest evaluations, if those had the same problems."""
+    """The paired difference of two runs' latest evaluations, if they measured the same."""
 
     def problems(story: Story) -> list[tuple[Any, Any]]:
         samples = read_log(story.run, "eval_samples")
@@ -157,7 +157,9 @@ def against(first: Story, other: Story) -> Record | None:
         return None
     if problems(first) != problems(other):
         return None
-    return paired_change(first.evaluations[-1], other.evaluations[-1])
+    change = paired_change(first.evaluations[-1], other.evaluations[-1])
+    same_rewards = not {"rewards", "reward_weights"} & differing_options([first, other]).keys()
+    return change if change and (change["measure"] == "accuracy" or same_rewards) else None
 
 
 def _series(records: Sequence[Record], pick: Callable[[Record], Any]) -> dict[int, Any]:
