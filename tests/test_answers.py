@@ -1,14 +1,40 @@
+import json
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import given
+import sympy
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from groupwise import Config
-from groupwise.answers.equivalence import SymbolicChecker, same_answer
+from groupwise.answers import equivalence
+from groupwise.answers.equivalence import compare, plain_number, same_answer, same_number
+from groupwise.answers.expressions import UnreadableError, parse_expression, variable
 from groupwise.answers.extraction import final_answer, gold_answer
+from groupwise.answers.matching import equivalent
+from groupwise.answers.notation import normalise
+from groupwise.answers.supervisor import SymbolicChecker
+from groupwise.config import Config
+from groupwise.errors import GraderError
+
+ENDLESS = "9^{9^{9^{9}}}"
+# Model-labelled. The endless one has a test of its own, with a short deadline.
+CASES = [
+    json.loads(line)
+    for line in Path(__file__).with_name("answer-cases.jsonl").read_text("utf-8").splitlines()
+    if ENDLESS not in line
+]
+seeded = settings(derandomize=True, max_examples=50)
+
+
+@pytest.mark.parametrize("case", CASES, ids=[case["kind"] for case in CASES])
+def test_labelled_cases(case):
+    answer = final_answer(case["completion"], Config())
+    assert bool(answer and same_answer(answer, gold_answer(case["gold"]))) is case["correct"]
 
 
 @pytest.mark.parametrize(
@@ -34,12 +60,68 @@ from groupwise.answers.extraction import final_answer, gold_answer
         ("So the change is -4.", "-4"),
         ("Work out 10-4", "4"),
         ("We get \\(\\frac{1}{2}\\).", "\\frac{1}{2}"),
+        ("14 + 9 = 23", "23"),
+        ("She has 12 apples.", "12"),
+        ("The area is 12 cm^2.", "12"),
+        ("So we get 3\\sqrt{2}.", "3\\sqrt{2}"),
+        ("The answer is 3\\sqrt{2} + 1, as shown.", "3\\sqrt{2} + 1"),
+        ("The answer is 3 million.", "3 million"),
+        ("The answer is $18.", "18"),
+        ("The answer is 2 hours or 120 minutes.", "2"),
+        ("<answer>She has 12 apples.</answer>", "12"),
+        ("<answer>0.5</answer><answer>1/2</answer>", "1/2"),
+        ("\\boxed{360}, as claimed. \\boxed{360.0}", "360.0"),
+        ("\\boxed{70}. Wait, I dropped two. \\boxed{72}", "72"),
+        ("It is \\boxed{72}, not \\boxed{71}.", "72"),
+        ("Put it in \\boxed{}. It is \\boxed{72}.", "72"),
+        ("$x = \\boxed{1}$ and $x = \\boxed{2}$", "1, 2"),
         ("No idea.", None),
         ("", None),
     ],
 )
 def test_final_answer(text, expected):
     assert final_answer(text, Config()) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "71 or 72",
+        "72 or 71",
+        "It is 71 apples or 72 apples.",
+        "It is not 72.",
+        "The answer is not 72.",
+        "The answer is 72 or 71.",
+        "The answer is $72$ or $71$.",
+        "The answer is 72 apples or 71 apples.",
+        "#### 72 or 71",
+        "It can't be $\\boxed{72}$.",
+        "\\boxed{72} or maybe 71",
+        "71 or \\boxed{72}",
+        "\\boxed{71} \\boxed{72}",
+        "\\boxed{71} and \\boxed{72}",
+        "\\boxed{71}. Wait, or perhaps \\boxed{72}",
+        "<answer>\\boxed{71} or \\boxed{72}</answer>",
+        "<answer>72 or more</answer>",
+        "<answer>It is not 72.</answer>",
+        " No, wait. ".join(f"\\boxed{{{guess}}}" for guess in range(65, 73)),
+        "\n".join(f"The answer is {guess}." for guess in range(65, 73)),
+    ],
+)
+def test_hedging_and_denial_earn_nothing(text):
+    answer = final_answer(text, Config())
+    assert answer is None or not same_answer(answer, "72")
+
+
+@pytest.mark.parametrize(
+    "piece", ["\\boxed{", "\\boxed{1} ", "1", "1 or ", "$", " ", "\\( ", "(", "1,"]
+)
+def test_a_repetitive_completion_is_read_quickly(piece):
+    started = time.process_time()
+    for opening in ("", "The answer is ", "\\boxed{2}"):
+        final_answer(opening + piece * 2000 + "\\boxed{3}" * opening.count("{"), Config())
+    normalise((piece * 2000)[:2000])
+    assert time.process_time() - started < 1
 
 
 def test_a_cut_off_text_has_an_answer_only_if_it_closed_one():
@@ -53,6 +135,7 @@ def test_tags_come_from_the_recipe():
     assert final_answer("<reasoning><final>1</final></reasoning><final>2</final> 3", tags) == "2"
 
 
+@seeded
 @given(
     st.lists(
         st.sampled_from(
@@ -79,43 +162,214 @@ def test_gold_answer(field, expected):
     assert gold_answer(field) == expected
 
 
+# Each line is an answer, `==` or `!=`, and the gold.
+PAIRS = r"""
+1250 == 1,250
+$6.5 == \$6.50
+**58** == 58
+\text{27} == 27
+seven == 7
+3 million == 3,000,000
+15 == 15^{\text{th}}
+10000000000000001 != 10000000000000000
+1000001 != 1000000.0
+1/0 != 1
+2 3 != 6
+0.3333333 == \frac13
+0.333 != \frac13
+\frac{20}{3} == 6.67
+6.666 != 6.67
+\frac13 != 0.3
+0.\overline{3} == 1/3
+1½ == 1 1/2
+2³ == 8
+1.4142136 == \sqrt2
+1.41 != \sqrt2
+1.41 == \sqrt2 \approx 1.41
+71 \approx 72 != 72
+3^{-60} != 3^{-61}
+\sqrt2 \cdot 10^{-30} != 0
+\sqrt{2}+10^{-90} != \sqrt{2}
+6 != 6\sqrt(3)
+\sqrt{3+2\sqrt2} == 1+\sqrt2
+\sqrt[3]{-8} == -2
+\log_2 8 == 3
+\sin 30^\circ == 1/2
+\frac{1}{1+i} == \frac{1-i}{2}
+72 apples == 72
+5cm == 5 \text{ centimeters}
+12 square feet == 12\text{ ft}^2
+60 mph == 60 miles per hour
+5 \text{ m} != 5 \text{ cm}
+5 \text{ m}^2 != 5 \text{ m}
+€5 != \$5
+5 cents != \$5
+5 squared != 5
+5x != 5
+4 abc != 4
+2 pi != 2
+52 == 52_8
+52_7 != 52_8
+50\% == 0.5
+50 == 50\%
+0.5\% != 50\%
+30° == \frac{\pi}{6}
+4:30 != 2:15
+6:8 == 3/4
+2:4:6 == 1:2:3
+(x+1)^2 == x^2+2x+1
+|x| != x
+2\sin x\cos x == \sin 2x
+\lfloor n/2 \rfloor == \lceil (n-1)/2 \rceil
+\lfloor n/2 \rfloor != n/2
+\binom{n}{2} == \frac{n(n-1)}{2}
+n\pi == x = k\pi, k \in \mathbb{Z}
+R != r
+seat != east
+on != no
+East == \text{east}
+c == \text{(C)}
+(C) 12 == C
+(B) 12 != (C) 12
+(A) or (C) != C
+x = 5 == 5
+y = 3 != x = 3
+f(t) = 2t == f(x) = 2x
+f(x) = x+c \text{ for any constant } c == f(x) = x+a
+14 + 9 = 23 == 23
+71 = 72 != 72
+2x - y = -3 == y = 2x + 3
+x + y = 0 != x - y = 0
+0 != x + y = 0
+x = 2 \text{ or } x = -1 == -1, 2
+1, 2 != 1, 2, 2
+1/2 or 0.5 == 0.5
+1-\sqrt2, 1+\sqrt2 == 1 \pm \sqrt2
+-2, 1+\sqrt5, 1-\sqrt5 == \{1\pm\sqrt5, -2\}
+(2, 1) != (1, 2)
+y = 2, x = 1 == (1, 2)
+(x, y) = (1, 2) == x = 1, y = 2
+a = 2, b = 1 != a = 1, b = 2
+(1, 2) == \begin{pmatrix} 1 \\ 2 \end{pmatrix}
+[[1, 2], [3, 4]] == \begin{bmatrix} 1 & 2 \\ 3 & 4 \end{bmatrix}
+2 \le x < 7 == [2, 7)
+2 < x < 7 != [2, 7)
+x < 1 or x > 3 == (-\infty, 1) \cup (3, +\infty)
+x > 0 and x \ne 1 == (0, 1) \cup (1, \infty)
+x \ne 2 == \mathbb{R} \setminus \{2\}
+\{x \mid x \geq 1\} == [1, ∞)
+x^2 < 1 != (-1, 1)
+a > b > c == c < b < a
+a > b != a < b
+no solution == \emptyset
+"""
+
+
+@pytest.mark.parametrize("line", PAIRS.strip().splitlines())
+def test_equivalence(line):
+    answer, gold = line.replace(" != ", " == ").split(" == ")
+    assert compare(answer, gold) == ("right" if " == " in line else "wrong")
+
+
+def test_tolerance():
+    assert same_answer("3.14", "\\pi", 1e-3)
+    assert same_answer("1000001", "1000000", 1e-3)
+    assert not same_answer("10^{-12}", "0", 1e-3)
+    assert not same_answer("0.3333333", "1/3", 0)
+    assert not same_answer("20/3", "6.67", 0)
+
+
 @pytest.mark.parametrize(
-    ("answer", "gold", "same"),
+    ("text", "expected"),
     [
-        ("1250", "1,250", True),
-        ("$6.5", "\\$6.50", True),
-        ("**58**", "58", True),
-        ("2.75", "\\dfrac{11}{4}", True),
-        ("\\sqrt{45}", "3\\sqrt{5}", True),
-        ("\\text{27}", "27", True),
-        ("(3, \\pi/2)", "\\left( 3, \\frac{\\pi}{2} \\right)", True),
-        ("172", "72", False),
-        ("10000000000000001", "10000000000000000", False),
-        ("6", "6\\sqrt{3}", False),
-        ("[2,7]", "[2,7)", False),
-        ("1/0", "1", False),
+        ("-$1,250.50", Fraction(-2501, 2)),
+        ("3/4", Fraction(3, 4)),
+        ("-1\\dfrac{1}{2}", Fraction(-3, 2)),
+        ("50%", None),
+        ("1,25", None),
+        ("1/0", None),
+        ("9" * 5000, None),
     ],
+    ids=lambda value: str(value)[:20],
 )
-def test_same_answer(answer, gold, same):
-    assert same_answer(answer, gold) is same
+def test_plain_number(text, expected):
+    assert plain_number(text) == expected
 
 
+@seeded
 @given(st.integers(-(10**20), 10**20), st.integers(1, 99))
 def test_spellings_of_a_number(value, other):
-    assert same_answer(f"{value:,}", f"{value}.00")
+    assert same_number(f"{value:,}", f"{value}.00")
     assert same_answer(f"{value * other}/{other}", str(value))
     assert not same_answer(str(value + other), str(value))
 
 
-def test_an_endless_answer_is_wrong_on_time_even_from_a_thread(caplog):
+def _combined(parts):
+    return st.one_of(
+        st.builds(lambda a, b: a + b, parts, parts),
+        st.builds(lambda a, b: a * b, parts, parts),
+        st.builds(lambda a, b: a / (b**2 + 1), parts, parts),
+        st.builds(lambda a: sympy.sqrt(a**2 + 2), parts),
+    )
+
+
+expressions = st.recursive(
+    st.sampled_from([variable("x"), variable("y"), sympy.pi])
+    | st.builds(sympy.Rational, st.integers(-9, 9), st.integers(1, 4)),
+    _combined,
+    max_leaves=4,
+)
+
+
+@settings(seeded, max_examples=30)
+@given(expressions)
+def test_an_expression_equals_itself_in_latex_and_in_python_and_nothing_near(expression):
+    latex, python = normalise(sympy.latex(expression)), normalise(str(expression))
+    assert equivalent(latex, python, 0)
+    assert not equivalent(latex, f"{python} + 10^{{-30}}", 0)
+
+
+@seeded
+@given(st.lists(st.sampled_from([*"12x+-*/(){}| ", "\\frac", "\\sqrt", "\\pi"]), max_size=8))
+def test_the_parser_never_settles_for_the_start_of_a_text(pieces):
+    with pytest.raises(UnreadableError):
+        parse_expression("".join(pieces) + "?")
+
+
+@pytest.fixture
+def checker():
     before = psutil.Process().children()
-    checker = SymbolicChecker(deadline=1.0)
-    assert checker.equal("\\frac12", "0.5")
-    started = time.monotonic()
-    with ThreadPoolExecutor(1) as pool:
-        assert not pool.submit(checker.equal, "9^{9^{9^9}}", "9").result()
-    assert time.monotonic() - started < 5
-    assert "took too long" in caplog.text
-    assert psutil.Process().children() == before
-    assert checker.equal("\\frac12", "0.5")
+    checker = SymbolicChecker(deadline=0.5)
+    yield checker
     checker.close()
+    assert psutil.Process().children() == before
+
+
+def test_an_endless_answer_times_out_from_a_thread_and_spoils_no_other(
+    checker, monkeypatch, caplog
+):
+    monkeypatch.setattr(equivalence, "_checker", checker)
+    answers = ["\\sqrt{81}", "3^2", "2^3", ENDLESS]
+    with ThreadPoolExecutor(4) as pool:
+        verdicts = list(pool.map(compare, answers, "9999"))
+    assert verdicts == ["right", "right", "wrong", "timeout"]
+    assert "took too long" in caplog.text
+    assert checker.compare("x", "x", 0) == "right"
+
+
+def test_a_killed_worker_is_the_graders_failure(checker):
+    others = set(psutil.Process().children())
+    assert checker.compare("x", "x", 0) == "right"
+    (worker,) = set(psutil.Process().children()) - others
+    if sys.platform == "linux":
+        assert 0 < worker.rlimit(psutil.RLIMIT_AS)[0] < 2**32
+    worker.kill()
+    with pytest.raises(GraderError):
+        checker.compare("x", "x", 0)
+
+
+@pytest.mark.parametrize("python", ["false", "no-such-python"])
+def test_a_worker_that_cannot_start_is_the_graders_failure(checker, monkeypatch, python):
+    monkeypatch.setattr(sys, "executable", python)
+    with pytest.raises(GraderError):
+        checker.compare("x", "x", 0)

@@ -27,3 +27,7 @@ def require(package: str, *, extra: str, purpose: str) -> None:
         raise UsageError(
             f"{purpose} needs {package}, from Groupwise's {extra} extra: pip install {package}"
         )
+
+
+class GraderError(Exception):
+    """A grader could not give a verdict, through no fault of the completion."""

@@ -1,66 +1,209 @@
 """Find the final answer in a completion or a worked solution."""
 
+import itertools
 import re
+from fractions import Fraction
+from typing import NamedTuple
 
+from groupwise.answers.quantities import plain_number
+from groupwise.answers.units import SCALES
 from groupwise.config import TagOptions
+
+_MOST_ANSWERS = 3  # More different answers than this is guessing, whatever stands between them.
+_NEARBY = 60  # Characters either side of a value in which a word can deny it.
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
 _NUMBER = rf"(?:(?<![\w)])[-\u2212]\$?)?(?:{_DIGITS}(?:\.\d+)?|(?<!\w)\.\d+)(?:/\d+)?"
+_INSIDE = r"((?:\\\\|\\[^(\[\\]|[^\\])+?)"  # Ends at the next opener, to stay linear in time.
 # Dollars delimit mathematics only if they hug it, so "$5 and $7" is two prices.
-_MATH = r"\$\$(.+?)\$\$|\\\((.+?)\\\)|\\\[(.+?)\\\]|\$(?!\s)([^$\n]+)(?<!\s)\$(?!\d)"
-_VALUE = re.compile(rf"{_MATH}|({_NUMBER})", re.DOTALL)
+_MATH = rf"\$\$(.+?)\$\$|\\\({_INSIDE}\\\)|\\\[{_INSIDE}\\\]|\$(?!\s)([^$\n]+)(?<!\s)\$(?!\d)"
+_BARE_MATH = r"(?<!\S)[-\d(]*(?:\\(?:d?frac|sqrt|pi)|[√π^])(?:\S*[^\s.,*])?"
+_VALUE = re.compile(
+    rf"{_MATH}|({_BARE_MATH})|(?<![\^\d])({_NUMBER}(?:%| (?:{'|'.join(SCALES)})\b)?)", re.DOTALL
+)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\.|[{}]")
 _HASHES = re.compile(r"####[ \t]*(\S.*)")
 _PHRASE = re.compile(r"\banswer(?: is\b|\**:)[:*\s]*(\S.*)", re.IGNORECASE)
+_SENTENCE = re.compile(r"[A-Z][a-z]+ [^\n]*\.")
+# Mathematics up to the first word, full stop or aside in brackets.
+_FORMULA = re.compile(
+    rf"(?:{_MATH}|\\[a-z]+(?:\{{[a-zA-Z ]+\}})?|sqrt|pi\b|(?:or|and)(?= [-$\\\d]| [a-z] ?[=<>])"
+    rf"|(?:{'|'.join(SCALES)})\b|(?![a-zA-Z]{{2}}|\.(?:\s|$)|(?<=[\d*$]) \().)*"
+)
+
+_MARKUP = r"(?:[\s*$]|\\[()\[\]])*"
+_DENIED = re.compile(rf"(?:\bnot|n't|\bnever|\bcannot)(?: be| equal(?: to)?)?{_MARKUP}$", re.I)
+_OR = rf"{_MARKUP}\(?\bor(?: maybe| perhaps| possibly)?{_MARKUP}"
+_RIVAL_BEFORE = re.compile(rf"(?<![\w^{{/.])({_NUMBER})( [a-z]+)?{_OR}$")
+_RIVAL_AFTER = re.compile(rf"{_MARKUP}( [a-z]+)?,?{_OR}({_NUMBER})(?![\d%\\/^])( [a-z]+)?")
+_OPERAND = re.compile(r"\b(?:from|plus|minus|times|add|subtract|(?:multiply|divide) by) \$?$")
+_CORRECTION = re.compile(
+    r"\b(?:no[,.!]|(?:wait|actually|oops|sorry|mistake|error|wrong|incorrect|correct(?:ion|ed)?"
+    r"|instead|should be|not right|final answer)\b)",
+    re.IGNORECASE,
+)
+_ALTERNATIVE = re.compile(r"\b(?:or|alternatively|maybe|perhaps)\b[^.!?]*$", re.IGNORECASE)
+_CONJUNCTION = re.compile(rf"{_MARKUP}(?:,|,?{_MARKUP}and){_MARKUP}(?:\w+ ?= ?)?")
 
 
-def gold_answer(solution: str) -> str | None:
+class _Span(NamedTuple):
+    value: str
+    start: int
+    end: int
+
+
+def gold_answer(field: str) -> str | None:
     """The answer in a data file's field: after GSM8K's ####, in MATH's last box, or all of it."""
-    if marked := _HASHES.findall(solution):
+    if marked := _HASHES.findall(field):
         return str(marked[-1]).strip()
-    return (_last_box(solution) if _BOX.search(solution) else solution.strip()) or None
+    if boxes := _boxes(field):
+        return _listed(field, boxes) or boxes[-1].value or None
+    return field.strip() or None
 
 
 def final_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str | None:
-    """What a completion gives as its answer, after its reasoning.
+    """What a completion gives as its answer, after its reasoning. None if it hedges or denies it.
 
-    In order: the answer tag, the last box, `#### x`, "the answer is x", and the last value. A
-    text that was cut off has an answer only if it had closed a tag or a box.
+    In order: the answer tag, a box, `#### x`, "the answer is x", and the last value. A text that
+    was cut off has an answer only if it had closed a tag or a box.
     """
     text = text.rpartition(f"</{tags.reasoning_tag}>")[2].partition(f"<{tags.reasoning_tag}>")[0]
     _, *blocks = text.split(f"<{tags.answer_tag}>")
     if blocks:
         parts = [block.partition(f"</{tags.answer_tag}>") for block in blocks]
-        given = {inside.strip() for inside, closed, _ in parts if closed}
-        if len(given) != 1:  # Never closed, or a choice of answers.
-            return None
-        (answer,) = given
-        return gold_answer(answer)
+        given = [inside.strip() for inside, closed, _ in parts if closed]
+        return _tagged(given[-1]) if len(set(map(_identity, given))) == 1 else None
     if _BOX.search(text):
-        return _last_box(text)
+        return _boxed(text)
     if truncated:
         return None
-    # Markdown headings also start with ####, but go on with a word.
-    marked = [line for line in _HASHES.findall(text) if not re.match(r"\W*[^\W\d]{2}", line)]
-    if stated := marked or _PHRASE.findall(text):
-        result = stated[-1].rpartition("=")[2] if "$" not in stated[-1] else stated[-1]
-        return next(iter(_values(result)), result.strip(" .*")) or None
-    return next(reversed(_values(text)), None)
+    if statements := _statements(text):
+        return _stated(statements)
+    return _last_value(text)
 
 
 def numbers_in(text: str) -> set[str]:
     return set(re.findall(_NUMBER, text))
 
 
-def _values(text: str) -> list[str]:
-    return ["".join(groups).strip() for groups in _VALUE.findall(text)]
+def _tagged(text: str) -> str | None:
+    if _BOX.search(text):
+        return _boxed(text)
+    if statements := _statements(text):
+        return _stated(statements)
+    if _SENTENCE.fullmatch(text) and len(_values(text)) == 1:
+        return _last_value(text)
+    return text or None
 
 
-def _last_box(text: str) -> str | None:
-    *_, box = _BOX.finditer(text)
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", text[box.end() :]):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[box.end() : box.end() + brace.start()].strip() or None
+def _boxed(text: str) -> str | None:
+    boxes = [box for box in _boxes(text) if not _DENIED.search(_before(text, box))]
+    if not boxes or not boxes[-1].value or _has_rival(text, boxes[-1]):
+        return None
+    boxes = [box for box in boxes if box.value]  # A prompt's own empty box is often echoed.
+    identities = [_identity(box.value) for box in boxes]
+    if len(set(identities)) == 1:
+        return boxes[-1].value
+    if len(set(identities)) > _MOST_ANSWERS:
+        return None
+    if listed := _listed(text, boxes):
+        return listed
+    replaced = max(i for i, identity in enumerate(identities) if identity != identities[-1])
+    between = text[boxes[replaced].end : boxes[replaced + 1].start]
+    is_corrected = _CORRECTION.search(between) and not _ALTERNATIVE.search(between)
+    return boxes[-1].value if is_corrected else None
+
+
+def _listed(text: str, boxes: list[_Span]) -> str | None:
+    """Different boxes joined by commas or "and" are the parts of one answer."""
+    gaps = [text[first.end : second.start] for first, second in itertools.pairwise(boxes)]
+    values = [box.value for box in boxes]
+    if len(set(values)) > 1 and all(map(_CONJUNCTION.fullmatch, gaps)):
+        return ", ".join(values)
     return None
+
+
+def _statements(text: str) -> list[str]:
+    # Markdown headings also start with ####, but go on with a word.
+    marked = [line for line in _HASHES.findall(text) if not re.match(r"\W*[^\W\d]{2}", line)]
+    return marked or _PHRASE.findall(text)
+
+
+def _stated(statements: list[str]) -> str | None:
+    answers = [_opening_value(statement) for statement in statements]
+    different = {_identity(answer) for answer in answers if answer}
+    return answers[-1] if len(different) <= _MOST_ANSWERS else None
+
+
+def _opening_value(statement: str) -> str | None:
+    opening = _FORMULA.match(statement)
+    formula = opening[0].strip(" *").rstrip(" *,;:(") if opening else ""
+    values = _values(formula)
+    is_one_value = len(values) == 1 and not _VALUE.sub("", formula).strip("$*")
+    is_arithmetic = "=" in formula and not re.search("[a-zA-Z]|, ", formula)
+    if values and not is_one_value and not is_arithmetic:
+        return formula  # Its first number alone would be a partial reading.
+    if is_arithmetic or (not is_one_value and "$" not in statement):
+        statement = statement.rpartition("=")[2]
+    if not (values := _values(statement)):
+        return statement.strip(" .*") or None
+    return values[0].value if _stands(statement, values[0]) else None
+
+
+def _last_value(text: str) -> str | None:
+    if not (values := _values(text)):
+        return None
+    last = values[-1]
+    breaks_off = not text[last.end :].strip() and _OPERAND.search(_before(text, last))
+    return last.value if _stands(text, last) and not breaks_off else None
+
+
+def _stands(text: str, span: _Span) -> bool:
+    return bool(span.value) and not (_DENIED.search(_before(text, span)) or _has_rival(text, span))
+
+
+def _has_rival(text: str, span: _Span) -> bool:
+    """Whether "or" offers another number. "2 hours or 120 minutes" only converts one."""
+    after = text[span.end : span.end + _NEARBY]
+    rivals = []
+    if (found := _RIVAL_BEFORE.search(_before(text, span))) and after.startswith(found[2] or ""):
+        rivals.append(found[1])
+    if (found := _RIVAL_AFTER.match(after)) and found[1] in (None, found[3]):
+        rivals.append(found[2])
+    value = plain_number(span.value) if rivals else None
+    # A decimal beside a fraction is taken for its rounding.
+    return value is not None and any(
+        plain_number(rival) != value and ("." in rival) == ("." in span.value) for rival in rivals
+    )
+
+
+def _identity(answer: str) -> Fraction | str:
+    """What two spellings of an answer share, as far as can be told without the worker."""
+    if (number := plain_number(answer)) is not None:
+        return number
+    return re.sub(r"\s|\\(?:left|right|[,!])|(?<=\\)[dt](?=frac)", "", answer)
+
+
+def _before(text: str, span: _Span) -> str:
+    return text[max(span.start - _NEARBY, 0) : span.start]
+
+
+def _values(text: str) -> list[_Span]:
+    return [_Span("".join(m.groups("")).strip(), *m.span()) for m in _VALUE.finditer(text)]
+
+
+def _boxes(text: str) -> list[_Span]:
+    """The outermost boxes. One that is never closed is empty."""
+    boxes: list[_Span] = []
+    while box := _BOX.search(text, boxes[-1].end if boxes else 0):
+        depth = 1
+        for brace in _BRACE.finditer(text, box.end()):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                inside = text[box.end() : brace.start()].strip()
+                boxes.append(_Span(inside, box.start(), brace.end()))
+                break
+        else:
+            boxes.append(_Span("", box.start(), len(text)))
+    return boxes

@@ -1,37 +1,41 @@
-"""The process behind `SymbolicChecker`: a JSON pair in and a verdict out, a line each."""
+"""The process behind `SymbolicChecker`: a JSON question in and a verdict out, a line each."""
 
-import faulthandler
+import contextlib
 import json
-import logging
-import os
+import resource
 import signal
 import sys
 
-from math_verify import LatexExtractionConfig, parse, verify
+import psutil
+
+from groupwise.answers.matching import equivalent
+
+_MEMORY_BYTES = 2**30
 
 
-def equal(answer: str, gold: str) -> bool:
-    def read(text: str) -> list[object]:
-        found: list[object] = parse(
-            f"\\boxed{{{text}}}", [LatexExtractionConfig()], parsing_timeout=None
-        )
-        return found
-
-    return bool(verify(read(gold), read(answer), timeout_seconds=None))
+def judge(answer: str, gold: str, tolerance: float) -> str:
+    try:
+        return "right" if equivalent(answer, gold, tolerance) else "wrong"
+    except MemoryError:
+        return "timeout"
+    except Exception:  # SymPy refuses nonsense with errors of every type.
+        return "wrong"
 
 
 def serve(deadline: float) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
-    logging.disable(logging.CRITICAL)
-    equal("x", "1")  # Loads the parser before any clock runs.
+    cap = psutil.Process().memory_info().vms + _MEMORY_BYTES
+    with contextlib.suppress(ValueError, OSError):  # The system has a lower cap, or allows none.
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    # The kernel ends the process, so this works inside a long C call and if the parent has died.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    equivalent(r"\sqrt{2}+x", "0", 0)  # Finishes SymPy's lazy imports before any clock runs.
     print("ready", flush=True)
-    with open(os.devnull, "w") as nowhere:
-        for line in sys.stdin:
-            # This watchdog needs no interpreter lock, and fires even if the parent has died.
-            faulthandler.dump_traceback_later(deadline, exit=True, file=nowhere)
-            verdict = equal(*json.loads(line))
-            faulthandler.cancel_dump_traceback_later()
-            print(json.dumps(verdict), flush=True)
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_REAL, deadline)
+        verdict = judge(*json.loads(line))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(verdict, flush=True)
 
 
 if __name__ == "__main__":

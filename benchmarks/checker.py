@@ -1,0 +1,86 @@
+"""How often the answer checker agrees with labelled data, and how fast it is.
+
+python -m benchmarks.checker --data FOLDER
+"""
+
+import argparse
+import json
+import random
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from groupwise.answers.equivalence import same_answer
+from groupwise.answers.extraction import final_answer, gold_answer
+from groupwise.config import TagOptions
+
+TAGS = TagOptions()
+
+
+class Case(NamedTuple):
+    row: int
+    completion: str
+    gold: str
+    correct: bool = True
+
+
+def accepts(case: Case) -> bool:
+    answer, gold = final_answer(case.completion, TAGS), gold_answer(case.gold)
+    return answer is not None and gold is not None and same_answer(answer, gold)
+
+
+def report(name: str, cases: Sequence[Case]) -> None:
+    misses = [case for case in cases if accepts(case) != case.correct]
+    print(
+        f"{name}: {len(cases) - len(misses)} of {len(cases)};"
+        f" wrong but accepted: {[case.row for case in misses if not case.correct]};"
+        f" right but refused: {[case.row for case in misses if case.correct]}"
+    )
+
+
+def lines(path: Path) -> list[tuple[int, dict[str, Any]]]:
+    with path.open(encoding="utf-8") as file:
+        return list(enumerate(map(json.loads, file)))
+
+
+def hardverify(path: Path, start: int) -> list[Case]:
+    rows = list(enumerate(json.loads(path.read_text(encoding="utf-8"))))
+    return [
+        Case(index, f"\\boxed{{{row[column]}}}", row["ground_truth"], column == "fn_output")
+        for index, row in rows[start::2]
+        for column in ("fn_output", "tn_output")
+    ]
+
+
+def plain_answers_per_second(count: int = 10_000) -> float:
+    """Extraction included. No pair repeats, and about half of them are wrong."""
+    generator = random.Random(0)
+    cases = [
+        Case(row, f"So it costs $\\boxed{{{value + generator.randrange(2):,}}}$.", f"#### {value}")
+        for row, value in enumerate(generator.sample(range(10**6), count))
+    ]
+    start = time.perf_counter()
+    for case in cases:
+        accepts(case)
+    return count / (time.perf_counter() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, metavar="FOLDER")
+    folder = parser.parse_args().data
+    rows = lines(folder / "answer-cases.jsonl")
+    report("Answer cases", [Case(i, r["completion"], r["gold"], r["correct"]) for i, r in rows])
+    for start, half in enumerate(["even", "odd"]):
+        report(f"HardVerify, {half} rows", hardverify(folder / "hardverify-math-half.json", start))
+    for split in ("train", "test"):
+        rows = lines(folder / "gsm8k" / f"{split}.jsonl")
+        report(f"GSM8K {split}", [Case(i, row["answer"], row["answer"]) for i, row in rows])
+    rows = lines(folder / "math500.jsonl")
+    report("MATH-500", [Case(i, row["solution"], row["answer"]) for i, row in rows])
+    print(f"Plain numeric answers: {plain_answers_per_second():,.0f} a second")
+
+
+if __name__ == "__main__":
+    main()
