@@ -197,6 +197,7 @@ seven == 7
 \sin 30^\circ == 1/2
 \frac{1}{1+i} == \frac{1-i}{2}
 72 apples == 72
+7 dozen eggs == 7
 5cm == 5 \text{ centimeters}
 12 square feet == 12\text{ ft}^2
 60 mph == 60 miles per hour
@@ -250,6 +251,12 @@ x = 2 \text{ or } x = -1 == -1, 2
 y = 2, x = 1 == (1, 2)
 (x, y) = (1, 2) == x = 1, y = 2
 a = 2, b = 1 != a = 1, b = 2
+2, 1 != a = 1, b = 2
+Ann: 3, Bob: 5 == 5, 3
+Ann: 3, Bob: 5 != Ann: 5, Bob: 3
+not this: 5 != 5
+(f(x), g(x)) = (x, 2) == f(x) = x, g(x) = 2
+0.5 == \\frac{1}{2}
 (1, 2) == \begin{pmatrix} 1 \\ 2 \end{pmatrix}
 [[1, 2], [3, 4]] == \begin{bmatrix} 1 & 2 \\ 3 & 4 \end{bmatrix}
 2 \le x < 7 == [2, 7)
@@ -345,20 +352,14 @@ def checker():
     assert psutil.Process().children() == before
 
 
-def test_an_endless_answer_times_out_from_a_thread_and_spoils_no_other(
-    checker, monkeypatch, caplog
-):
-    monkeypatch.setattr(equivalence, "_checker", checker)
-    answers = ["\\sqrt{81}", "3^2", "2^3", ENDLESS]
-    with ThreadPoolExecutor(4) as pool:
-        verdicts = list(pool.map(compare, answers, "9999"))
-    assert verdicts == ["right", "right", "wrong", "timeout"]
-    assert "took too long" in caplog.text
-    assert checker.compare("x", "x", 0) == "right"
-
-
-def test_a_killed_worker_is_the_graders_failure(checker):
+def test_a_deadline_is_a_verdict_and_any_other_death_is_an_error(checker, monkeypatch, caplog):
     others = set(psutil.Process().children())
+    monkeypatch.setattr(equivalence, "_checker", checker)
+    with ThreadPoolExecutor(4) as pool:
+        verdicts = list(pool.map(compare, [ENDLESS, "\\sqrt{81}", "3^2", "2^3"], "9999"))
+    assert verdicts == ["timeout", "right", "right", "wrong"]
+    assert "took too long" in caplog.text
+
     assert checker.compare("x", "x", 0) == "right"
     (worker,) = set(psutil.Process().children()) - others
     if sys.platform == "linux":

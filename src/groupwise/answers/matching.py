@@ -81,7 +81,7 @@ class _Matcher:
         return answer == gold
 
     def _same_lists(self, answer: Unordered, gold: Unordered) -> bool:
-        if _are_unknowns(answer.items) != _are_unknowns(gold.items):
+        if _are_unknowns(gold.items) and not _are_unknowns(answer.items):
             return self._in_order(answer.items, gold.items)
         return self._in_any_order(answer.items, gold.items)
 
@@ -103,9 +103,9 @@ class _Matcher:
         if answer.argument and gold.argument:
             renamed = {variable(answer.argument): variable(gold.argument)}
             return replace(self, renamed=renamed).same(answer.value, gold.value)
-        # x = 3 and y = 3 are different lines, but y, f(x) and "total" may name the same thing.
-        letters = {named.name.partition("_")[0] for named in (answer, gold) if not named.argument}
-        clash = len(letters) == 2 and all(len(letter) == 1 for letter in letters)
+        # x = 3 and y = 3 differ, as do "max" and "min". But y, f(x) and "total" may be one thing.
+        names = {one.name.partition("_")[0].lower() for one in (answer, gold) if not one.argument}
+        clash = len(names) == 2 and len({len(name) == 1 for name in names}) == 1
         return not clash and self.same(answer.value, gold.value)
 
     def _same_points(self, answer: Expression | None, gold: Expression | None) -> bool:

@@ -76,6 +76,8 @@ def normalise(text: str) -> str:
     """The text without what only affects its looks. Degrees become `°`, and currency stays."""
     text = " ".join((text if text.isascii() else _from_unicode(text)).split())
     text = _DIGIT_GROUP.sub("", _BOLD.sub(r"\1", text))
+    if r"\begin" not in text:  # With no rows to end, this is a backslash escaped once too often.
+        text = re.sub(r"\\\\(?=[a-zA-Z]{2})", r"\\", text)
     is_price = text.count("$") == 1
     text = re.sub(r"(?<!\\)\$", r"\\$" if is_price else "", text)
     text = re.sub(r"\\(?:[a-zA-Z]+|.)", lambda found: _COMMANDS.get(found[0], found[0]), text)

@@ -42,7 +42,9 @@ _MATRIX = re.compile(
     r"[(\[]? ?\\begin\{([pb]?matrix|array)\}(?:\{[lcr ]+\})?(.*)\\end\{\1\} ?[)\]]?"
 )
 _NAME = re.compile(rf"(?P<name>{VARIABLE}|[A-Z]{{2,3}})(?: ?\((?P<argument>[a-z, ]+)\))?")
-_LABEL = re.compile(r"\([a-z_\d\\ ]+(?:,[a-z_\d\\ ]+)+\)|[a-zA-Z ]{4,}|\\angle ?[A-Z]+")
+_UNKNOWN = rf" ?{VARIABLE}(?:\([a-z]\))? ?"
+_LABEL = re.compile(rf"\({_UNKNOWN}(?:,{_UNKNOWN})+\)|[a-zA-Z ]{{4,}}|\\angle ?[A-Z]+")
+_DOUBT = re.compile(r"\b(?:not|never|wrong|incorrect|maybe|perhaps)\b", re.IGNORECASE)
 _REALS = re.compile(r"\\mathbb ?\{?R\}?|(?:all )?real numbers", re.IGNORECASE)
 _EMPTY = re.compile(r"\\emptyset|\\\{ ?\\\}|no (?:real )?solutions?|empty set", re.IGNORECASE)
 _COUNTING = "zero one two three four five six seven eight nine ten eleven twelve"
@@ -66,7 +68,7 @@ def read(text: str) -> Value:
     if choice := _CHOICE.fullmatch(text):
         return Forms(read(choice[1] or choice[2]), read(choice[3]))
     try:
-        for reader in (_list, _signs, _relation, _set_operation, _bracketed, _ratio):
+        for reader in (_list, _captioned, _signs, _relation, _set_operation, _bracketed, _ratio):
             if (value := reader(text)) is not None:
                 return value
         return _scalar(text)
@@ -100,6 +102,13 @@ def _list(text: str) -> Value | None:
         is_union = common.is_empty or any("or" in separator for separator in separators)
         return Named(conditions[0].name, Region(sympy.Union(*regions) if is_union else common))
     return Unordered(items, is_bare=set(separators) == {","})
+
+
+def _captioned(text: str) -> Value | None:
+    found = re.fullmatch(r"([a-zA-Z][a-z]{2}[a-zA-Z ]*): ?(.+)", text)
+    if not found or _DOUBT.search(found[1]):
+        return None
+    return Named(found[1].replace(" ", ""), read(found[2]))
 
 
 def _flattened(items: Sequence[Value]) -> tuple[Value, ...]:
@@ -147,7 +156,7 @@ def _relation(text: str) -> Value | None:
 
 def _equation(sides: list[str], operators: list[str]) -> Value:
     rest = sides[1] + "".join(map(" ".join, zip(operators[1:], sides[2:], strict=True)))
-    if _LABEL.fullmatch(sides[0]) and re.search("[a-zA-Z]", sides[0]):
+    if _LABEL.fullmatch(sides[0]) and not _DOUBT.search(sides[0]):
         return Named(sides[0].replace(" ", ""), read(rest))
     if name := _NAME.fullmatch(sides[0]):
         value, symbol = read(rest), variable(name["name"])

@@ -3,9 +3,8 @@
 import re
 import string
 
-SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3} | {
-    name: 1000**power for power, name in enumerate(["million", "billion", "trillion"], start=2)
-}
+# "Dozen" is a unit instead, since a question that ends in dozens has usually asked for them.
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 
 # The first spelling of each is the one that is compared.
 _SPELLINGS = [
