@@ -44,7 +44,7 @@ _CORRECTION = re.compile(
     re.IGNORECASE,
 )
 _ALTERNATIVE = re.compile(r"\b(?:or|alternatively|maybe|perhaps)\b[^.!?]*$", re.IGNORECASE)
-_CONJUNCTION = re.compile(rf"{_MARKUP}(?:,|,?{_MARKUP}and){_MARKUP}(?:\w+ ?= ?)?")
+_CONJUNCTION = re.compile(rf"{_MARKUP}(?:,|,{_MARKUP}and|and){_MARKUP}(?:\w+ ?= ?)?")
 
 
 class _Span(NamedTuple):
