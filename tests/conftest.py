@@ -1,6 +1,7 @@
 import json
 import os
 from collections import namedtuple
+from contextlib import ExitStack
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -11,6 +12,7 @@ from hypothesis import settings
 import groupwise
 from groupwise.cli.main import main
 from tests import tiny
+from tests.server import serving
 from tests.task import HELD_OUT, ROWS, digits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -44,6 +46,15 @@ def _hide_gpus(request, monkeypatch):
     if request.path.name != "test_gpu.py":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.mps, "is_available", lambda: False)
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Starts a scripted server, whose client hardly waits between tries."""
+    monkeypatch.setattr("groupwise.respondents.client.FIRST_WAIT", 0.001)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ExitStack() as stack:
+        yield lambda reply: stack.enter_context(serving(reply))
 
 
 @pytest.fixture

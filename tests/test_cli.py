@@ -10,9 +10,9 @@ from rich.console import Console
 from groupwise import Config, Run, training
 from groupwise.cli.reference import reference_page
 from groupwise.recipe import read_recipe, shipped_recipes
-from groupwise.rewards.rubric import Rubric
 from groupwise.runs import display
 from groupwise.runs.folder import read_log
+from groupwise.tasks import TASKS
 
 
 @pytest.fixture
@@ -106,11 +106,11 @@ def test_help_imports_no_tensor_framework(argv):
     assert not imported & {"torch", "transformers", "sympy", "datasets"}
 
 
-@pytest.mark.parametrize("name", ["quickstart", "gsm8k", "svamp"])
+@pytest.mark.parametrize("name", ["quickstart", "gsm8k", "svamp", "mix", *TASKS])
 def test_shipped_recipes_are_valid(name):
-    assert set(shipped_recipes()) == {"quickstart", "gsm8k", "svamp"}
+    assert set(shipped_recipes()) == {"quickstart", "gsm8k", "svamp", "mix", *TASKS}
     config = Config(**read_recipe(f"recipes/{name}.yaml"))
-    assert Rubric(config).has_accuracy
+    assert set(config.rewards) <= {"accuracy", *TASKS}
 
 
 def test_a_recipe_pasted_from_a_page():

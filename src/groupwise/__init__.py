@@ -8,14 +8,29 @@ if TYPE_CHECKING:
     from groupwise.errors import UsageError
     from groupwise.records import Completion, Group
     from groupwise.runs.folder import Run
+    from groupwise.tasks.task import Case, Component, Example, Grade, Task
     from groupwise.trainer import Trainer
     from groupwise.training import train
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "Config", "Group", "Run", "Trainer", "UsageError", "train"]
+__all__ = [
+    "Case",
+    "Completion",
+    "Component",
+    "Config",
+    "Example",
+    "Grade",
+    "Group",
+    "Run",
+    "Task",
+    "Trainer",
+    "UsageError",
+    "train",
+]
 
 # Imported on first use, so that helper processes and `--help` start quickly.
 _HOMES = {
+    **dict.fromkeys(("Case", "Component", "Example", "Grade", "Task"), "tasks.task"),
     "Completion": "records",
     "Config": "config",
     "Group": "records",

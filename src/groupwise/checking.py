@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from groupwise.config import Config
-from groupwise.data.order import draw
 from groupwise.data.problems import training_problems
 from groupwise.evaluation import answer_budget, evaluate
 from groupwise.job import Job
@@ -29,7 +28,7 @@ def check(config: Config) -> None:
         job = Job(config, problems, held_out)
         config, stepper = job.config, job.stepper
         display.facts(**job.facts)
-        first = draw(job.problems, 0, config.groups_per_step, config.seed)
+        first = job.curriculum.draw(config.groups_per_step)
         display.block(
             "The first prompt, as the model reads it", stepper.rollouts.codec.render(first[0])
         )
@@ -46,7 +45,7 @@ def check(config: Config) -> None:
             for row in [row for row in rows if row["group"] == number][:SHOWN_COMPLETIONS]:
                 display.block(describe_rewards(row), row["prefill"] + row["completion"])
 
-        figures = batch.figures | score_figures(scores, context)
+        figures = batch.figures | score_figures(groups, scores, context)
         learning = _time_learning(job, batch, display)
         display.say("")
         display.facts(

@@ -1,12 +1,19 @@
-"""The error that means "fix your input", as opposed to a fault in Groupwise."""
+"""The errors that are no fault in Groupwise, and what words their messages."""
 
 import difflib
 import importlib.util
+import os
+import sys
+import traceback
 from collections.abc import Iterable
 
 
 class UsageError(ValueError):
     """A mistake in a recipe, flag, file or call. The message names the cause and the remedy."""
+
+
+class GraderError(Exception):
+    """A grader could not give a verdict, through no fault of the completion."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -29,5 +36,10 @@ def require(package: str, *, extra: str, purpose: str) -> None:
         )
 
 
-class GraderError(Exception):
-    """A grader could not give a verdict, through no fault of the completion."""
+def describe_error(error: BaseException) -> str:
+    """An error in a user's code, and the line of that code where it arose."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = ("<", sys.base_prefix, sys.prefix, os.path.dirname(__file__))
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}."

@@ -11,10 +11,12 @@ from groupwise.answers.equivalence import same_number
 from groupwise.answers.extraction import numbers_in
 from groupwise.config import Config
 from groupwise.data.prompts import Prompt
+from groupwise.logbook import grading_figures
 from groupwise.protocols import Progress, no_progress
 from groupwise.records import Completion, Group
 from groupwise.rewards.custom import Context
-from groupwise.rewards.rubric import Rubric, Score, mean
+from groupwise.rewards.rubric import Rubric
+from groupwise.rewards.scores import Score, mean
 from groupwise.rollouts import Rollouts
 
 ROOM_TO_FINISH = 512
@@ -52,14 +54,17 @@ class Evaluation:
             "reward": mean(per_problem["rewards"]),
             "truncated": statistics.fmean(completion.truncated for completion in completions),
             "completion_length": statistics.fmean(len(each.ids) for each in completions),
+            **grading_figures(self.groups, self.scores),
         }
 
 
 def _is_slip(group: Group, completion: Completion, score: Score) -> bool:
     """Whether a wrong answer may be one of form: none was read, or the right one stands unread."""
     gold = group.problem.answer
-    if gold is None or score.correct:
+    if gold is None or score.correct != 0:
         return False
+    if group.problem.task:  # What it reads is not the last number, and may not be a number.
+        return score.components.get("format") == 0 and score.answer is None
     asked = " ".join(message["content"] for message in group.problem.messages)
     worked_out = numbers_in(completion.text) - numbers_in(asked)
     return score.answer is None or any(same_number(number, gold) for number in worked_out)

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from groupwise.backends.packing import shape_of
 from groupwise.config import Config
+from groupwise.data.curriculum import Curriculum
 from groupwise.data.order import fixed_subset
+from groupwise.data.problems import wording
 from groupwise.data.prompts import Prompt
 from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget
@@ -25,7 +27,9 @@ class Job:
     def __init__(self, config: Config, problems: list[Problem], held_out: list[Problem]) -> None:
         _refuse_early(config, held_out)
         self.stepper = stepper = Stepper(config)
-        self.prompts = stepper.rollouts.prompts(self._judgeable(problems), drop_long=True)
+        problems = stepper.rubric.pose(self._judgeable(problems), drop=True)
+        held_out = stepper.rubric.pose(held_out, drop=True)
+        self.prompts = stepper.rollouts.prompts(problems, drop_long=True)
         self.problems = [prompt.problem for prompt in self.prompts]
         self.held_out = stepper.rollouts.prompts(
             fixed_subset(held_out, config.eval_size), drop_long=True
@@ -37,10 +41,12 @@ class Job:
             config = config.replace(steps=batches * config.updates_per_batch)
         self.config = stepper.config = config
 
-        trained_on = set(map(_wording, self.problems))
-        self.leaked = sum(_wording(prompt.problem) in trained_on for prompt in self.held_out)
+        self.curriculum = Curriculum(self.problems, config)
+
+        trained_on = set(map(wording, self.problems))
+        self.leaked = sum(wording(prompt.problem) in trained_on for prompt in self.held_out)
         """How many of the held-out problems are in the training data."""
-        if repeats := len(self.problems) - len(trained_on):
+        if repeats := len(self.prompts) - len({prompt.ids for prompt in self.prompts}):
             log.warning(
                 "%d of %d training problems repeat an earlier one, and are drawn that much more "
                 "often. Remove them unless you mean that; use epochs to train for longer.",
@@ -129,9 +135,3 @@ def _refuse_early(config: Config, held_out: Sequence[Problem]) -> None:
     if config.patience and not held_out:
         raise UsageError("patience watches the held-out score. Give eval_data, or leave it unset.")
     require_trackers(config)
-
-
-def _wording(problem: Problem) -> str:
-    """What a problem asks, whatever its case and spacing."""
-    texts = [problem.system or "", *(message["content"] for message in problem.messages)]
-    return " ".join(" ".join(texts).casefold().split())

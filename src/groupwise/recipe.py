@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -85,7 +86,8 @@ def _find(path: Path) -> Path:
 def as_recipe(config: Config) -> dict[str, Any]:
     """Every option as plain data, with paths that hold from any folder."""
     options = {name: getattr(config, name) for part in SECTIONS for name in part.model_fields}
-    for name in ("model", "tokenizer", "adapter", "reference_model", "data", "eval_data", "output"):
+    models = ("model", "reference_model", "judge_model", "auxiliary_model", "embedding_model")
+    for name in (*models, "tokenizer", "adapter", "data", "eval_data", "output"):
         value = options[name]
         if value is not None and not isinstance(value, str):
             value = getattr(value, "name_or_path", None) or IN_MEMORY
@@ -105,6 +107,10 @@ def _reward_reference(reward: str | Callable[..., Any]) -> str:
         file, colon, function = reward.rpartition(":")
         return _anchored(file) + colon + function
     # A script is not a place to load a function from: importing it would train again.
+    if inspect.isclass(reward) and reward.__module__ != "__main__":
+        module = sys.modules.get(reward.__module__)
+        if getattr(module, reward.__name__, None) is reward and hasattr(module, "__file__"):
+            return f"{os.path.abspath(inspect.getfile(reward))}:{reward.__name__}"
     if inspect.isfunction(reward) and reward.__module__ != "__main__":
         file = reward.__code__.co_filename
         if reward.__globals__.get(reward.__name__) is reward and os.path.isfile(file):

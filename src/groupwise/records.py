@@ -25,6 +25,10 @@ class Problem:
     system: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The row's columns as they were read, for reward functions."""
+    task: str | None = None
+    """The task that wrote `prompt` from the row, and will grade the reply."""
+    asked: str | None = None
+    """The row's own question, where a task has written the prompt around it."""
 
     @property
     def messages(self) -> list[Message]:

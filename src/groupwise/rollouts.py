@@ -33,7 +33,7 @@ class Rollouts:
         prompts, limit = self.codec.encode(problems), self._longest_prompt
         if not all(prompt.ids for prompt in prompts):
             raise UsageError("A prompt has no tokens. Check the tokenizer and the chat template.")
-        kept = [prompt for prompt in prompts if limit is None or len(prompt.ids) <= limit]
+        kept = list(filter(self.fits, prompts))
         if len(kept) < len(prompts):
             longest = max(len(prompt.ids) for prompt in prompts)
             fact = (
@@ -46,6 +46,9 @@ class Rollouts:
                 )
             log.warning("%s, and are left out.", fact)
         return kept
+
+    def fits(self, prompt: Prompt) -> bool:
+        return self._longest_prompt is None or len(prompt.ids) <= self._longest_prompt
 
     def room(self, prompt: Prompt, max_tokens: int) -> int:
         """`max_tokens`, or as many as the model's context has left after the prompt."""

@@ -25,7 +25,8 @@ from groupwise.records import (
     TargetGroup,
     Update,
 )
-from groupwise.rewards.rubric import Rubric, Score, mean, teaches_nothing
+from groupwise.rewards.rubric import Rubric
+from groupwise.rewards.scores import Score, mean, teaches_nothing
 from groupwise.rollouts import Rollouts
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from groupwise.errors import UsageError
 from groupwise.protocols import Progress, no_progress
 from groupwise.records import Completion, Group, TokenIds
 from groupwise.rewards.custom import Context
-from groupwise.rewards.rubric import Score
+from groupwise.rewards.scores import Score
 from groupwise.rewards.verdicts import check_verdicts
 from groupwise.stepper import Scores, Stepper
 
@@ -39,7 +39,7 @@ class Trainer:
         if isinstance(prompts, str | dict):
             raise UsageError("generate takes a list of prompts. Put this one in a list.")
         problems = [to_problem(prompt, f"Prompt {i}") for i, prompt in enumerate(prompts, 1)]
-        return self._stepper.sample(problems, progress)
+        return self._stepper.sample(self._stepper.rubric.pose(problems), progress)
 
     def update(
         self,

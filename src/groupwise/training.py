@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 from groupwise.config import Config
-from groupwise.data.order import draw
 from groupwise.data.problems import fingerprint, training_problems
 from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget, evaluate
@@ -19,7 +18,7 @@ from groupwise.logbook import sample_rows, score_figures
 from groupwise.recipe import configure
 from groupwise.records import Batch, Group
 from groupwise.rewards.custom import Context
-from groupwise.rewards.rubric import Score, teaches_nothing
+from groupwise.rewards.scores import Score, teaches_nothing
 from groupwise.runs import stopping
 from groupwise.runs.diagnoses import Diagnosis, diagnose, leak
 from groupwise.runs.display import Display
@@ -67,6 +66,7 @@ class Loop:
         self._interrupts = Interrupts()
         self._batch = writer.restore(self._learner)
         self._metrics, self._evaluations = writer.run.metrics, writer.run.evaluations
+        job.curriculum.restore(self._metrics)
         self._trackers = Trackers(job.config, writer.run.path, self._learner.version)
         self._said: set[str] = set()
 
@@ -137,9 +137,12 @@ class Loop:
         config, stepper, display = self._config, self._stepper, self._display
         groups: list[Group] = []
         scores: list[list[Score]] = []
+        curriculum = self._job.curriculum
+        if change := curriculum.advance(self._metrics):
+            display.say(change, "cyan")
         context, missing = self._context(), config.groups_per_step
         for _ in range(1 + config.dynamic_sampling * config.dynamic_sampling_rounds):
-            problems = draw(self._job.problems, self._drawn() + len(groups), missing, config.seed)
+            problems = curriculum.draw(missing)
             with _timed(seconds, "sample"):
                 more = stepper.sample(problems, display.phase("Sampling"))
             display.phase("Scoring")
@@ -150,7 +153,7 @@ class Loop:
                 break
         with _timed(seconds, "weigh"):
             batch = stepper.weigh(groups, scores)
-        batch.figures.update(score_figures(scores, context), prompts=self._drawn() + len(groups))
+        batch.figures.update(score_figures(groups, scores, context) | curriculum.figures())
         return batch, sample_rows(self._learner.version + 1, groups, scores, batch.advantages)
 
     def _evaluate(self) -> None:
@@ -188,13 +191,8 @@ class Loop:
         with self._interrupts.deferred():
             self._writer.checkpoint(self._learner, self._batch)
 
-    def _drawn(self) -> int:
-        """How many prompts the steps so far have taken."""
-        last = self._metrics[-1] if self._metrics else {}
-        return int(last.get("prompts", self._learner.version * self._config.groups_per_step))
-
     def _context(self) -> Context:
-        epoch = self._drawn() / len(self._job.problems)
+        epoch = self._job.curriculum.total / len(self._job.problems)
         return Context(self._learner.version, self._config.steps, epoch)
 
 

@@ -7,6 +7,6 @@ SUMMARIES = {
     "generate": "Answer a prompt, with a run's own system prompt and template.",
     "score": "Apply rewards to a file of completions, without a model.",
     "report": "Write a page on a run, or one that compares several.",
-    "data": "Show a data file as training will read it.",
+    "data": "Show, prepare, filter, split, merge or convert rows.",
 }
 """Apart from the commands, so that `groupwise --help` need not import them."""

@@ -1,32 +1,53 @@
 """`groupwise data`: work on data without a model."""
 
-from collections.abc import Sequence
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
-from groupwise.cli import SUMMARIES
 from groupwise.cli.options import Parser
 from groupwise.config import Config
+from groupwise.data import selecting
 from groupwise.data.problems import train_problems
 from groupwise.data.sources import open_source
+from groupwise.data.writing import check_target, write_rows
+from groupwise.errors import UsageError, suggestion
 from groupwise.records import Problem
+from groupwise.rewards.naming import find_task
 from groupwise.runs.display import Display, printable
 from groupwise.runs.folder import to_json
+from groupwise.tasks import TASKS
+from groupwise.tasks.posing import pose
+from groupwise.tasks.preparing import prepare
+from groupwise.tasks.task import Task
 
 READING = ("columns", "data_encoding")
 """The options of every command that reads rows."""
 
 
 def data(argv: Sequence[str]) -> None:
-    parser = Parser("data", "show DATA [flags]", SUMMARIES["data"])
-    parser.add_argument("--json", action="store_true", help="Print a JSON object for each row.")
-    parser.add_options((*READING, "train_split"), train_split="The split to show. Default: train.")
-    own, options, words = parser.read(argv)
-    if words[:1] != ["show"] or len(words) < 2:
-        parser.error("data takes the word show, and then a file, a folder or a Hub name")
-    parser.refuse_extra(words[2:])
-    config = Config(**options)
-    with Display(stderr=True):
-        problems = train_problems(open_source(words[1], config), config.train_split)
+    name, *arguments = argv or ["--help"]
+    if name in ("-h", "--help"):
+        lines = (f"  {name:<9} {action.__doc__}" for name, action in _ACTIONS.items())
+        print("usage: groupwise data ACTION DATA [flags]\n\n" + "\n".join(lines))
+    elif name in _ACTIONS:
+        with Display(stderr=True):
+            _ACTIONS[name](arguments)
+    else:
+        raise UsageError(
+            f"data takes one of the words {', '.join(_ACTIONS)}, and then a file, a folder or a "
+            f"Hub name.{suggestion(name, _ACTIONS)}"
+        )
 
+
+def _show(argv: Sequence[str]) -> None:
+    """Show rows as training will read them."""
+    parser = _parser("show", "DATA [flags]")
+    parser.add_argument("--json", action="store_true", help="Print a JSON object for each row.")
+    parser.add_argument("--tasks", metavar="A,B", help="Show the prompts that these tasks write.")
+    own, _, problems = _read(parser, argv)
+    if own.tasks:
+        problems = pose(problems, {task.name: task for task in _tasks(own.tasks)}, None, drop=True)
     for number, problem in enumerate(problems, 1):
         if own.json:
             system = {"system": problem.system} if problem.system else {}
@@ -38,6 +59,129 @@ def data(argv: Sequence[str]) -> None:
         print(f"Rows: {len(problems):,}. With an answer: {answered:,}.")
 
 
+def _prepare(argv: Sequence[str]) -> None:
+    """Make the tasks' rows from problems and their solutions."""
+    parser = _parser("prepare", "DATA --output FILE [--tasks A,B]", output="FILE")
+    parser.add_argument("--tasks", default=",".join(TASKS), metavar="A,B", help="Default: all six.")
+    own, config, problems = _read(parser, argv, "seed")
+    rows = []
+    for task in _tasks(own.tasks):
+        made = [list(prepare(problem, task, config.seed)) for problem in problems]
+        rows += [row for each in made for row in each]
+        unsuited = f"; {made.count([]):,} problems do not suit it" * ([] in made)
+        print(printable(f"{task.name}: {sum(map(len, made)):,} rows{unsuited}"))
+    _write(own.output, rows)
+
+
+def _filter(argv: Sequence[str]) -> None:
+    """Leave out problems that a rule cannot grade, or that teach nothing."""
+    kinds = [*selecting.FAULTS, "repeats"]
+    parser = _parser("filter", "DATA --output FILE [flags]", output="FILE")
+    parser.add_argument(
+        "--drop", default=",".join(kinds), metavar="A,B", help="Default: %(default)s."
+    )
+    parser.add_argument(
+        "--pass-rate",
+        nargs=2,
+        type=float,
+        metavar=("LOW", "HIGH"),
+        help="Keep those of an evaluation's attempts whose problem was solved this often.",
+    )
+    own, _, problems = _read(parser, argv)
+    for kind in filter(None, own.drop.split(",")):
+        if kind not in kinds:
+            parser.error(f"--drop takes {', '.join(kinds)}, but not {kind!r}")
+        count = len(problems)
+        if kind == "repeats":
+            problems = selecting.distinct(problems, selecting.exercise)
+        else:
+            problems = [problem for problem in problems if not selecting.FAULTS[kind](problem)]
+        print(f"{kind}: {count - len(problems):,} left out")
+    if own.pass_rate:
+        (low, high), count = own.pass_rate, len(problems)
+        problems = [problem for problem in problems if low <= selecting.pass_rate(problem) <= high]
+        print(f"pass_rate elsewhere, or missing: {count - len(problems):,} left out")
+    _write(own.output, [problem.columns for problem in problems])
+
+
+def _split(argv: Sequence[str]) -> None:
+    """Hold some problems out, with all their rows."""
+    parser = _parser("split", "DATA --output FOLDER [flags]", output="FOLDER")
+    parser.add_argument("--valid", type=float, default=0.1, metavar="SHARE", help="Default: 0.1.")
+    parser.add_argument("--test", type=float, default=0.0, metavar="SHARE", help="Default: 0.")
+    own, config, problems = _read(parser, argv, "seed")
+    shares = {name: share for name in ("valid", "test") if (share := getattr(own, name))}
+    if not shares or not all(0 < share < 1 for share in shares.values()):
+        parser.error("--valid and --test are shares below 1, of which one must be above 0")
+    if repeats := len(problems) - len(selecting.distinct(problems, selecting.exercise)):
+        print(f"{repeats:,} rows repeat an earlier one, and stay on its side.")
+    parts = selecting.split(problems, shares, config.seed)
+    for name in ("train", "valid", "test"):  # One left from another split could leak.
+        check_target(own.output / f"{name}.jsonl")
+    for name, part in parts.items():
+        _write(own.output / f"{name}.jsonl", [problem.columns for problem in part])
+
+
+def _merge(argv: Sequence[str]) -> None:
+    """Join files, with each identical row once."""
+    own, _, problems = _read(
+        _parser("merge", "DATA DATA ... --output FILE", output="FILE"), argv, several=True
+    )
+    kept = selecting.distinct(problems, selecting.whole_row)
+    print(f"{len(problems) - len(kept):,} identical rows left out")
+    _write(own.output, [problem.columns for problem in kept])
+
+
+def _convert(argv: Sequence[str]) -> None:
+    """Write rows in the format that the output's suffix names."""
+    own, _, problems = _read(_parser("convert", "DATA --output FILE", output="FILE"), argv)
+    _write(own.output, [problem.columns for problem in problems])
+
+
+def _parser(action: str, usage: str, output: str | None = None) -> Parser:
+    parser = Parser(f"data {action}", usage, _ACTIONS[action].__doc__ or "")
+    if output:
+        parser.add_argument(
+            "--output", required=True, type=lambda text: Path(text).expanduser(), metavar=output
+        )
+    return parser
+
+
+def _read(
+    parser: Parser, argv: Sequence[str], *more: str, several: bool = False
+) -> tuple[argparse.Namespace, Config, list[Problem]]:
+    parser.add_options(
+        (*READING, "train_split", *more),
+        train_split="The split to read. Default: train.",
+        seed="Decides every random choice. Default: 0.",
+    )
+    own, options, words = parser.read(argv)
+    if not words:
+        parser.error("name a file, a folder or a Hub data set")
+    parser.refuse_extra([] if several else words[1:])
+    config = Config(**options)
+    sources = (train_problems(open_source(word, config), config.train_split) for word in words)
+    return own, config, [problem for source in sources for problem in source]
+
+
+def _tasks(names: str) -> list[Task]:
+    tasks = {name: find_task(name) for name in map(str.strip, names.split(","))}
+    for name, task in tasks.items():
+        if task is None:
+            raise UsageError(
+                f"There is no task {name!r}.{suggestion(name, TASKS)} Choose from "
+                f"{', '.join(TASKS)}, or name your own as path/to/file.py:ClassName."
+            )
+    return list(filter(None, tasks.values()))
+
+
+def _write(path: Path, rows: Sequence[Any]) -> None:
+    if not rows:
+        raise UsageError(f"No row is left, so {path} is not written. See the counts above.")
+    write_rows(path, rows)
+    print(printable(f"Wrote {len(rows):,} rows to {path}"))
+
+
 def _describe(problem: Problem) -> str:
     parts = [("system", problem.system)] if problem.system else []
     if isinstance(problem.prompt, str):
@@ -46,3 +190,13 @@ def _describe(problem: Problem) -> str:
         parts += [(message["role"], message["content"]) for message in problem.prompt]
     parts.append(("answer", "(none)" if problem.answer is None else problem.answer))
     return "\n".join(f"  {name:<9} " + text.replace("\n", "\n" + " " * 12) for name, text in parts)
+
+
+_ACTIONS: dict[str, Callable[[Sequence[str]], None]] = {
+    "show": _show,
+    "prepare": _prepare,
+    "filter": _filter,
+    "split": _split,
+    "merge": _merge,
+    "convert": _convert,
+}

@@ -87,7 +87,8 @@ def describe(field: FieldInfo) -> str:
     default = field.default
     if default in (None, [], {}):
         return text
-    shown = ",".join(default) if isinstance(default, list) else str(default).lower()
+    shown = ",".join(default) if isinstance(default, list) else default
+    shown = str(shown).lower() if isinstance(shown, bool) else shown
     return f"{text} Default: {shown}."
 
 

@@ -6,7 +6,7 @@ from groupwise.config import SECTIONS, choices
 _INTRODUCTION = """\
 # Options
 
-<!-- Generated from src/groupwise/config.py by `make docs`. -->
+<!-- Generated from src/groupwise/config/ by `make docs`. -->
 
 An option has one name everywhere: `group_size: 4` in a recipe, `--group-size 4`, `--group_size 4`
 or `group_size=4` on the command line, and `group_size=4` in Python. The command line overrides the

@@ -20,7 +20,7 @@ def fixed_subset(items: Sequence[T], size: int | None) -> list[T]:
     return [items[index] for index in sorted(_shuffled(len(items), 0, 0)[:size])]
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=32)
 def _shuffled(count: int, seed: int, epoch: int) -> list[int]:
     order: list[int] = np.random.default_rng((seed, epoch)).permutation(count).tolist()
     return order

@@ -62,6 +62,15 @@ def fingerprint(*splits: Sequence[Problem]) -> str:
     return digest.hexdigest()
 
 
+def wording(problem: Problem) -> str:
+    """What a problem asks, whatever its case, its spacing and its task."""
+    *earlier, last = (message["content"] for message in problem.messages)
+    _, system = find_column(problem.columns, ("system",))
+    return " ".join(
+        " ".join([str(system or ""), *earlier, problem.asked or last]).casefold().split()
+    )
+
+
 def to_problems(rows: Iterable[Row]) -> list[Problem]:
     return [to_problem(row, where) for where, row in rows]
 

@@ -65,6 +65,31 @@ def check_vocabulary(tokenizer: Any, reference_model: Any) -> None:
         )
 
 
+def conversation(problem: Problem, options: PromptOptions) -> list[Message]:
+    """The problem's messages, with the system prompt and the template."""
+    messages, template = problem.messages, options.prompt_template
+    if template:
+        for index in [i for i, m in enumerate(messages) if m["role"] == "user"][-1:]:
+            # Not str.format: templates are full of LaTeX braces.
+            content = template.replace("{prompt}", messages[index]["content"])
+            messages[index] = messages[index] | {"content": content}
+    system = problem.system or options.system_prompt
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return messages
+
+
+def transcript(messages: Sequence[Message], prompt_format: str) -> str:
+    """Messages in the raw or the plain format, neither of which needs a tokenizer."""
+    if prompt_format == "raw":
+        return "\n\n".join(message["content"] for message in messages)
+    turns = [
+        m["content"] + "\n" if m["role"] == "system" else f"{m['role'].title()}: {m['content']}"
+        for m in messages
+    ]
+    return "\n".join(turns if messages[-1]["role"] == "assistant" else [*turns, "Assistant:"])
+
+
 class PromptCodec:
     def __init__(self, tokenizer: Any, options: PromptOptions, tags: TagOptions) -> None:
         self.tokenizer, self._options = tokenizer, options
@@ -99,18 +124,10 @@ class PromptCodec:
 
     def render(self, problem: Problem) -> str:
         """The exact text that the model is given."""
-        messages = self._messages(problem)
+        messages = conversation(problem, self._options)
         continues = messages[-1]["role"] == "assistant"
-        if self.format == "raw":
-            return "\n\n".join(message["content"] for message in messages)
-        if self.format == "plain":
-            turns = [
-                m["content"] + "\n"
-                if m["role"] == "system"
-                else f"{m['role'].title()}: {m['content']}"
-                for m in messages
-            ]
-            return "\n".join(turns if continues else [*turns, "Assistant:"])
+        if self.format != "chat":
+            return transcript(messages, self.format)
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
@@ -126,18 +143,6 @@ class PromptCodec:
                 "Change the messages, or give another chat_template."
             ) from error
         return text
-
-    def _messages(self, problem: Problem) -> list[Message]:
-        messages, template = problem.messages, self._options.prompt_template
-        if template:
-            for index in [i for i, m in enumerate(messages) if m["role"] == "user"][-1:]:
-                # Not str.format: templates are full of LaTeX braces.
-                content = template.replace("{prompt}", messages[index]["content"])
-                messages[index] = messages[index] | {"content": content}
-        system = problem.system or self._options.system_prompt
-        if system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
-        return messages
 
     def encode(self, problems: Sequence[Problem]) -> list[Prompt]:
         prompts = []

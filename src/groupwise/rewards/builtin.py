@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from groupwise.answers.equivalence import same_answer
+from groupwise.answers.equivalence import compare
 from groupwise.answers.extraction import final_answer
-from groupwise.config import TagOptions
+from groupwise.config import Config
+from groupwise.errors import GraderError
 from groupwise.records import Completion, Group
 
 
@@ -17,7 +18,7 @@ class Attempt:
 
     group: Group
     completion: Completion
-    tags: TagOptions
+    options: Config
 
     @property
     def reply(self) -> str:
@@ -27,15 +28,24 @@ class Attempt:
 
     @cached_property
     def answer(self) -> str | None:
-        return final_answer(self.reply, self.tags, truncated=self.completion.truncated)
+        return final_answer(self.reply, self.options, truncated=self.completion.truncated)
+
+    @cached_property
+    def checked(self) -> str | GraderError | None:
+        """The checker's verdict, or why it gave none. None if the row has no answer."""
+        if (gold := self.group.problem.answer) is None:
+            return None
+        if self.answer is None:
+            return "wrong"
+        try:
+            return compare(self.answer, gold, self.options.answer_tolerance)
+        except GraderError as error:
+            return error
 
 
 def accuracy(attempt: Attempt) -> float | None:
     """1 for the right final answer, else 0. A row with no answer is not judged."""
-    gold = attempt.group.problem.answer
-    if gold is None:
-        return None
-    return float(attempt.answer is not None and same_answer(attempt.answer, gold))
+    return float(attempt.checked == "right") if isinstance(attempt.checked, str) else None
 
 
 def exact_format(attempt: Attempt) -> float:
@@ -61,7 +71,7 @@ def finished(attempt: Attempt) -> float:
 
 
 def _tags(attempt: Attempt) -> list[str]:
-    names = (attempt.tags.reasoning_tag, attempt.tags.answer_tag)
+    names = (attempt.options.reasoning_tag, attempt.options.answer_tag)
     return [f"<{slash}{name}>" for name in names for slash in ("", "/")]
 
 

@@ -7,15 +7,16 @@ import importlib.util
 import inspect
 import sys
 import threading
-import traceback
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from groupwise.errors import UsageError, suggestion
+from groupwise.errors import GraderError, UsageError, describe_error, suggestion
 from groupwise.recipe import IN_MEMORY
 from groupwise.rewards.builtin import Attempt
 from groupwise.rewards.verdicts import Verdict, check_verdicts
@@ -65,22 +66,49 @@ def _import_file(path: Path) -> ModuleType:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        raise UsageError(f"Importing {path} failed with {_describe(error)}") from error
+        raise UsageError(f"Importing {path} failed with {describe_error(error)}") from error
     return module
 
 
-def call_reward(
-    name: str, function: Callable[..., Any], attempts: Sequence[Attempt], context: Context
-) -> list[Verdict]:
+def start_reward(
+    name: str,
+    function: Callable[..., Any],
+    timeout: float | None,
+    attempts: Sequence[Attempt],
+    context: Context,
+) -> Callable[[], list[Verdict]]:
+    """Call the function, and return what waits for its verdicts.
+
+    Without a time-out, a plain function runs here and now: many use signals, as math-verify does,
+    which work only on the main thread.
+    """
     arguments = _select(name, function, _keywords(attempts, context))
-    try:
-        result = function(**arguments)
-        if inspect.isawaitable(result):
-            result = asyncio.run_coroutine_threadsafe(_wait(result), _event_loop()).result()
-    except Exception as error:
-        raise UsageError(f"The reward {name} failed with {_describe(error)}") from error
-    texts = [attempt.completion.text for attempt in attempts]
-    return check_verdicts(result, texts, f"The reward {name} returned")
+    future: Future[Any] = Future()
+
+    def call() -> None:
+        try:
+            result = function(**arguments)
+            if inspect.isawaitable(result):
+                asyncio.run_coroutine_threadsafe(_settle(future, result, timeout), _event_loop())
+            else:
+                future.set_result(result)
+        except Exception as error:
+            future.set_exception(error)
+
+    def finish() -> list[Verdict]:
+        if not wait([future], timeout and max(0, started + timeout - time.monotonic())).done:
+            raise GraderError(f"The reward {name} took over reward_timeout, {timeout:g} seconds.")
+        if error := future.exception():
+            raise UsageError(f"The reward {name} failed with {describe_error(error)}") from error
+        texts = [attempt.completion.text for attempt in attempts]
+        return check_verdicts(future.result(), texts, f"The reward {name} returned")
+
+    started = time.monotonic()
+    if timeout is None:
+        call()
+    else:
+        threading.Thread(target=call, name=f"groupwise-{name}", daemon=True).start()
+    return finish
 
 
 def _keywords(attempts: Sequence[Attempt], context: Context) -> dict[str, Any]:
@@ -128,8 +156,14 @@ def _select(name: str, function: Callable[..., Any], offered: dict[str, Any]) ->
     return {p.name: offered[p.name] for p in named if p.name in offered}
 
 
-async def _wait(result: Awaitable[Any]) -> Any:
-    return await result
+async def _settle(future: "Future[Any]", result: Awaitable[Any], timeout: float | None) -> None:
+    """Past the time-out the work is cancelled, and the future is left for its waiter to give up."""
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            future.set_result(await result)
+    except Exception as error:
+        if not limit.expired():
+            future.set_exception(error)
 
 
 @cache
@@ -138,12 +172,3 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="groupwise-rewards", daemon=True).start()
     return loop
-
-
-def _describe(error: Exception) -> str:
-    """The error, and the line of the user's code where it arose."""
-    frames = traceback.extract_tb(error.__traceback__)
-    libraries = ("<", sys.base_prefix, sys.prefix, __file__)
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}."

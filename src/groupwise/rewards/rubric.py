@@ -1,97 +1,68 @@
 """A run's rewards and weights, applied to groups of completions."""
 
-import os
-import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from groupwise.algorithm.advantages import is_flat, judged
-from groupwise.backends import load_classifier
-from groupwise.config import Config, ModelOptions
-from groupwise.errors import UsageError, suggestion
-from groupwise.protocols import Classifier
-from groupwise.records import Group, Steps
-from groupwise.rewards.builtin import BUILT_IN, Attempt, accuracy
-from groupwise.rewards.custom import Context, call_reward, load_function
-from groupwise.rewards.verdicts import Verdict, check_verdicts
+from groupwise.config import Config
+from groupwise.errors import GraderError, UsageError
+from groupwise.records import Group, Problem
+from groupwise.rewards.builtin import Attempt, accuracy
+from groupwise.rewards.custom import Context
+from groupwise.rewards.naming import Judge, resolve
+from groupwise.rewards.scores import Score
+from groupwise.rewards.verdicts import Verdict
+from groupwise.tasks.posing import pose
+from groupwise.tasks.suite import Marking, Suite
+from groupwise.tasks.task import Task
 
-Judge = Callable[[Sequence[Attempt], Context], Sequence[Verdict]]
-
-
-@dataclass(frozen=True)
-class Score:
-    verdicts: Mapping[str, Verdict]
-    weights: Mapping[str, float]
-    answer: str | None = None
-    correct: float | None = None
-    """Measured whenever the row has an answer, whether or not `accuracy` is a reward."""
-    extra: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def rewards(self) -> dict[str, float | None]:
-        """Each reward as a number. Scored steps stand as their mean."""
-        return {
-            name: mean(score for _, score in verdict) if isinstance(verdict, tuple) else verdict
-            for name, verdict in self.verdicts.items()
-        }
-
-    @property
-    def steps(self) -> dict[str, Steps]:
-        return {name: steps for name, steps in self.verdicts.items() if isinstance(steps, tuple)}
-
-    @property
-    def reward(self) -> float | None:
-        """The weighted sum of the rewards that gave a verdict; None if none did."""
-        return self._weighted(self.rewards)
-
-    @property
-    def outcome(self) -> float | None:
-        """The same without scored steps, which are credited token by token."""
-        return self._weighted({n: v for n, v in self.verdicts.items() if not isinstance(v, tuple)})
-
-    def _weighted(self, values: Mapping[str, float | None]) -> float | None:
-        terms = [self.weights[name] * value for name, value in values.items() if value is not None]
-        return sum(terms) if terms else None
-
-
-def teaches_nothing(group: Sequence[Score]) -> bool:
-    """Whether the group is flat: no completion, and no step, beat another."""
-    names = {name for score in group for name in score.steps if score.weights[name]}
-    return is_flat([score.outcome for score in group]) and all(
-        is_flat([value for score in group for _, value in score.steps.get(name, ())])
-        for name in names
-    )
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    """The mean of the values that are there."""
-    present = judged(values)
-    return statistics.fmean(present) if present else None
+log = logging.getLogger(__name__)
 
 
 class Rubric:
     def __init__(self, options: Config) -> None:
-        self._tags = options
-        self._judges: dict[str, Judge] = {}
+        self._options = options
+        self._sources: dict[str, Judge | Task] = {}
         for reward in options.rewards:
-            name, judge = _resolve(reward, options)
+            name, source = resolve(reward, options)
+            if isinstance(source, Task) and name in self._sources:
+                raise UsageError(f"Two rewards are called {name}. Name each task once.")
             unique, copies = name, 1
-            while unique in self._judges:
+            while unique in self._sources:
                 copies += 1
                 unique = f"{name}_{copies}"
-            self._judges[unique] = judge
+            self._sources[unique] = source
         weights = options.reward_weights or [1.0] * len(options.rewards)
-        self._weights = dict(zip(self._judges, weights, strict=True))
+        self._weights = dict(zip(self._sources, weights, strict=True))
+        self._suite = Suite([s for s in self._sources.values() if isinstance(s, Task)], options)
+        self.tasks = self._suite.tasks
         self.only_accuracy = options.rewards == ["accuracy"]
         self.has_accuracy = "accuracy" in options.rewards
 
+    def pose(self, problems: Sequence[Problem], *, drop: bool = False) -> list[Problem]:
+        """The problems as the model is to see them: with tasks, in their prompts."""
+        if not (self.tasks and problems):
+            return list(problems)
+        return pose(problems, self.tasks, self._options.system_prompt, drop=drop)
+
     def score(self, groups: Sequence[Group], context: Context | None = None) -> list[list[Score]]:
         context = context or Context()
-        attempts = [Attempt(g, each, self._tags) for g in groups for each in g.completions]
-        verdicts = {name: judge(attempts, context) for name, judge in self._judges.items()}
+        attempts = [Attempt(g, each, self._options) for g in groups for each in g.completions]
+        # All are started before any is waited for.
+        started = {
+            name: source(attempts, context)
+            for name, source in self._sources.items()
+            if not isinstance(source, Task)
+        }
+        markings = self._suite.mark(groups) if self.tasks else [None] * len(attempts)
+        verdicts: dict[str, Sequence[Verdict]] = {}
+        failure = None
+        for name, finish in started.items():
+            try:
+                verdicts[name] = finish()
+            except GraderError as error:
+                verdicts[name], failure = [None] * len(attempts), str(error)
         for name, column in context.columns.items():
             if len(column) != len(attempts):
                 raise UsageError(
@@ -99,40 +70,51 @@ class Rubric:
                     "completions. Give one each."
                 )
 
-        def score(index: int, attempt: Attempt) -> Score:
-            said = {name: values[index] for name, values in verdicts.items()}
-            extra = {name: values[index] for name, values in context.columns.items()}
-            return Score(said, self._weights, attempt.answer, accuracy(attempt), extra)
+        scores = [
+            self._score(
+                attempt,
+                marking,
+                {name: values[index] for name, values in verdicts.items()},
+                {name: values[index] for name, values in context.columns.items()},
+                failure,
+            )
+            for index, (attempt, marking) in enumerate(zip(attempts, markings, strict=True))
+        ]
+        if failures := [score.failure for score in scores if score.failure]:
+            log.warning(
+                "A grader failed on %d of %d completions, which are left out rather than counted "
+                "wrong. %s",
+                len(failures),
+                len(scores),
+                failures[0],
+            )
+        each = iter(scores)
+        return [[next(each) for _ in group.completions] for group in groups]
 
-        scores = (score(index, attempt) for index, attempt in enumerate(attempts))
-        return [[next(scores) for _ in group.completions] for group in groups]
-
-
-def _resolve(reward: str | Callable[..., Any], options: ModelOptions) -> tuple[str, Judge]:
-    if callable(reward):
-        name = getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__)
-        return name, partial(call_reward, name, reward)
-    if reward in BUILT_IN:
-        return reward, lambda attempts, _: [BUILT_IN[reward](attempt) for attempt in attempts]
-    source, _, member = reward.rpartition(":") if ":" in reward else (reward, "", "")
-    path = Path(source).expanduser()
-    is_code = path.suffix == ".py" or path.is_file()
-    if (path / "config.json").is_file() or ("/" in source and not is_code):
-        classifier = load_classifier(os.path.expanduser(source), member or None, options)
-        return path.name, partial(_classify, classifier)
-    if not member:
-        raise UsageError(
-            f"There is no reward {reward!r}.{suggestion(reward, BUILT_IN)} Choose from "
-            f"{', '.join(BUILT_IN)}, name your own as path/to/file.py:function, or name a reward "
-            "model as OWNER/NAME."
+    def _score(
+        self,
+        attempt: Attempt,
+        marking: Marking | None,
+        said: dict[str, Verdict],
+        extra: dict[str, Any],
+        failure: str | None,
+    ) -> Score:
+        score = Score({name: said.get(name) for name in self._sources}, self._weights, extra=extra)
+        if marking:
+            return replace(
+                score,
+                verdicts={**score.verdicts, marking.task.name: marking.reward},
+                answer=marking.answer,
+                correct=None if marking.failure else float(marking.correct),
+                components={} if marking.failure else marking.marks,
+                failure=marking.failure or failure,
+                timed_out=marking.case.timed_out,
+            )
+        checked = attempt.checked
+        return replace(
+            score,
+            answer=attempt.answer,
+            correct=accuracy(attempt),
+            failure=str(checked) if isinstance(checked, GraderError) else failure,
+            timed_out=checked == "timeout",
         )
-    return member, partial(call_reward, member, load_function(reward))
-
-
-def _classify(classifier: Classifier, attempts: Sequence[Attempt], _: Context) -> list[Verdict]:
-    conversations = [
-        [*attempt.group.problem.messages, {"role": "assistant", "content": attempt.reply}]
-        for attempt in attempts
-    ]
-    texts = [attempt.completion.text for attempt in attempts]
-    return check_verdicts(classifier(conversations), texts, "A reward model returned")

@@ -68,7 +68,9 @@ def _flat(steps: Sequence[Record]) -> Iterator[Diagnosis]:
     if (flat := mean_of(steps, "flat_groups") or 0) < MOSTLY_FLAT:
         return
     accuracy, answered = mean_of(steps, "accuracy"), mean_of(steps, "answered")
-    if (mean_of(steps, "truncated") or 0) > MOSTLY_CUT_OFF:
+    if all(step.get("grader_failures") for step in steps):
+        remedy = "A grader keeps failing: mend what its warnings name."
+    elif (mean_of(steps, "truncated") or 0) > MOSTLY_CUT_OFF:
         remedy = "Most completions are cut off before they answer: raise max_completion_length."
     elif "accuracy" not in steps[-1]["rewards"] or accuracy is None:
         remedy = "The rewards do not tell these completions apart: check that they fit the data."
@@ -93,7 +95,9 @@ def _flat(steps: Sequence[Record]) -> Iterator[Diagnosis]:
 
 def _constant_rewards(steps: Sequence[Record]) -> Iterator[Diagnosis]:
     for name in steps[0].get("varied", ()):
-        if any(step["varied"].get(name) for step in steps):
+        varied = judged(step["varied"].get(name) for step in steps)
+        # In a mix, a task has its turn only now and then.
+        if any(varied) or ("tasks" in steps[0] and len(varied) < min(len(steps), FEWEST_STEPS)):
             continue
         means = set(judged(step["rewards"].get(name) for step in steps))
         fact = f"was always {min(means):g}" if len(means) == 1 else "never varied within a group"

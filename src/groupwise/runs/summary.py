@@ -31,10 +31,12 @@ def describe_evaluation(figures: Record) -> str:
         lead = f"{figures['accuracy']:.1%} right (95% interval {low:.1%} to {high:.1%})"
     else:
         lead = "no score" if figures["reward"] is None else f"reward {figures['reward']:.3f}"
-    return (
-        f"{lead} on {figures['n']} problems; {figures['truncated']:.1%} cut off, "
-        f"{figures['completion_length']:.0f} tokens on average"
-    )
+    text = f"{lead} on {figures['n']} problems; {figures['truncated']:.1%} cut off"
+    if figures["completion_length"] is not None:
+        text += f", {figures['completion_length']:.0f} tokens on average"
+    if failures := figures.get("grader_failures"):
+        text += f"; {failures} not graded"
+    return text
 
 
 def describe_rewards(sample: Record) -> str:
@@ -43,13 +45,16 @@ def describe_rewards(sample: Record) -> str:
     def shown(value: float | None) -> str:
         return "not judged" if value is None else f"{value:.4g}"
 
-    each = ", ".join(f"{name} {shown(value)}" for name, value in sample["rewards"].items())
+    marks = sample.get("components", {})
+    # Of a mix's rewards, those of the other tasks have nothing to say.
+    said = {k: v for k, v in sample["rewards"].items() if v is not None or not marks} | marks
+    each = ", ".join(f"{name} {shown(value)}" for name, value in said.items())
     parts = [f"Reward {shown(sample['reward'])} ({each})"]
     if sample["gold"] is not None:
         read = "no answer" if sample["extracted"] is None else repr(sample["extracted"])
         parts.append(f"read {read} for {sample['gold']!r}")
     parts.append(f"{sample['tokens']} tokens" + ", cut off" * (sample["finish_reason"] == "length"))
-    return "; ".join(parts)
+    return "; ".join([*parts, *filter(None, [sample.get("failure")])])
 
 
 def describe_best(summary: Record) -> str | None:

@@ -28,6 +28,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAY_CHANGE_ON_RESUME = frozenset(
     {"output", "resume", "steps", "epochs", "save_every", "keep_checkpoints", "eval_every"}
     | {"keep_best", "patience", "max_kl", "trackers", "wandb_project"}
+    | {"judge_url", "auxiliary_url", "api_key_env", "server_concurrency", "server_timeout"}
+    | {"sandbox", "reward_timeout"}
     | {"backend", "device", "fast_path", "cpu_kernels", *MemoryOptions.model_fields}
 )
 

@@ -1,17 +1,17 @@
 """What a report says of its runs, drawn from their logs."""
 
-import heapq
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any, Self
 
 import numpy as np
 
 from groupwise.recipe import as_recipe
-from groupwise.runs.evidence import Record, paired_change
+from groupwise.runs.evidence import Record, mean_of, paired_change
 from groupwise.runs.folder import Run, read_log
 from groupwise.runs.report import charts
 from groupwise.runs.summary import summarize
@@ -21,6 +21,9 @@ BROWSED_GROUPS = 8
 HELD_OUT_EXAMPLES = 8
 OUTLIERS = 3
 OUTLYING_DEVIATIONS = 3
+
+Key = tuple[str, ...]
+"""A reward's name, or a task's and its component's."""
 
 _SHARES = {
     "accuracy": "Accuracy of training samples",
@@ -33,6 +36,7 @@ _AMOUNTS = {
     "entropy": "Entropy",
     "kl": "KL to the reference",
     "grad_norm": "Gradient norm",
+    "stage": "Stage of the curriculum",
 }
 
 
@@ -44,8 +48,9 @@ class RewardView:
     histogram: charts.Histogram
     curve: charts.Curve | None
     outlier_count: int
-    outliers: list[Record]
-    """The samples that lie furthest from the mean."""
+    outliers: list[tuple[float, Record]]
+    """The values that lie furthest from the mean, with their samples."""
+    components: list["RewardView"]
 
 
 @dataclass(frozen=True)
@@ -71,33 +76,62 @@ class Story:
         return (self.run.path / "config.yaml").read_text("utf-8")
 
     def rewards(self, colour: int) -> list[RewardView]:
-        values: dict[str, list[tuple[int, float]]] = {}
+        """Each reward, with a task's components inside its own."""
+        values: dict[Key, list[tuple[int, float]]] = {}
         for sample in read_log(self.run, "samples"):
-            for name, value in sample["rewards"].items():
-                if value is not None:
-                    values.setdefault(name, []).append((sample["step"], value))
-        return [self._reward(name, np.array(pairs), colour) for name, pairs in values.items()]
+            for key, value in _values(sample).items():
+                values.setdefault(key, []).append((sample["step"], value))
+        spreads = {key: np.array(pairs)[:, 1] for key, pairs in values.items()}
+        moments = {key: (float(each.mean()), float(each.std())) for key, each in spreads.items()}
 
-    def _reward(self, name: str, pairs: Any, colour: int) -> RewardView:
-        steps, values = pairs.T
-        mean, deviation = float(values.mean()), float(values.std())
-        early = steps <= (steps[0] + steps[-1]) / 2
+        outliers: dict[Key, list[tuple[float, Record]]] = {key: [] for key in values}
+        counts = Counter[Key]()
+        for sample in read_log(self.run, "samples"):
+            for key, value in _values(sample).items():
+                mean, deviation = moments[key]
+                if abs(value - mean) > max(OUTLYING_DEVIATIONS * deviation, 1e-9):
+                    counts[key] += 1
+                    furthest = sorted(
+                        [*outliers[key], (value, sample)], key=lambda p: -abs(p[0] - mean)
+                    )
+                    outliers[key] = furthest[:OUTLIERS]
 
-        def distance(sample: Record) -> float:
-            value = sample["rewards"].get(name)
-            return 0.0 if value is None else float(abs(value - mean))
+        def view(key: Key) -> RewardView:
+            steps, each = np.array(values[key]).T
+            early = steps <= (steps[0] + steps[-1]) / 2
+            means = {int(step): float(each[steps == step].mean()) for step in np.unique(steps)}
+            return RewardView(
+                key[-1],
+                *moments[key],
+                charts.histogram(each[early].tolist(), each[~early].tolist()),
+                charts.curve("Mean by step", [means], len(self.metrics) or 1, first_colour=colour),
+                counts[key],
+                outliers[key],
+                [view(other) for other in values if other[:-1] == key],
+            )
 
-        far = int((abs(values - mean) > max(OUTLYING_DEVIATIONS * deviation, 1e-9)).sum())
-        means = _series(self.metrics, lambda step: step["rewards"].get(name))
-        return RewardView(
-            name,
-            mean,
-            deviation,
-            charts.histogram(values[early].tolist(), values[~early].tolist()),
-            charts.curve("Mean by step", [means], int(steps[-1]), first_colour=colour),
-            far,
-            heapq.nlargest(min(far, OUTLIERS), read_log(self.run, "samples"), key=distance),
-        )
+        return [view(key) for key in values if len(key) == 1]
+
+    def tasks(self) -> dict[str, list[float | None]]:
+        """For each task: its completions, their accuracy, and held-out accuracy then and now."""
+        names = dict.fromkeys(name for step in self.metrics for name in step.get("tasks", ()))
+        table = {}
+        for name in names:
+            own = [
+                step["tasks"][name]
+                for step in self.metrics
+                if name in step["tasks"] and not step["reused"]
+            ]
+            ends: list[Record] = [
+                self.evaluations[end]["tasks"].get(name, {}) if self.evaluations else {}
+                for end in (0, -1)
+            ]
+            table[name] = [
+                sum(step["completions"] for step in own),
+                mean_of(own, "accuracy"),
+                *(end.get("accuracy") for end in ends),
+            ]
+        return table
 
     def groups(self) -> dict[int, list[list[Record]]]:
         """Some evenly spaced steps, each with its first groups, each with its best first."""
@@ -132,7 +166,7 @@ def curves(stories: Sequence[Story]) -> list[charts.Curve]:
         )
     ]
     for key, title in (_SHARES | _AMOUNTS).items():
-        series = [_series(story.metrics, itemgetter(key)) for story in stories]
+        series = [_series(story.metrics, methodcaller("get", key)) for story in stories]
         made.append(charts.curve(title, series, steps, share=key in _SHARES))
     return [each for each in made if each]
 
@@ -160,6 +194,12 @@ def against(first: Story, other: Story) -> Record | None:
     change = paired_change(first.evaluations[-1], other.evaluations[-1])
     same_rewards = not {"rewards", "reward_weights"} & differing_options([first, other]).keys()
     return change if change and (change["measure"] == "accuracy" or same_rewards) else None
+
+
+def _values(sample: Record) -> dict[Key, float]:
+    rewards = {(name,): value for name, value in sample["rewards"].items() if value is not None}
+    marks = sample.get("components", {})
+    return {**rewards, **{(sample["task"], name): mark for name, mark in marks.items()}}
 
 
 def _series(records: Sequence[Record], pick: Callable[[Record], Any]) -> dict[int, Any]:

@@ -1,14 +1,7 @@
-"""The one schema. It gives the recipe format, the flags, `--help` and the reference page.
+"""The options, in the sections that modules take as their arguments' types."""
 
-Options are flat, so each has one name in a recipe, on the command line and in Python. They are
-declared in sections, and a module takes the section it needs as its argument's type.
-"""
-
-import io
-import os
-import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -20,63 +13,20 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
-    model_validator,
 )
-from pydantic.fields import FieldInfo
 
-from groupwise.errors import UsageError, suggestion
-from groupwise.presets import overridden, preset_of
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-
-
-def _bytes(value: Any) -> Any:
-    if value is None:
-        return None
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]i?|)b?", str(value).strip().lower())
-    if not match or (size := float(match[1]) * _UNITS[match[2]]) < 10**6:
-        raise ValueError("give a size with its unit, such as 8GB or 512MiB")
-    return int(size)
-
-
-def _comma_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    return _one_or_more(value)
-
-
-def _one_or_more(value: Any) -> Any:
-    return value if value is None or isinstance(value, list | tuple) else [value]
-
-
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _pairs(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    pairs = [item.partition("=") for item in _comma_list(value)]
-    if not all(sign for _, sign, _ in pairs):
-        raise ValueError("write pairs, such as prompt=Frage,answer=Antwort")
-    return {name.strip(): theirs.strip() for name, _, theirs in pairs}
-
-
-def _encoding(name: str) -> str:
-    try:
-        io.TextIOWrapper(io.BytesIO(), name)
-    except LookupError:
-        raise ValueError("name a text encoding, such as utf-8, cp1252 or utf-16-le") from None
-    return name
-
-
-_Commas = BeforeValidator(_comma_list)
-_Path = BeforeValidator(_path_as_text)
-_Text = Annotated[str, Field(min_length=1)]
-_Tag = Annotated[str, Field(pattern=r"^[^<>/\s]+$")]
-_Fraction = Annotated[float, Field(ge=0, lt=1)]
+from groupwise.config.values import (
+    Commas,
+    Fraction,
+    PathText,
+    Tag,
+    Text,
+    Url,
+    byte_count,
+    known_encoding,
+    one_or_more,
+    pairs,
+)
 
 
 class Section(BaseModel):
@@ -88,11 +38,11 @@ class Section(BaseModel):
 class ModelOptions(Section):
     """Model"""
 
-    model: Annotated[Any, _Path] = None
+    model: Annotated[Any, PathText] = None
     """A Hub name or a folder. In Python, also a loaded transformers or PEFT model."""
-    tokenizer: Annotated[Any, _Path] = None
+    tokenizer: Annotated[Any, PathText] = None
     """A Hub name, a folder or a loaded tokenizer. Default: the model's."""
-    adapter: Annotated[str | None, _Path] = None
+    adapter: Annotated[str | None, PathText] = None
     """A PEFT LoRA adapter to start from. The KL reference includes it."""
     backend: Literal["auto", "pytorch"] = "auto"
     """The framework that runs the model."""
@@ -113,7 +63,7 @@ class ModelOptions(Section):
 class MemoryOptions(Section):
     """Memory"""
 
-    memory_limit: Annotated[int | None, BeforeValidator(_bytes)] = None
+    memory_limit: Annotated[int | None, BeforeValidator(byte_count)] = None
     """The most that the process may hold on its device, such as 8GB. Default: what is free."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens in one learning pass. It never changes the result. Default: planned."""
@@ -132,9 +82,9 @@ class TuningOptions(Section):
     """Updates are scaled by alpha / rank. Default: twice the rank."""
     lora_layers: PositiveInt | None = None
     """Tune only the last N blocks, with any kind of tuning. Default: all."""
-    lora_targets: Annotated[list[_Text] | None, _Commas] = None
+    lora_targets: Annotated[list[Text] | None, Commas] = None
     """Layers to tune in each block, such as q_proj,v_proj. Default: all linear layers."""
-    lora_dropout: _Fraction = 0.0
+    lora_dropout: Fraction = 0.0
     """The share of each adapter's inputs that a step's gradient is taken without. Samples, the
     ratio and the KL come from the whole adapter."""
 
@@ -142,19 +92,19 @@ class TuningOptions(Section):
 class DataOptions(Section):
     """Data"""
 
-    data: Annotated[Any, _Path] = None
+    data: Annotated[Any, PathText] = None
     """A file (JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow or text), a folder of splits, or a Hub
     OWNER/NAME[:SUBSET]. In Python, also rows."""
-    eval_data: Annotated[Any, _Path] = None
+    eval_data: Annotated[Any, PathText] = None
     """Held-out problems, given like data. Default: the validation or test split of data."""
     train_split: str = "train"
     """The split of a folder or Hub data set to train on."""
     eval_split: str | None = None
     """The split to evaluate on. Default: the first of validation, valid, val, dev and test."""
-    columns: Annotated[dict[_Text, _Text], BeforeValidator(_pairs)] = {}
+    columns: Annotated[dict[Text, Text], BeforeValidator(pairs)] = {}
     """Which of your columns is which, such as prompt=Frage,answer=Antwort. Default: by their
     names."""
-    data_encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    data_encoding: Annotated[str, AfterValidator(known_encoding)] = "utf-8"
     """Of text files with no byte-order mark. Windows and Excel often save cp1252."""
 
 
@@ -179,9 +129,9 @@ class PromptOptions(Section):
 class TagOptions(Section):
     """Tags"""
 
-    reasoning_tag: _Tag = "think"
+    reasoning_tag: Tag = "think"
     """The name of the tag around reasoning, which is never graded as the answer."""
-    answer_tag: _Tag = "answer"
+    answer_tag: Tag = "answer"
     """The name of the tag around the final answer."""
 
 
@@ -196,7 +146,7 @@ class SamplingOptions(Section):
     """Sample among the K likeliest tokens. 0 is off."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample among the likeliest tokens that hold this much probability."""
-    stop: Annotated[list[_Text], BeforeValidator(_one_or_more)] = []
+    stop: Annotated[list[Text], BeforeValidator(one_or_more)] = []
     """Strings that end a completion, and stay in it. Repeat the flag for several."""
     seed: NonNegativeInt = 0
     """Decides the adapter's start, the order of the data and every sample."""
@@ -205,11 +155,71 @@ class SamplingOptions(Section):
 class RewardOptions(Section):
     """Rewards"""
 
-    rewards: Annotated[list[str | Callable[..., Any]], _Commas, Field(min_length=1)] = ["accuracy"]
-    """Built-in names, path/to/file.py:function, and reward models as OWNER/NAME[:LABEL] or a
-    folder. In Python, also functions."""
-    reward_weights: Annotated[list[float] | None, _Commas] = None
+    rewards: Annotated[list[str | Callable[..., Any]], Commas, Field(min_length=1)] = ["accuracy"]
+    """Built-in rewards and tasks, path/to/file.py:name, and reward models as OWNER/NAME[:LABEL] or
+    a folder. In Python, also functions."""
+    reward_weights: Annotated[list[float] | None, Commas] = None
     """A weight for each reward. Default: 1 for each."""
+    answer_tolerance: Annotated[float, Field(ge=0, lt=1)] = 1e-6
+    """How far a decimal answer may be from the gold one, as a share of it."""
+    reward_timeout: PositiveFloat | None = None
+    """Seconds that one of your functions may take for a batch, which it then runs in a thread.
+    Default: no limit."""
+
+
+class TaskOptions(Section):
+    """Tasks"""
+
+    component_weights: Annotated[dict[Text, NonNegativeFloat], BeforeValidator(pairs)] = {}
+    """Weights for the tasks' components, such as correct=2,solution.clarity=0.5."""
+    sandbox: Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"] = "auto"
+    """What isolates the programs that a model writes. none runs them with your own rights."""
+    program_seconds: PositiveFloat = 5.0
+    """The processor time that such a program may take."""
+    program_memory: Annotated[int, BeforeValidator(byte_count)] = 10**9
+    """The memory that such a program may take, such as 2GB."""
+    embedding_model: Annotated[Text, PathText] = "sentence-transformers/all-MiniLM-L6-v2"
+    """Embeds completions for the diversity component. Needs the diversity extra."""
+
+
+class AssistantOptions(Section):
+    """Judge and auxiliary model"""
+
+    judge_model: Annotated[Text | None, PathText] = None
+    """Marks the tasks' qualities that no rule can. A Hub name, a folder, or a name at judge_url."""
+    judge_url: Url | None = None
+    """An OpenAI-compatible server for the judge, such as http://localhost:8000/v1."""
+    auxiliary_model: Annotated[Text | None, PathText] = None
+    """Writes programs from the architect task's plans. Given like judge_model."""
+    auxiliary_url: Url | None = None
+    """An OpenAI-compatible server for the auxiliary model."""
+    auxiliary_max_length: PositiveInt = 1024
+    """The most tokens in the auxiliary model's reply."""
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "GROUPWISE_API_KEY"
+    """The environment variable that holds the servers' key, if they need one."""
+    server_concurrency: PositiveInt = 8
+    """Requests that a server is sent at once."""
+    server_timeout: PositiveFloat = 300.0
+    """Seconds to wait for a server's reply."""
+
+
+class CurriculumOptions(Section):
+    """Mix and curriculum"""
+
+    task_mix: Annotated[dict[Text, PositiveFloat], BeforeValidator(pairs)] = {}
+    """Each task's share of the prompts, such as solution=0.7,tutor=0.3. Default: as in the data."""
+    curriculum: bool = False
+    """Begin with the easiest problems, and add each further difficulty in a stage of its own."""
+    curriculum_difficulties: Annotated[list[str | int], Commas, Field(min_length=2)] = [
+        "easy",
+        "medium",
+        "hard",
+    ]
+    """The rows' difficulty or level labels, from the easiest."""
+    curriculum_steps: Annotated[list[PositiveInt] | None, Commas] = None
+    """The step with which each stage ends. Default: equal parts of the run."""
+    curriculum_pass_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    """End a stage when its last five batches are this accurate, instead of at a step."""
 
 
 class ObjectiveOptions(Section):
@@ -232,7 +242,7 @@ class ObjectiveOptions(Section):
     """A token whose ratio is past its bound loses its gradient, or keeps it at a capped weight."""
     ratio_level: Literal["token", "sequence", "product"] = "token"
     """A token takes its own ratio, its completion's geometric mean, or its completion's product."""
-    epsilon: _Fraction = 0.2
+    epsilon: Fraction = 0.2
     """The ratio is clipped below at 1 - epsilon. It differs from 1 only on a reused batch."""
     epsilon_high: NonNegativeFloat | None = None
     """The ratio is clipped above at 1 + epsilon_high. Default: epsilon."""
@@ -250,7 +260,7 @@ class ObjectiveOptions(Section):
     """The weight of the KL to the reference. At 0 the reference is not run."""
     kl_penalty: Literal["loss", "reward"] = "loss"
     """Add the KL to each token's loss, or take it from each completion's reward."""
-    reference_model: Annotated[Any, _Path] = None
+    reference_model: Annotated[Any, PathText] = None
     """Given like model, and with its vocabulary. Default: the policy as training found it."""
     max_kl: PositiveFloat | None = None
     """Stop a run whose KL stays above this for three steps. Setting it runs the reference even
@@ -278,9 +288,9 @@ class OptimizerOptions(Section):
     """How the rate falls to zero after the warm-up."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises to its peak."""
-    adam_beta1: _Fraction = 0.9
+    adam_beta1: Fraction = 0.9
     """The decay of AdamW's mean."""
-    adam_beta2: _Fraction = 0.999
+    adam_beta2: Fraction = 0.999
     """The decay of AdamW's variance."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decoupled weight decay."""
@@ -291,7 +301,7 @@ class OptimizerOptions(Section):
 class RunOptions(Section):
     """Run"""
 
-    output: Annotated[str | None, _Path] = None
+    output: Annotated[str | None, PathText] = None
     """The run folder. Default: a new one under runs/."""
     prompts_per_step: PositiveInt = 4
     """Groups in a step."""
@@ -307,9 +317,9 @@ class RunOptions(Section):
     """How many of the newest checkpoints stay."""
     resume: bool = False
     """Continue the run in output from its newest checkpoint, or start it if there is none."""
-    trackers: Annotated[list[Literal["wandb", "tensorboard"]], _Commas] = []
+    trackers: Annotated[list[Literal["wandb", "tensorboard"]], Commas] = []
     """Also log to wandb, tensorboard or both. Each needs the extra of its name."""
-    wandb_project: _Text | None = None
+    wandb_project: Text | None = None
     """The Weights & Biases project. Default: WANDB_PROJECT, or groupwise."""
 
     @property
@@ -338,6 +348,9 @@ SECTIONS: tuple[type[Section], ...] = (
     DataOptions,
     RunOptions,
     RewardOptions,
+    TaskOptions,
+    AssistantOptions,
+    CurriculumOptions,
     SamplingOptions,
     PromptOptions,
     TagOptions,
@@ -347,106 +360,3 @@ SECTIONS: tuple[type[Section], ...] = (
     EvalOptions,
     MemoryOptions,
 )
-
-
-class Config(
-    MemoryOptions,
-    EvalOptions,
-    TuningOptions,
-    ObjectiveOptions,
-    OptimizerOptions,
-    TagOptions,
-    PromptOptions,
-    SamplingOptions,
-    RewardOptions,
-    RunOptions,
-    DataOptions,
-    ModelOptions,
-):
-    """Every option of a run, as keywords. A mistake raises `UsageError`."""
-
-    def __init__(self, /, **options: Any) -> None:
-        if options.get("epochs") is not None and "steps" in options:
-            raise UsageError("steps and epochs both set the run's length. Give one of them.")
-        try:
-            super().__init__(**preset_of(options) | options)
-        except ValidationError as error:
-            raise UsageError("\n".join(map(_explain, error.errors()))) from None
-
-    def replace(self, **options: Any) -> "Config":
-        """A copy with some options changed."""
-        current = {name: value for name, value in self if name != "steps" or not self.epochs}
-        return Config(**overridden(current, options))
-
-    def _differing(self, *names: str) -> list[str]:
-        """Those of the named options that are neither at their defaults nor the preset's."""
-        preset, fields = preset_of(dict(self)), Config.model_fields
-        return [n for n in names if getattr(self, n) not in (fields[n].default, preset.get(n, ...))]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _choices_in_any_case(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return options | {
-            name: value.strip().lower()
-            for name, value in options.items()
-            if isinstance(value, str) and name in cls.model_fields
-            if choices(cls.model_fields[name])
-        }
-
-    @model_validator(mode="after")
-    def _options_agree(self) -> Self:
-        if self.group_size < 2:
-            raise ValueError(
-                f"group_size is {self.group_size}, but GRPO learns by comparing the completions "
-                "of one prompt. Use 2 or more; 8 is usual."
-            )
-        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
-            raise ValueError(
-                f"reward_weights has {len(self.reward_weights)} values for {len(self.rewards)} "
-                "rewards. Give one weight for each reward."
-            )
-        if self.prompt_template is not None and "{prompt}" not in self.prompt_template:
-            raise ValueError("prompt_template needs {prompt} where the problem's text goes.")
-        if self.chat_template is not None and "messages" not in self.chat_template:
-            raise ValueError(
-                "chat_template never reads `messages`. Give Jinja text, not a file's name."
-            )
-        if self.resume and self.output is None:
-            raise ValueError("resume needs output: the folder of the run to continue.")
-        return self
-
-    @model_validator(mode="after")
-    def _options_take_effect(self) -> Self:
-        adapter = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "adapter")
-        needs = [
-            ((*adapter, "quantization"), self.tuning != "full", "tuning to be lora or dora"),
-            (("epsilon",), self.surrogate == "clip", "surrogate=clip; cispo has no lower bound"),
-            (("dynamic_sampling_rounds",), self.dynamic_sampling, "dynamic_sampling"),
-            (("patience",), self.eval_every > 0, "eval_every to be above 0"),
-            (("wandb_project",), "wandb" in self.trackers, "trackers=wandb"),
-        ]
-        if self.reference_model is not None and not self.uses_reference:
-            raise ValueError("reference_model would never run. Set beta above 0, or max_kl.")
-        for names, met, need in needs:
-            for name in () if met else self._differing(*names):
-                raise ValueError(f"{name} needs {need}. Change one of them.")
-        return self
-
-
-def choices(field: FieldInfo) -> tuple[str, ...]:
-    """The words that an option can be, if it is one of a few."""
-    kinds = (field.annotation, *get_args(field.annotation))
-    if list in map(get_origin, kinds):
-        return ()
-    return tuple(word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind))
-
-
-def _explain(problem: Any) -> str:
-    message = problem["msg"].removeprefix("Value error, ")
-    if not problem["loc"]:
-        return str(message)
-    name = str(problem["loc"][0])
-    if problem["type"] == "extra_forbidden":
-        hint = suggestion(name, Config.model_fields) or " `groupwise train --help` lists them."
-        return f"There is no option {name!r}.{hint}"
-    return f"{name} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}."

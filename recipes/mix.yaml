@@ -1,0 +1,19 @@
+# Four tasks in one run. docs/tasks.md has the rows and the marking.
+#
+# NOT YET RUN AT THIS SIZE. These are recommendations for one GPU, not measurements.
+#
+#     groupwise train mix --data FOLDER
+
+model: Qwen/Qwen2.5-1.5B-Instruct
+output: runs/mix
+rewards: [solution, programming, finalization, tutor]
+task_mix: {solution: 0.3, programming: 0.3, finalization: 0.2, tutor: 0.2}
+
+steps: 300
+prompts_per_step: 16
+max_completion_length: 768
+
+lora_rank: 32
+learning_rate: 2e-5
+warmup_steps: 10
+schedule: cosine

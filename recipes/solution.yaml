@@ -1,0 +1,19 @@
+# Numbered steps and a boxed answer. docs/tasks.md has the rows and the marking.
+#
+# NOT YET RUN AT THIS SIZE. These are recommendations for one GPU, not measurements.
+#
+#     groupwise train solution --data FOLDER
+
+model: Qwen/Qwen2.5-1.5B-Instruct
+output: runs/solution
+rewards: [solution]
+component_weights: {diversity: 0.3}  # Needs the diversity extra.
+
+steps: 300
+prompts_per_step: 16
+max_completion_length: 768
+
+lora_rank: 32
+learning_rate: 2e-5
+warmup_steps: 10
+schedule: cosine

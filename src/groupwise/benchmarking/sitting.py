@@ -1,0 +1,141 @@
+"""Put problems to a model in chunks, and grade its attempts as training would."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from groupwise.benchmarking.ledger import Ledger, Row
+from groupwise.config import Config, ModelOptions, PromptOptions, SamplingOptions, TagOptions
+from groupwise.data.selecting import whole_row
+from groupwise.errors import GraderError, UsageError
+from groupwise.evaluation import answer_budget
+from groupwise.recipe import as_recipe
+from groupwise.records import Completion, Group, Problem
+from groupwise.respondents import Asking, Respondent, open_respondent
+from groupwise.rewards.builtin import Attempt, exact_format
+from groupwise.rewards.rubric import Rubric
+from groupwise.rewards.scores import Score, mean
+from groupwise.runs.display import Display
+from groupwise.tasks.markup import response_of
+
+LOCAL_CHUNK = 512
+SERVED_CHUNK = 32
+"""Completions between two saves. A model here needs many at once to be fast."""
+
+_DECIDING = (
+    *(set(ModelOptions.model_fields) - {"backend", "device", "fast_path", "cpu_kernels"}),
+    *PromptOptions.model_fields,
+    *SamplingOptions.model_fields,
+    *TagOptions.model_fields,
+    *("rewards", "reward_weights", "answer_tolerance", "component_weights"),
+    *("judge_model", "auxiliary_model"),
+)
+
+
+@dataclass
+class Sitting:
+    """One model, and how it is asked and graded."""
+
+    config: Config
+    url: str | None
+    samples: int
+    rubric: Rubric
+    display: Display
+
+    @cached_property
+    def model(self) -> Respondent:
+        self.display.phase("Loading the model")
+        return open_respondent(self.config, self.url)
+
+    def ledger(self, folder: Path | None, kind: str, problems: Sequence[Problem]) -> Ledger:
+        recipe = as_recipe(self.config)
+        settings = {name: recipe[name] for name in sorted(_DECIDING)}
+        own = {"kind": kind, "samples": self.samples, "served": bool(self.url)}
+        return Ledger(
+            folder,
+            settings | own | {"data": _digest(problems), "budget": answer_budget(self.config)},
+        )
+
+    def in_chunks(
+        self,
+        ledger: Ledger,
+        problems: Sequence[Problem],
+        rows_each: int,
+        work: Callable[[int, Sequence[Problem]], list[Row]],
+    ) -> list[Row]:
+        """`work` is given each chunk with the index of its first problem."""
+        size = max(1, (SERVED_CHUNK if self.url else LOCAL_CHUNK) // self.samples)
+        chunks = [problems[start : start + size] for start in range(0, len(problems), size)]
+        return ledger.fill(
+            [len(chunk) * rows_each for chunk in chunks], lambda i: work(i * size, chunks[i])
+        )
+
+    def sit(
+        self, problems: Sequence[Problem], stream: int, label: str
+    ) -> list[tuple[Group, list[Score]] | GraderError]:
+        """For each problem, its graded attempts or why there are none."""
+        asking = Asking(answer_budget(self.config), self.samples, self.config.temperature, stream)
+        answers = self.model.answer(problems, asking, self.display.phase(label))
+        groups = [each for each in answers if isinstance(each, Group)]
+        if self.url and len(answers) > 1 and not groups:
+            raise UsageError(
+                f"{answers[0]} Mend that. With --output, the same command goes on from here."
+            )
+        self.display.phase("Grading")
+        scores = iter(self.rubric.score(groups) if groups else ())
+        return [each if isinstance(each, GraderError) else (each, next(scores)) for each in answers]
+
+
+def attempts(sitting: Sitting, problems: Sequence[Problem], ledger: Ledger) -> list[Row]:
+    """A row for each attempt. It keeps its problem's columns, so that it can be trained on."""
+
+    def work(start: int, chunk: Sequence[Problem]) -> list[Row]:
+        rows = []
+        label = f"Evaluating {start + 1} to {start + len(chunk)} of {len(problems)}"
+        for index, result in enumerate(sitting.sit(chunk, start, label), start):
+            own = {**problems[index].columns, "problem_index": index}
+            if isinstance(result, GraderError):
+                group = Group(
+                    problems[index], (), (Completion((), (), (), "stop", 0),) * sitting.samples
+                )
+                result = group, [Score({}, {}, failure=str(result))] * sitting.samples
+            group, scores = result
+            rate = {"pass_rate": mean(score.correct for score in scores)}
+            rows += [
+                own | rate | _attempt(Attempt(group, completion, sitting.config), score)
+                for completion, score in zip(group.completions, scores, strict=True)
+            ]
+        return rows
+
+    return sitting.in_chunks(ledger, problems, sitting.samples, work)
+
+
+def _attempt(attempt: Attempt, score: Score) -> dict[str, Any]:
+    completion, problem = attempt.completion, attempt.group.problem
+    row = {
+        "completion": completion.text,
+        "prefill": attempt.group.prefill,
+        "finish_reason": completion.finish_reason,
+        "tokens": len(completion.ids) or None,
+        "gold": problem.answer,
+        "extracted": score.answer,
+        "correct": score.correct,
+        "well_formed": bool(
+            score.components.get("format") if problem.task else exact_format(attempt)
+        ),
+        "reward": score.reward,
+        "components": score.components,
+        "failure": score.failure,
+        "timed_out": score.timed_out,
+    }
+    if problem.task in (None, "solution") and score.correct is not None:
+        solution = response_of(attempt.reply, attempt.options.reasoning_tag)
+        row |= {"model_solution": solution, "is_correct": bool(score.correct)}
+    return row | ({"example_type": problem.task} if problem.task else {})
+
+
+def _digest(problems: Sequence[Problem]) -> str:
+    return hashlib.sha256("\n".join(map(whole_row, problems)).encode()).hexdigest()

@@ -1,0 +1,170 @@
+"""`groupwise eval`."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from groupwise.benchmarking import wording, wrong_step
+from groupwise.benchmarking.figures import difference, figures
+from groupwise.benchmarking.sitting import Sitting, attempts
+from groupwise.cli import SUMMARIES
+from groupwise.cli.data import READING
+from groupwise.cli.models import GRADING, SAMPLING, SAMPLING_HELP, defaults, run_of, sampling_config
+from groupwise.cli.options import Parser, flag
+from groupwise.compat import maths_suite
+from groupwise.config import Config, ModelOptions
+from groupwise.config.values import server_url
+from groupwise.data.order import fixed_subset
+from groupwise.data.problems import held_out_problems
+from groupwise.data.sources import open_source
+from groupwise.errors import UsageError
+from groupwise.recipe import IN_MEMORY
+from groupwise.records import Problem
+from groupwise.rewards.rubric import Rubric
+from groupwise.runs.display import Display, printable
+from groupwise.runs.folder import to_json
+from groupwise.tasks.suite import TASK_OPTIONS
+
+PRESETS: dict[str, dict[str, float]] = {
+    "greedy": {"temperature": 0},
+    "standard": {"temperature": 0.7, "top_k": 50, "top_p": 0.95},
+    "liberal": {"temperature": 0.85, "top_k": 2000, "top_p": 1},
+}
+_LOCAL = (*(set(ModelOptions.model_fields) - {"model"}), "memory_limit", "chat_template")
+"""What a server decides for itself."""
+
+Result = tuple[dict[str, Any], Iterable[str]]
+"""Figures, and the same as lines of text."""
+
+
+def evaluate(argv: Sequence[str]) -> None:
+    own, options = _read(argv)
+    config = sampling_config(options, greedy=own.samples == 1)
+    if own.samples < 1 or (own.samples > 1 and config.temperature == 0):
+        raise UsageError("--samples must be 1, or more than 1 at a temperature above 0.")
+    problems = _problems(config)
+    with redirect_stdout(sys.stderr), Display(stderr=True) as display:  # A reward may print.
+        if own.first_wrong_step:
+            config = config.replace(
+                rewards=wrong_step.STEP_TASKS, **defaults("reward_weights", *TASK_OPTIONS)
+            )
+        elif any(str(reward).startswith(IN_MEMORY) for reward in config.rewards):
+            display.say("The run's rewards were Python objects, so only accuracy is scored.")
+            config = config.replace(rewards="accuracy", **defaults("reward_weights", *TASK_OPTIONS))
+        if own.url and run_of(
+            options.get("model")
+        ):  # It gives the prompts. The server has its weights.
+            config = config.replace(model=None)
+        sitting = Sitting(config, own.url, own.samples, Rubric(config), display)
+        if own.first_wrong_step:
+            found, lines = _wrong_steps(sitting, problems, own.output)
+        else:
+            found, lines = _measure(sitting, problems, own, options)
+    print(to_json(found) if own.json else printable("\n".join(lines)))
+
+
+def _read(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
+    parser = Parser("eval", "--model MODEL|RUN --data DATA [flags]", SUMMARIES["eval"])
+    add = parser.add_argument
+    add("--samples", type=int, default=1, metavar="K", help="Answers per problem.")
+    add("--preset", choices=PRESETS, help="A temperature, top-k and top-p.")
+    add("--url", help="Ask this OpenAI-compatible server, with --model as its name for the model.")
+    add("--against", metavar="MODEL", help="A second model or run, to compare pair by pair.")
+    add("--against-url", metavar="URL", help="The second model's server.")
+    add(
+        "--first-wrong-step", action="store_true", help="Find where each model_solution goes wrong."
+    )
+    add(
+        "--output",
+        type=lambda text: Path(text).expanduser(),
+        metavar="FOLDER",
+        help="Keep the attempts here. The same command then resumes.",
+    )
+    add("--json", action="store_true", help="Print one JSON object.")
+    parser.add_options(
+        (*SAMPLING, *GRADING, *READING, "data", "eval_split", "eval_size"),
+        **SAMPLING_HELP,
+        data="A file, a folder of splits or a Hub name. Default: a run's held-out data.",
+        temperature="Default: greedy for one sample, else the run's, or 1.",
+        eval_size="Take a fixed subset of this many problems. Default: all.",
+    )
+    own, options, words = parser.read(maths_suite.for_eval(argv))
+    parser.refuse_extra(words)
+    for name in ("url", "against_url"):
+        try:
+            setattr(own, name, getattr(own, name) and server_url(getattr(own, name)))
+        except ValueError as error:
+            parser.error(f"{flag(name)} cannot be that: {error}")
+    for name in sorted(options.keys() & _LOCAL) if own.url else ():
+        parser.error(f"{flag(name)} is for a model that is loaded here, not one at --url")
+    if own.first_wrong_step and (own.against or own.against_url or "rewards" in options):
+        parser.error("--first-wrong-step takes one model, and no rewards")
+    if "data" in options:  # How a run's own data was read says nothing about this.
+        options = defaults("eval_split", *READING) | {"eval_data": options["data"]} | options
+    return own, {"eval_size": None} | PRESETS.get(own.preset, {}) | options
+
+
+def _problems(config: Config) -> list[Problem]:
+    if config.eval_data is not None:
+        return held_out_problems(open_source(config.eval_data, config), config.eval_split)
+    splits = open_source(config.data, config) if config.data else {}
+    if not splits.keys() - {None, config.train_split}:
+        raise UsageError("There is nothing held out to evaluate on. Give --data.")
+    return held_out_problems(splits, config.eval_split)
+
+
+def _measure(
+    sitting: Sitting, problems: list[Problem], own: argparse.Namespace, options: dict[str, Any]
+) -> Result:
+    config = sitting.config
+    if sitting.rubric.only_accuracy and all(problem.answer is None for problem in problems):
+        raise UsageError("No problem has an answer. Add an answer column, or give --rewards.")
+    problems = fixed_subset(sitting.rubric.pose(problems, drop=True), config.eval_size)
+    rival = _rival(sitting, own, options)
+    ledger = sitting.ledger(own.output, "attempts", problems)
+    problems = sitting.model.usable(problems)
+    rows = attempts(sitting, problems, ledger)
+    found: dict[str, Any] = figures(rows, config.answer_tolerance) | {
+        "samples": own.samples,
+        "temperature": config.temperature,
+    }
+    lines = list(wording.describe_figures(found))
+    if rival:
+        del sitting.model  # The two need not fit in memory together.
+        theirs = attempts(
+            rival,
+            problems,
+            rival.ledger(own.output and own.output / "against", "attempts", problems),
+        )
+        found |= {
+            "against": figures(theirs, config.answer_tolerance),
+            "difference": difference(rows, theirs),
+        }
+        lines += ["", "Against:", *wording.describe_figures(found["against"]), ""]
+        lines.append(wording.describe_difference(found["difference"]))
+    ledger.conclude(found)
+    return found, lines
+
+
+def _rival(sitting: Sitting, own: argparse.Namespace, options: dict[str, Any]) -> Sitting | None:
+    """A run brings its own prompts. Any other model is given the first one's."""
+    if not (own.against or own.against_url):
+        return None
+    if run_of(own.against):
+        config = sampling_config(options | {"model": own.against}, greedy=own.samples == 1)
+        config = config.replace(model=None) if own.against_url else config
+    else:
+        config = sitting.config.replace(model=own.against, **defaults("adapter", "tokenizer"))
+    return replace(sitting, config=config, url=own.against_url)
+
+
+def _wrong_steps(sitting: Sitting, problems: list[Problem], output: Path | None) -> Result:
+    problems = fixed_subset(wrong_step.with_solutions(problems), sitting.config.eval_size)
+    ledger = sitting.ledger(output, "first wrong step", problems)
+    found = wrong_step.step_figures(wrong_step.find_wrong_steps(sitting, problems, ledger))
+    ledger.conclude(found)
+    return found, wording.describe_steps(found)

@@ -1,0 +1,69 @@
+"""How the options' values may be written."""
+
+import io
+import os
+import re
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def byte_count(value: Any) -> Any:
+    if value is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]i?|)b?", str(value).strip().lower())
+    if not match or (size := float(match[1]) * _UNITS[match[2]]) < 10**6:
+        raise ValueError("give a size with its unit, such as 8GB or 512MiB")
+    return int(size)
+
+
+def _comma_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return one_or_more(value)
+
+
+def one_or_more(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def pairs(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    items = [item.partition("=") for item in _comma_list(value)]
+    if not all(sign for _, sign, _ in items):
+        raise ValueError("write pairs, as in name=value,other=value")
+    return {name.strip(): given.strip() for name, _, given in items}
+
+
+def known_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError("name a text encoding, such as utf-8, cp1252 or utf-16-le") from None
+    return name
+
+
+def server_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("give a server's base, such as http://localhost:8000/v1")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("a URL is saved with the run, so put its key in the api_key_env variable")
+    return url.rstrip("/")
+
+
+Url = Annotated[str, AfterValidator(server_url)]
+Commas = BeforeValidator(_comma_list)
+PathText = BeforeValidator(_path_as_text)
+Text = Annotated[str, Field(min_length=1)]
+Tag = Annotated[str, Field(pattern=r"^[^<>/\s]+$")]
+Fraction = Annotated[float, Field(ge=0, lt=1)]

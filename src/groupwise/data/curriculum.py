@@ -1,0 +1,133 @@
+"""Which problems come next: the mix of tasks, and the stages of difficulty."""
+
+import logging
+import re
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from groupwise.config import Config
+from groupwise.data.columns import find_column
+from groupwise.data.order import draw
+from groupwise.data.selecting import pass_rate
+from groupwise.errors import UsageError
+from groupwise.records import Problem
+
+log = logging.getLogger(__name__)
+
+PASS_RATE_BATCHES = 5
+ALL = "all"
+_LEVELS = {"1": "easy", "2": "easy", "3": "medium", "4": "hard", "5": "hard"}
+"""MATH's."""
+
+Record = Mapping[str, Any]
+
+
+class Curriculum:
+    """Its whole state goes into each step's metrics, so the log alone lets a run resume."""
+
+    def __init__(self, problems: Sequence[Problem], config: Config) -> None:
+        self._config = config
+        self._labels = [str(label).strip().lower() for label in config.curriculum_difficulties]
+        self._mix = config.task_mix or {ALL: 1.0}
+        _check_mix(config.task_mix, {problem.task for problem in problems})
+        ranks = [self._rank(problem) if config.curriculum else 0 for problem in problems]
+        self._stages = len(self._labels) if config.curriculum else 1
+        if config.curriculum:
+            self._check_ranks(ranks)
+        self._pools: list[dict[str, list[Problem]]] = [{} for _ in range(self._stages)]
+        for problem, rank in zip(problems, ranks, strict=True):
+            for pools in self._pools[-1 if rank is None else rank :]:
+                pools.setdefault(str(problem.task) if config.task_mix else ALL, []).append(problem)
+        self.stage, self.total = 0, 0
+        """The current stage from 0, and the prompts drawn in all."""
+        self._drawn = Counter[str]()
+
+    def restore(self, metrics: Sequence[Record]) -> None:
+        if metrics:
+            last = metrics[-1]
+            self.total = last.get("prompts", last["step"] * self._config.groups_per_step)
+            self.stage, self._drawn = (
+                last.get("stage", 1) - 1,
+                Counter(last.get("drawn", {ALL: self.total})),
+            )
+
+    def figures(self) -> dict[str, Any]:
+        simple = not (self._config.curriculum or self._config.task_mix)
+        state = {} if simple else {"stage": self.stage + 1, "drawn": dict(self._drawn)}
+        return {"prompts": self.total, **state}
+
+    def advance(self, metrics: Sequence[Record]) -> str | None:
+        """Before a batch, move to the stage that is due. Returns words for a change."""
+        before = self.stage
+        while self.stage < self._stages - 1 and self._is_over(metrics):
+            self.stage, self._drawn = self.stage + 1, Counter()
+        if self.stage == before:
+            return None
+        return (
+            f"Stage {self.stage + 1} of {self._stages}: {self._labels[self.stage]} problems join."
+        )
+
+    def draw(self, count: int) -> list[Problem]:
+        """Each place goes to the task furthest behind its share, so any stretch has the mix."""
+        pools, problems = self._pools[self.stage], []
+        for _ in range(count):
+            name = min(pools, key=lambda name: (self._drawn[name] + 0.5) / self._mix[name])
+            problems += draw(pools[name], self._drawn[name], 1, self._config.seed)
+            self._drawn[name] += 1
+        self.total += count
+        return problems
+
+    def _is_over(self, metrics: Sequence[Record]) -> bool:
+        config = self._config
+        if config.curriculum_pass_rate is None:
+            equal = [config.steps * n // self._stages for n in range(1, self._stages)]
+            return len(metrics) >= (config.curriculum_steps or equal)[self.stage]
+        own = [m for m in metrics if m["stage"] == self.stage + 1 and not m["reused"]]
+        rates = [m["accuracy"] for m in own if m["accuracy"] is not None][-PASS_RATE_BATCHES:]
+        return (
+            len(rates) == PASS_RATE_BATCHES
+            and statistics.fmean(rates) >= config.curriculum_pass_rate
+        )
+
+    def _rank(self, problem: Problem) -> int | None:
+        """Its place among the difficulties: by its label, or else by its measured pass rate."""
+        _, label = find_column(problem.columns, ("difficulty", "level"))
+        text = re.sub(r"^level\s*|\.0$", "", str(label).strip().lower())
+        for name in (str(label).strip().lower(), text, _LEVELS.get(text)):
+            if name in self._labels:
+                return self._labels.index(name)
+        rate = pass_rate(problem)
+        return (
+            min(int((1 - rate) * len(self._labels)), len(self._labels) - 1)
+            if 0 <= rate <= 1
+            else None
+        )
+
+    def _check_ranks(self, ranks: Sequence[int | None]) -> None:
+        if 0 not in ranks:
+            raise UsageError(
+                f"The curriculum begins with {self._labels[0]!r} problems, but no row has that "
+                "difficulty or level, or such a pass_rate. Label the rows, or set "
+                "curriculum_difficulties."
+            )
+        if unlabelled := ranks.count(None):
+            log.warning(
+                "%d of %d problems have none of the curriculum's difficulties, and join in its "
+                "last stage.",
+                unlabelled,
+                len(ranks),
+            )
+
+
+def _check_mix(mix: Mapping[str, float], tasks: set[str | None]) -> None:
+    if mix and tasks == {None}:
+        raise UsageError(
+            "task_mix would do nothing without tasks among the rewards. Leave it unset."
+        )
+    if mix and tasks != mix.keys():
+        raise UsageError(
+            f"task_mix names {', '.join(sorted(mix))}, but the usable rows are for "
+            f"{', '.join(sorted(map(str, tasks)))}. Give a share for each of those, and no other."
+        )

@@ -1,0 +1,73 @@
+"""Choose among problems: leave out the unsuitable, and split the rest so that nothing leaks."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from groupwise.answers.equivalence import plain_number
+from groupwise.data.columns import find_column
+from groupwise.data.problems import wording
+from groupwise.errors import UsageError
+from groupwise.records import Problem
+
+# Options A, B and C in turn, each marked as "(A)", "A)", "A." or "A:".
+_CHOICES = re.compile("(?s)" + ".{,300}?".join(rf"(?:\({x}\)|(?<!\S){x}[).:]\s)" for x in "ABC"))
+
+FAULTS: dict[str, Callable[[Problem], bool]] = {
+    "non-numeric": lambda problem: plain_number(problem.answer or "") is None,
+    "links": lambda problem: bool(re.search(r"https?://|\bwww\.", _text(problem))),
+    "choices": lambda problem: bool(_CHOICES.search(_text(problem))),
+}
+
+
+def pass_rate(problem: Problem) -> float:
+    try:
+        return float(find_column(problem.columns, ("pass_rate",))[1])
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def distinct(problems: Sequence[Problem], key: Callable[[Problem], str]) -> list[Problem]:
+    """The first of each key."""
+    first: dict[str, Problem] = {}
+    for problem in problems:
+        first.setdefault(key(problem), problem)
+    return list(first.values())
+
+
+def whole_row(problem: Problem) -> str:
+    return json.dumps(problem.columns, sort_keys=True, default=str)
+
+
+def exercise(problem: Problem) -> str:
+    """What a row asks the model, and of which task: all attempts at one problem have the same."""
+    task = find_column(problem.columns, ("example_type",))[1]
+    shown = {"tutor": "model_solution", "finalization": "partial_solution"}.get(str(task), "")
+    return repr((wording(problem), task, find_column(problem.columns, (shown,))[1]))
+
+
+def split(
+    problems: Sequence[Problem], shares: Mapping[str, float], seed: int
+) -> dict[str, list[Problem]]:
+    """`shares` of the distinct problems, and train the rest. A problem's rows stay together."""
+    keys = [wording(problem) for problem in problems]
+    order = sorted(set(keys), key=lambda key: hashlib.sha256(ascii((seed, key)).encode()).digest())
+    total, side = len(order), dict[str, str]()
+    for name, share in shares.items():
+        count = max(1, round(share * total))
+        side |= dict.fromkeys(order[:count], name)
+        del order[:count]
+    if not order:
+        raise UsageError(
+            f"Those shares leave none of the {total} problems to train on. Lower them."
+        )
+    parts: dict[str, list[Problem]] = {name: [] for name in ("train", *shares)}
+    for key, problem in zip(keys, problems, strict=True):
+        parts[side.get(key, "train")].append(problem)
+    return parts
+
+
+def _text(problem: Problem) -> str:
+    return "\n".join(message["content"] for message in problem.messages)

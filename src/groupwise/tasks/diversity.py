@@ -1,0 +1,44 @@
+"""A bonus for a right answer that is unlike the rest of its group, and a cost for any echo."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from groupwise.config import Config
+from groupwise.errors import UsageError, first_line, require
+from groupwise.tasks.task import Component
+
+PIVOT = 0.8
+"""The similarity at which there is neither bonus nor cost."""
+DIVERSITY = Component(0.0, low=-math.sqrt(1 - PIVOT), high=math.sqrt(PIVOT + 1))
+
+
+class Embedder:
+    def __init__(self, options: Config) -> None:
+        require("sentence_transformers", extra="diversity", purpose="The diversity component")
+        from sentence_transformers import SentenceTransformer
+
+        device = None if options.device == "auto" else options.device
+        try:
+            self._model = SentenceTransformer(options.embedding_model, device=device)
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"Cannot load embedding_model {options.embedding_model}: {first_line(error)} "
+                "Give the Hub name or the folder of a sentence-transformers model."
+            ) from error
+
+    def __call__(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """[texts, dimensions], each of length 1."""
+        return np.asarray(
+            self._model.encode(list(texts), normalize_embeddings=True, show_progress_bar=False)
+        )
+
+
+def diversity(embeddings: NDArray[np.float32], correct: Sequence[bool]) -> list[float]:
+    """The marks of one group, of two or more."""
+    cosines = embeddings @ embeddings.T
+    gaps = PIVOT - (cosines.sum(1) - cosines.diagonal()) / (len(embeddings) - 1)
+    pairs = zip(gaps.tolist(), correct, strict=True)
+    return [math.sqrt(gap) * right if gap > 0 else -math.sqrt(-gap) for gap, right in pairs]

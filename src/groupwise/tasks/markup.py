@@ -1,0 +1,40 @@
+"""The tags and code fences that the tasks ask a model to write."""
+
+import re
+
+LAYOUT = (
+    "Think inside <thinking></thinking>. Then write your reply inside <response></response>, and "
+    "nothing after it."
+)
+
+_WELL_FORMED = re.compile(
+    r"\s*<thinking>\s*\S.*</thinking>\s*<response>\s*\S.*</response>\s*", re.DOTALL
+)
+_TAGS = ("<thinking>", "</thinking>", "<response>", "</response>")
+
+
+def is_well_formed(reply: str) -> bool:
+    return all(reply.count(tag) == 1 for tag in _TAGS) and bool(_WELL_FORMED.fullmatch(reply))
+
+
+def response_of(reply: str, reasoning_tag: str) -> str:
+    """What is to be graded. Several responses are a choice, and so are none."""
+    for tag in ("thinking", reasoning_tag):
+        reply = reply.rpartition(f"</{tag}>")[2].partition(f"<{tag}>")[0]
+    _, *blocks = reply.split("<response>")
+    return "" if blocks[1:] else (blocks or [reply])[0].partition("</response>")[0].strip()
+
+
+def blocks(text: str, tag: str) -> list[str]:
+    """What stands in each closed pair of this tag."""
+    parts = (piece.partition(f"</{tag}>") for piece in text.split(f"<{tag}>")[1:])
+    return [inside.strip() for inside, closed, _ in parts if closed]
+
+
+def only_block(text: str, tag: str) -> str | None:
+    found = blocks(text, tag)
+    return found[0] if len(found) == 1 else None
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())

@@ -1,0 +1,77 @@
+"""Python in a model's reply: find it, read what it prints, and mark how it is written."""
+
+import ast
+import re
+import textwrap
+import threading
+import warnings
+
+from groupwise.answers.extraction import numbers_in
+from groupwise.tasks.task import Case
+
+LONGEST_PROGRAM = 50_000
+LONGEST_LINE = 100
+
+_parsing = threading.Lock()
+"""Python's warning filters are shared among threads."""
+
+
+def find_program(text: str) -> str | None:
+    """The one fenced program or, without fences, the whole text. Several are a choice."""
+    if "```" not in text:
+        return text.strip() or None
+    fenced = (piece.partition("\n") for piece in text.split("```")[1:-1:2])
+    found = {
+        body
+        for language, _, body in fenced
+        if language.strip().lower() in ("", "py", "python", "python3")
+    }
+    return textwrap.dedent(found.pop()).strip() or None if len(found) == 1 else None
+
+
+def parse(code: str | None) -> ast.Module | None:
+    """The tree of a program that does something. A bare number is valid Python, but no program."""
+    if code is None or len(code) > LONGEST_PROGRAM:
+        return None
+    try:
+        with _parsing, warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(code)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    acts = any(isinstance(node, ast.Call | ast.FunctionDef) for node in ast.walk(tree))
+    return tree if acts else None
+
+
+def printed_answer(case: Case, code: str) -> str | None:
+    """The one line that a program prints before it ends well, or the number in that sentence."""
+    outcome = case.run(code)
+    lines = outcome.stdout.strip().splitlines()
+    if outcome.status != "ok" or len(lines) != 1:
+        return None
+    if not re.search(r"[A-Za-z]{2,}[:\s]", lines[0] + " "):
+        return lines[0]
+    # Words beside it: a label or a unit, unless it is an expression such as sqrt(2) or pi / 2.
+    return lines[0] if re.search(r"[(*\\]|\bpi\b", lines[0]) else _only(numbers_in(lines[0]))
+
+
+def _only(numbers: set[str]) -> str | None:
+    return next(iter(numbers)) if len(numbers) == 1 else None
+
+
+def readability(code: str, tree: ast.Module) -> float:
+    """The share of four habits, or 0 for a program that works nothing out."""
+    nodes = list(ast.walk(tree))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    if len(calls) < 2 and not any(isinstance(node, ast.BinOp | ast.AugAssign) for node in nodes):
+        return 0.0
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    stored = {name.id for name in names if isinstance(name.ctx, ast.Store)} - {"_"}
+    read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
+    lines = [line.strip() for line in code.splitlines() if line.strip()]
+    habits = [
+        2 * sum(len(name) > 2 for name in stored) > len(stored),
+        stored <= read,
+        max(map(len, lines)) <= LONGEST_LINE,
+        len(set(lines)) >= 0.8 * len(lines),
+    ]
+    return sum(habits) / len(habits)

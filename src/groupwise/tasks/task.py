@@ -1,0 +1,128 @@
+"""What a task is, what it is shown, and what it says of a reply."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from groupwise.answers.equivalence import compare
+from groupwise.answers.extraction import final_answer
+from groupwise.config import Config
+from groupwise.data.columns import fold
+from groupwise.records import Problem
+
+if TYPE_CHECKING:
+    from groupwise.sandbox import Outcome
+
+
+@dataclass(frozen=True)
+class Component:
+    """One part of a task's reward: its weight times a mark from `low` to `high`."""
+
+    weight: float
+    merit: bool = False
+    """Whether it is about being right. All the others together count for less than any such."""
+    low: float = 0.0
+    high: float = 1.0
+    question: str | None = None
+    """What a judge is asked, if there is one. Its mark replaces the task's own."""
+    needs_judge: bool = False
+    """The task has no rule for it, so without a judge it is left out."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """A row of data."""
+
+    problem: str
+    answer: str | None
+    columns: Mapping[str, Any]
+    """By names in lower case, without those that are blank."""
+    blank: frozenset[str] = frozenset()
+    """The names of those."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Example":
+        columns = {fold(k): v for k, v in problem.columns.items() if not _is_blank(v)}
+        blank = frozenset(map(fold, problem.columns)) - columns.keys()
+        return cls(problem.asked or problem.messages[-1]["content"], problem.answer, columns, blank)
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | float) and (value == "" or value != value))
+
+
+@dataclass
+class Case:
+    """A reply to grade, and the means to grade it."""
+
+    example: Example
+    response: str
+    """Without the reasoning, and without any copy of the problem."""
+    truncated: bool
+    _options: Config
+    _run: Callable[[str, str], "Outcome"] | None
+    auxiliary: str | None = None
+    """The auxiliary model's reply to what `Task.consult` asked."""
+    timed_out: bool = field(default=False, init=False)
+
+    def final_answer(self, text: str | None = None) -> str | None:
+        """The answer that the response gives, or some part of it."""
+        text = self.response if text is None else text
+        return final_answer(text, self._options, truncated=self.truncated)
+
+    def is_right(self, answer: str | None) -> bool:
+        if answer is None or self.example.answer is None:
+            return False
+        verdict = compare(answer, self.example.answer, self._options.answer_tolerance)
+        self.timed_out |= verdict == "timeout"
+        return verdict == "right"
+
+    def run(self, code: str, stdin: str = "") -> "Outcome":
+        """Run a Python program in the sandbox."""
+        if self._run is None:
+            raise TypeError("a task that runs programs must set runs_code = True")
+        return self._run(code, stdin)
+
+
+@dataclass(frozen=True)
+class Grade:
+    marks: Mapping[str, float]
+    """By component. One that is left out is 0."""
+    correct: bool
+    """What accuracy counts."""
+    answer: str | None = None
+    """What the reply was read as saying, for the logs and for majority votes."""
+
+
+class Task(ABC):
+    """Subclass it in a file, and name it as a reward: path/to/file.py:ClassName."""
+
+    name: ClassVar[str]
+    """Its rows' `example_type`, and its reward's name."""
+    instruction: ClassVar[str]
+    """The system prompt, where neither the row nor the recipe has one."""
+    components: ClassVar[Mapping[str, Component]]
+    runs_code: ClassVar[bool] = False
+    consults: ClassVar[bool] = False
+    """Whether it needs the auxiliary model."""
+
+    def rows(self, example: Example, rng: random.Random) -> Iterator[dict[str, Any]]:
+        """For `data prepare`: the columns to add to a plain row, once for each row to make."""
+        yield {}
+
+    def lacks(self, example: Example) -> str | None:
+        """What keeps a row from being graded, if anything."""
+        return "an answer" if example.answer is None else None
+
+    def prompt(self, example: Example) -> str:
+        return example.problem
+
+    def consult(self, case: Case) -> str | None:
+        """What to ask the auxiliary model before `grade`, if anything."""
+        return None
+
+    @abstractmethod
+    def grade(self, case: Case) -> Grade:
+        """Called from several threads at once."""

@@ -1,0 +1,68 @@
+"""The weights of the tasks' components, held so that style cannot outweigh being right."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from groupwise.errors import UsageError, suggestion
+from groupwise.tasks.diversity import DIVERSITY
+from groupwise.tasks.task import Component, Task
+
+log = logging.getLogger(__name__)
+
+LONGEST_COSTED = 10_000
+"""Characters. At its default weight, length costs 1e-5 for each, up to this many."""
+SHARED = {
+    "format": Component(0.1),
+    "length": Component(0.1, low=-1, high=0),
+    "diversity": DIVERSITY,
+}
+"""Every task has these, and need not mark them."""
+STYLE_SHARE = 0.9
+
+
+def weigh_components(
+    tasks: Sequence[Task], given: Mapping[str, float], *, judged: bool
+) -> dict[str, dict[str, Component]]:
+    """For each task, the components that can be marked, with the weights that will hold."""
+    every = {task.name: {**task.components, **SHARED} for task in tasks}
+    known = {
+        key: part
+        for t, parts in every.items()
+        for n, part in parts.items()
+        for key in (n, f"{t}.{n}")
+    }
+    for key, weight in given.items():
+        if key not in known:
+            hint = (
+                suggestion(key, known)
+                or f" They have: {', '.join(k for k in known if '.' not in k)}."
+            )
+            raise UsageError(f"component_weights names {key!r}, which these tasks lack.{hint}")
+        if weight and known[key].needs_judge and not judged:
+            raise UsageError(f"Only a judge can mark {key}. Give judge_model, or drop its weight.")
+
+    weighted = {
+        task: {
+            name: replace(part, weight=given.get(f"{task}.{name}", given.get(name, part.weight)))
+            for name, part in parts.items()
+            if judged or not part.needs_judge
+        }
+        for task, parts in every.items()
+    }
+    return {task: _with_style_in_its_place(task, parts) for task, parts in weighted.items()}
+
+
+def _with_style_in_its_place(task: str, parts: dict[str, Component]) -> dict[str, Component]:
+    merits = [part.weight for part in parts.values() if part.merit and part.weight]
+    reach = sum(part.weight * (part.high - part.low) for part in parts.values() if not part.merit)
+    if not merits or reach <= STYLE_SHARE * min(merits):
+        return parts
+    scale = STYLE_SHARE * min(merits) / reach
+    log.warning(
+        "In %s, style could lift a wrong answer above a right one, so its weights are multiplied "
+        "by %.2f. Lower them, or raise the weight of being right.",
+        task,
+        scale,
+    )
+    return {n: p if p.merit else replace(p, weight=p.weight * scale) for n, p in parts.items()}

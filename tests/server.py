@@ -1,0 +1,45 @@
+"""An OpenAI-compatible server on loopback that does as a test tells it, for injecting faults."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextmanager
+def serving(reply):
+    """`reply(body)` gives a text, or (status, headers, body). Yields the URL and the requests."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(200, {}, {"data": [{"id": "only"}]})
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            body |= {"path": self.path, "key": self.headers["Authorization"]}
+            body["text"] = body.get("prompt") or body["messages"][-1]["content"]
+            is_greeting = body["max_tokens"] == 1
+            requests.extend([] if is_greeting else [body])
+            said = "Hi" if is_greeting else reply(body)
+            if isinstance(said, str):
+                choice = {"text": said, "message": {"content": said}, "finish_reason": "stop"}
+                said = 200, {}, {"choices": [choice]}
+            self.answer(*said)
+
+        def answer(self, status, headers, body):
+            self.send_response(status)
+            for pair in headers.items():
+                self.send_header(*pair)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1", requests
+        finally:
+            server.shutdown()
