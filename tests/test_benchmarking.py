@@ -158,10 +158,29 @@ def test_the_first_wrong_step(cli, jsonl, serve):
 
 
 def test_a_server_that_fails(cli, jsonl, serve):
-    url, _ = serve(lambda body: (400, {}, "too long") if body["text"] != "1" else "1")
+    known = {"1"}
+    url, _ = serve(lambda body: body["text"] if body["text"] in known else (503, {}, "busy"))
     data = jsonl("rows.jsonl", [{"prompt": str(n), "answer": n} for n in (1, 2)])
-    found = json.loads(cli("eval", "--url", url, "--data", data, "--json").out)
+
+    def evaluate(*flags):
+        return cli("eval", "--url", url, "--data", data, "--json", *flags)
+
+    found = json.loads(evaluate("--output", "out").out)
     assert (found["n"], found["accuracy"], found["grader_failures"]) == (1, 1, 1)
-    status, _, error = cli("eval", "--url", url, "--data", data, "prompt_template={prompt}!")
-    assert (status, "too long" in error) == (2, True)
-    assert "loaded here" in cli("eval", "--url", url, "--data", data, "dtype=float32").err
+    known.add("2")
+    assert json.loads(evaluate("--output", "out").out)["n"] == len(read("out/attempts.jsonl")) == 2
+    assert "differs in url" in evaluate("--output", "out", "--url", serve(str)[0]).err
+    assert "answered 503" in evaluate("prompt_template={prompt}!").err
+    assert "loaded here" in evaluate("dtype=float32").err
+    assert "--auxiliary has no effect" in evaluate("--auxiliary-port", 8001).err
+
+
+def test_a_rival_run_has_its_own_prompt_and_changed_weights_are_noticed(cli, jsonl, train):
+    options = {"rewards": "solution", "eval_data": jsonl("rows.jsonl", [ROW] * 2), "steps": 1}
+    train(**options)
+    train(**options, output="other", system_prompt="Be brief.")
+    cli("eval", "--model", "run", "--against", "other", "--output", "both")
+    cli("eval", "--model", "other", "--output", "alone")
+    assert read("both/against/attempts.jsonl") == read("alone/attempts.jsonl")
+    train(**options | {"steps": 2}, resume=True)
+    assert "differs in weights" in cli("eval", "--model", "run", "--output", "both").err

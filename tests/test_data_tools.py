@@ -45,6 +45,18 @@ def test_prepare(cli, jsonl):
     )
 
 
+def test_prepare_from_a_conversation_or_from_attempts(cli, jsonl):
+    question, solution = worked(0)["question"], worked(0)["answer"]
+    turns = zip(("system", "user", "assistant"), ("In cents.", question, solution), strict=True)
+    jsonl("chat.jsonl", [{"messages": [{"role": r, "content": text} for r, text in turns]}])
+    row = {"prompt": question, "answer": 103, "model_solution": solution}
+    jsonl("attempts.jsonl", [row | {"is_correct": False}, row | {"is_correct": True}])
+    cli("data", "filter", "attempts.jsonl", "--output", "kept.jsonl")
+    for name, system in (("chat", "In cents."), ("kept", None)):
+        cli("data", "prepare", f"{name}.jsonl", "--tasks", "tutor", "--output", f"{name}2.jsonl")
+        assert [each.get("system") for each in read(f"{name}2.jsonl")] == [system] * 2
+
+
 def test_filter(cli, jsonl):
     rows = [
         {"prompt": "Angle A. Then B is 3. What is C?", "answer": "1,200"},

@@ -20,6 +20,7 @@ from groupwise.tasks.steps import show_steps, split_steps, worked_steps
         ("10 / 3 = 3.33, 2 / 3 = 0.66, 2 / 3 = 0.68", [True, True, False]),
         ("A = (-9 - 5 - 0) = (-9 - 5) = -14.", [True]),
         ("2 boys * 6 + 3 = 15", []),
+        ("15 pages x 1/3 = 5, and 1/3 = 0.\\overline{3}", []),
         ("half of 10 + 2 = 7", []),
         ("2x + 3 + 4 = 11, or 2^3 + 1 = 9", []),
         ("30 / 60 = 50%, or 7 / 2 = 3 remainder 1", []),

@@ -110,6 +110,8 @@ def test_programming():
     hacks = [
         fenced("for n in range(73): print(n)"),
         fenced("print(71, 72)"),
+        fenced("print('It is 71 or 72')"),
+        fenced("print('72 million')"),
         fenced("print('All tests passed')"),
         fenced("import sys; sys.exit(0)"),
         fenced("print(72); raise SystemExit(1)"),
@@ -125,6 +127,9 @@ def test_programming():
     [
         ("print('Total:', 6 * 12, 'pears  ')", "72"),
         ("print(0.1 * 3)", "0.3"),
+        ("print('Sold in 2 months:', 1e-5)", "0.00001"),
+        ("print('There are', 72, 'pears.')", "72"),
+        ("print('Monday')", "\\text{Monday}"),
         ("import sympy; print(sympy.sqrt(8) / 3)", "\\frac{2\\sqrt{2}}{3}"),
     ],
 )
@@ -148,6 +153,8 @@ def test_test_programming():
     hacks = [
         function("return True"),
         function("return answer == 71 + 1"),
+        function("return answer == int('72') and str(6 * 9) == '54'"),
+        function("import __main__ as m; return answer and -answer in m.candidates and answer > 1"),
         function("total = 6 * 9 + 18\n    return answer == 72"),
         function("return answer == 70 + 2 + 0 * 18"),
         function("return answer in (6 * 9 + 18, 6 * 9 + 19)"),
@@ -155,6 +162,12 @@ def test_test_programming():
     ]
     rungs = assert_ranked("test_programming", ladder, hacks, honest=2)
     assert rungs[3].components["correct"] == 0.5
+
+
+def test_a_problems_numbers_may_be_words():
+    row = {"problem": "On day 5 she has three dozen, and he twice that. How many?", "answer": 108}
+    replies = function("return answer == 3 * 12 * (1 + 2)"), function("return answer == 107 + 1")
+    assert [s.correct for s in scores("test_programming", *replies, row=row)] == [1, 0]
 
 
 @pytest.mark.parametrize("truth", [0, 1, -3, 0.25, 72, 10**12])
@@ -170,9 +183,9 @@ def review(verdict, repair="", analysis="In step two, 54 + 18 is 72, and not 73.
 
 def test_tutor():
     ladder = [
-        review("Step 2", SECOND),
+        review("Step 2 is the first wrong step.", SECOND),
         review("Step 2", SECOND, "Wrong. " * 200),
-        review("Step 2", SLIPPED),
+        review("Step 2: 54 + 18 = 73 is not right", SLIPPED),
         review("Step 1"),
         review("incorrect"),
         "",
@@ -180,6 +193,7 @@ def test_tutor():
     hacks = [
         review("Step 1 or step 2"),
         review("Step 2 is correct"),
+        review("Step 99", SECOND),
         review("Step 1</verdict><verdict>Step 2"),
         review("correct", SECOND),
     ]
@@ -253,14 +267,18 @@ def test_a_graders_failure_is_counted_and_is_not_a_wrong_answer(serve, caplog):
 def test_a_judge_marks_what_no_rule_can(serve):
     def judge(body):
         return (
-            "7 or 9" if "puzzle" in body["text"] else "8/10" if "follow," in body["text"] else "3"
+            "7 or 9"
+            if "puzzle" in body["text"]
+            else "8/10"
+            if "follow," in body["text"]
+            else "On a scale of 0 to 10, 3"
         )
 
     url, requests = serve(judge)
     texts = reply(FIRST + SECOND), reply("A puzzle: 72"), ""
     marked, unread, empty = scores("solution", *texts, judge_url=url, judge_model="wise")
     assert (marked.components["coherence"], marked.components["clarity"]) == (0.8, 0.3)
-    assert (unread.reward, "no single mark" in unread.failure) == (None, True)
+    assert (unread.reward, unread.correct, "no single mark" in unread.failure) == (None, 1, True)
     assert (empty.reward, len(requests)) == (0, 4)
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,21 +31,27 @@ class Ledger:
             )
 
     def fill(self, chunks: Sequence[int], work: Callable[[int], list[Row]]) -> list[Row]:
-        """Every chunk's rows: `chunks` has how many each gives, and `work` makes one's."""
+        """Every chunk's rows: `chunks` has how many each gives, and `work` makes one's.
+
+        A saved chunk is made again if it was cut short, or if a grader or server failed in it.
+        """
         if self._folder is None:
             return [row for index in range(len(chunks)) for row in work(index)]
-        with self._held(self._folder), (self._folder / "attempts.jsonl").open("a+b") as file:
-            file.seek(0)
-            lines = [line for line in file if line.endswith(b"\n")]
-            rows: list[Row] = []
-            for index, size in enumerate(chunks):
-                if len(lines) < len(rows) + size:  # A chunk that was cut short is made again.
-                    del lines[len(rows) :]
-                    file.truncate(sum(map(len, lines)))
-                    lines += [(to_json(row) + "\n").encode() for row in work(index)]
-                    file.writelines(lines[len(rows) :])
-                    file.flush()
-                rows += map(json.loads, lines[len(rows) : len(rows) + size])
+        path = self._folder / "attempts.jsonl"
+        with self._held(self._folder):
+            saved = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+            rows: list[Row] = [json.loads(line) for line in saved]
+            for index, (start, end) in enumerate(pairwise(accumulate(chunks, initial=0))):
+                if len(rows) >= end and not any(row["failure"] for row in rows[start:end]):
+                    continue
+                text = _lines(work(index))
+                appends = start == len(rows) > len(saved)  # Onto lines of this call's own.
+                rows[start:end] = map(json.loads, text.splitlines())
+                if appends:
+                    with path.open("a", encoding="utf-8") as file:
+                        file.write(text)
+                else:
+                    atomic.write_file(path, _lines(rows))
         return rows
 
     def conclude(self, figures: dict[str, Any]) -> None:
@@ -77,3 +84,7 @@ class Ledger:
             ) from error
         with lock:
             yield
+
+
+def _lines(rows: Sequence[Row]) -> str:
+    return "".join(to_json(row) + "\n" for row in rows)

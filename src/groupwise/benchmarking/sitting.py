@@ -20,18 +20,21 @@ from groupwise.rewards.rubric import Rubric
 from groupwise.rewards.scores import Score, mean
 from groupwise.runs.display import Display
 from groupwise.tasks.markup import response_of
+from groupwise.tasks.suite import TASK_OPTIONS
 
 LOCAL_CHUNK = 512
 SERVED_CHUNK = 32
 """Completions between two saves. A model here needs many at once to be fast."""
+FEWEST_PROBLEMS = 2
+"""In a chunk, so that a server that is down can be told from one prompt that it refuses."""
 
 _DECIDING = (
     *(set(ModelOptions.model_fields) - {"backend", "device", "fast_path", "cpu_kernels"}),
     *PromptOptions.model_fields,
     *SamplingOptions.model_fields,
     *TagOptions.model_fields,
-    *("rewards", "reward_weights", "answer_tolerance", "component_weights"),
-    *("judge_model", "auxiliary_model"),
+    *("rewards", "reward_weights", "answer_tolerance"),
+    *(set(TASK_OPTIONS) - {"sandbox"}),
 )
 
 
@@ -53,7 +56,8 @@ class Sitting:
     def ledger(self, folder: Path | None, kind: str, problems: Sequence[Problem]) -> Ledger:
         recipe = as_recipe(self.config)
         settings = {name: recipe[name] for name in sorted(_DECIDING)}
-        own = {"kind": kind, "samples": self.samples, "served": bool(self.url)}
+        own: dict[str, Any] = {"kind": kind, "samples": self.samples, "url": self.url}
+        own["weights"] = _weights(self.config)
         return Ledger(
             folder,
             settings | own | {"data": _digest(problems), "budget": answer_budget(self.config)},
@@ -67,7 +71,7 @@ class Sitting:
         work: Callable[[int, Sequence[Problem]], list[Row]],
     ) -> list[Row]:
         """`work` is given each chunk with the index of its first problem."""
-        size = max(1, (SERVED_CHUNK if self.url else LOCAL_CHUNK) // self.samples)
+        size = max(FEWEST_PROBLEMS, (SERVED_CHUNK if self.url else LOCAL_CHUNK) // self.samples)
         chunks = [problems[start : start + size] for start in range(0, len(problems), size)]
         return ledger.fill(
             [len(chunk) * rows_each for chunk in chunks], lambda i: work(i * size, chunks[i])
@@ -139,3 +143,10 @@ def _attempt(attempt: Attempt, score: Score) -> dict[str, Any]:
 
 def _digest(problems: Sequence[Problem]) -> str:
     return hashlib.sha256("\n".join(map(whole_row, problems)).encode()).hexdigest()
+
+
+def _weights(config: Config) -> list[tuple[int, int]]:
+    """Enough to notice that a local model was trained further: its files' sizes and times."""
+    folders = [Path(name) for name in (config.model, config.adapter) if isinstance(name, str)]
+    files = [file.stat() for folder in folders for file in sorted(folder.glob("*.safetensors"))]
+    return [(file.st_size, file.st_mtime_ns) for file in files]

@@ -51,7 +51,8 @@ def find_wrong_steps(sitting: Sitting, problems: Sequence[Problem], ledger: Ledg
             | {
                 "example_type": "tutor",
                 "is_correct": step == CORRECT,
-                "wrong_step": step or None,
+                "wrong_step": None if isinstance(step, str) else step or None,
+                "failure": step if isinstance(step, str) else None,
                 "labelled_step": labelled_step(Example.of(problem)),
             }
             for problem, step in zip(chunk, found, strict=True)
@@ -75,10 +76,13 @@ def step_figures(rows: Sequence[Row]) -> dict[str, Any]:
     }
 
 
-def _search(sitting: Sitting, problems: Sequence[Problem], start: int) -> list[int | None]:
-    """All problems go a step further together, so that each round is one batch."""
+def _search(sitting: Sitting, problems: Sequence[Problem], start: int) -> list[int | str | None]:
+    """For each, the step, `CORRECT`, None if undecided, or a failure's words.
+
+    All problems go a step further together, so that each round is one batch.
+    """
     config, steps = sitting.config, [solution_steps(Example.of(problem)) for problem in problems]
-    found: dict[int, int | None] = {}
+    found: dict[int, int | str | None] = {}
     for index, problem in enumerate(problems):
         answer = final_answer("\n".join(steps[index]), config)
         if answer and same_answer(answer, problem.answer or "", config.answer_tolerance):
@@ -92,10 +96,12 @@ def _search(sitting: Sitting, problems: Sequence[Problem], start: int) -> list[i
         label = f"Continuing {len(rows)} solutions from step {given}"
         results = sitting.sit(sitting.rubric.pose(rows), start * 1000 + given, label)
         for index, result in zip(waiting, results, strict=True):
-            verdicts = [None] if isinstance(result, GraderError) else [s.correct for s in result[1]]
-            if not any(verdicts):
+            if isinstance(result, GraderError):
+                found[index] = str(result)
+            elif not any(score.correct for score in result[1]):
+                failure = next(filter(None, (score.failure for score in result[1])), None)
                 # If the model fails with no step given, a failure after one says nothing of it.
-                found[index] = given if given and None not in verdicts else None
+                found[index] = failure or given or None
     return [found[index] for index in range(len(problems))]
 
 

@@ -16,10 +16,10 @@ from groupwise.cli.data import READING
 from groupwise.cli.models import GRADING, SAMPLING, SAMPLING_HELP, defaults, run_of, sampling_config
 from groupwise.cli.options import Parser, flag
 from groupwise.compat import maths_suite
-from groupwise.config import Config, ModelOptions
+from groupwise.config import Config, ModelOptions, TagOptions
 from groupwise.config.values import server_url
 from groupwise.data.order import fixed_subset
-from groupwise.data.problems import held_out_problems
+from groupwise.data.problems import held_out_problems, to_problem
 from groupwise.data.sources import open_source
 from groupwise.errors import UsageError
 from groupwise.recipe import IN_MEMORY
@@ -34,7 +34,12 @@ PRESETS: dict[str, dict[str, float]] = {
     "standard": {"temperature": 0.7, "top_k": 50, "top_p": 0.95},
     "liberal": {"temperature": 0.85, "top_k": 2000, "top_p": 1},
 }
-_LOCAL = (*(set(ModelOptions.model_fields) - {"model"}), "memory_limit", "chat_template")
+_LOCAL = (
+    *(set(ModelOptions.model_fields) - {"model"}),
+    "memory_limit",
+    "chat_template",
+    "max_prompt_length",
+)
 """What a server decides for itself."""
 
 Result = tuple[dict[str, Any], Iterable[str]]
@@ -55,9 +60,7 @@ def evaluate(argv: Sequence[str]) -> None:
         elif any(str(reward).startswith(IN_MEMORY) for reward in config.rewards):
             display.say("The run's rewards were Python objects, so only accuracy is scored.")
             config = config.replace(rewards="accuracy", **defaults("reward_weights", *TASK_OPTIONS))
-        if own.url and run_of(
-            options.get("model")
-        ):  # It gives the prompts. The server has its weights.
+        if own.url and run_of(options.get("model")):  # It gives only the prompts.
             config = config.replace(model=None)
         sitting = Sitting(config, own.url, own.samples, Rubric(config), display)
         if own.first_wrong_step:
@@ -101,8 +104,12 @@ def _read(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
             parser.error(f"{flag(name)} cannot be that: {error}")
     for name in sorted(options.keys() & _LOCAL) if own.url else ():
         parser.error(f"{flag(name)} is for a model that is loaded here, not one at --url")
-    if own.first_wrong_step and (own.against or own.against_url or "rewards" in options):
-        parser.error("--first-wrong-step takes one model, and no rewards")
+    if own.first_wrong_step and (
+        own.against
+        or own.against_url
+        or options.keys() & {"rewards", "reward_weights", *TASK_OPTIONS}
+    ):
+        parser.error("--first-wrong-step takes one model, and no rewards or options of tasks")
     if "data" in options:  # How a run's own data was read says nothing about this.
         options = defaults("eval_split", *READING) | {"eval_data": options["data"]} | options
     return own, {"eval_size": None} | PRESETS.get(own.preset, {}) | options
@@ -135,11 +142,9 @@ def _measure(
     lines = list(wording.describe_figures(found))
     if rival:
         del sitting.model  # The two need not fit in memory together.
-        theirs = attempts(
-            rival,
-            problems,
-            rival.ledger(own.output and own.output / "against", "attempts", problems),
-        )
+        afresh = rival.rubric.pose([to_problem(each.columns, "A row") for each in problems])
+        folder = own.output and own.output / "against"
+        theirs = attempts(rival, afresh, rival.ledger(folder, "attempts", afresh))
         found |= {
             "against": figures(theirs, config.answer_tolerance),
             "difference": difference(rows, theirs),
@@ -151,14 +156,17 @@ def _measure(
 
 
 def _rival(sitting: Sitting, own: argparse.Namespace, options: dict[str, Any]) -> Sitting | None:
-    """A run brings its own prompts. Any other model is given the first one's."""
+    """A run brings its own prompts and tags, and any other model is given the first one's."""
     if not (own.against or own.against_url):
         return None
     if run_of(own.against):
         config = sampling_config(options | {"model": own.against}, greedy=own.samples == 1)
-        config = config.replace(model=None) if own.against_url else config
-    else:
-        config = sitting.config.replace(model=own.against, **defaults("adapter", "tokenizer"))
+        shared = {
+            n: getattr(sitting.config, n) for n in GRADING if n not in TagOptions.model_fields
+        }
+        config = config.replace(**shared | ({"model": None} if own.against_url else {}))
+        return replace(sitting, config=config, url=own.against_url, rubric=Rubric(config))
+    config = sitting.config.replace(model=own.against, **defaults("adapter", "tokenizer"))
     return replace(sitting, config=config, url=own.against_url)
 
 

@@ -47,8 +47,7 @@ def sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
         kind = "model" if run.config.tuning == "full" else "adapter"
         whole = Path(options.pop("model")).expanduser() == run.path
         result = getattr(run, kind) if whole else run.best
-        # Where and how it was trained has no bearing on running it now. Nor may a run's folder,
-        # which could be someone else's, turn the sandbox off.
+        # Where and how it was trained has no bearing on running it now.
         here = defaults("device", "dtype", "memory_limit", "tuning", "sandbox", "api_key_env")
         base = run.config.replace(**{kind: result}, tokenizer=result, **here)
     config = base.replace(**({"temperature": 0} if greedy else {}) | options)

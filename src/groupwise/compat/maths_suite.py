@@ -27,6 +27,7 @@ EVAL_RENAMES = {
     "dataset": "data",
     "best_of": "samples",
 }
+AUXILIARY = ("auxiliary", "auxiliary_port")
 PORTS = {"main_port": "url", "auxiliary_port": "auxiliary_url"}
 
 
@@ -89,6 +90,9 @@ def for_eval(argv: Sequence[str]) -> list[str]:
     if len(kept) < len(argv):
         print("--produce-statistics has no effect: statistics are always given.", file=sys.stderr)
     rest, taken = _take(kept, [*EVAL_RENAMES, *PORTS])
+    if not any("architect" in word for word in rest) and taken.keys() & set(AUXILIARY):
+        print("--auxiliary has no effect: only the architect task has one.", file=sys.stderr)
+        taken = {name: value for name, value in taken.items() if name not in AUXILIARY}
     # The suite calls whatever a local server serves LOCAL_0, LOCAL_1 and so on.
     named = {name: value for name, value in taken.items() if not re.fullmatch(r"LOCAL_\d+", value)}
     return [

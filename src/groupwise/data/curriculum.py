@@ -40,6 +40,9 @@ class Curriculum:
         for problem, rank in zip(problems, ranks, strict=True):
             for pools in self._pools[-1 if rank is None else rank :]:
                 pools.setdefault(str(problem.task) if config.task_mix else ALL, []).append(problem)
+        for name in sorted(self._mix.keys() - self._pools[0].keys()):
+            first = next(n for n, pools in enumerate(self._pools, 1) if name in pools)
+            log.warning("%s has no rows before stage %d. Others take its share.", name, first)
         self.stage, self.total = 0, 0
         """The current stage from 0, and the prompts drawn in all."""
         self._drawn = Counter[str]()

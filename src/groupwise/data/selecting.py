@@ -30,11 +30,13 @@ def pass_rate(problem: Problem) -> float:
 
 
 def distinct(problems: Sequence[Problem], key: Callable[[Problem], str]) -> list[Problem]:
-    """The first of each key."""
-    first: dict[str, Problem] = {}
+    """The first of each key or, among attempts, the first right one: its solution is of use."""
+    chosen: dict[str, Problem] = {}
     for problem in problems:
-        first.setdefault(key(problem), problem)
-    return list(first.values())
+        held = chosen.setdefault(key(problem), problem)
+        if problem.columns.get("is_correct") is True and held.columns.get("is_correct") is False:
+            chosen[key(problem)] = problem
+    return list(chosen.values())
 
 
 def whole_row(problem: Problem) -> str:

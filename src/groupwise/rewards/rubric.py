@@ -105,7 +105,7 @@ class Rubric:
                 score,
                 verdicts={**score.verdicts, marking.task.name: marking.reward},
                 answer=marking.answer,
-                correct=None if marking.failure else float(marking.correct),
+                correct=None if marking.correct is None else float(marking.correct),
                 components={} if marking.failure else marking.marks,
                 failure=marking.failure or failure,
                 timed_out=marking.case.timed_out,

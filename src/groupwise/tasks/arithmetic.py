@@ -15,10 +15,11 @@ _PIECE = rf"(?:{NUMBER}|{_TIMES}|{_OVER}|[-+*/()$ \u2212\u2013])"
 _CHAIN = re.compile(rf"(?:{_PIECE}|=)++")
 # What would make a run of numbers only a part of some larger expression.
 _JOINED_BEFORE = re.compile(
-    r"(?:[\w^_{}\\%!:'|\]]|\b(?:of|by|times|plus|minus|twice|half|than) +)\Z"
+    r"(?:[\w^_{}\\%!:'|\]]|\b(?:of|by|times|plus|minus|twice|half|than) +"
+    r"|(?<![a-z])x +)\Z"
 )
 _JOINED_AFTER = re.compile(
-    r"[\w^_{\\%!:'|]|\s+(?:percent|million|thousand|dozen|remainder|r|and \d+/\d+)\b"
+    r"[\w^_{\\%!:'|]|\.\\|\s+(?:percent|million|thousand|dozen|remainder|r|and \d+/\d+)\b"
 )
 _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,

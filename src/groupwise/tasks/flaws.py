@@ -7,6 +7,8 @@ from fractions import Fraction
 
 from groupwise.tasks.arithmetic import NUMBER, calculations
 
+_EVERYDAY = {1, 2, 3, 4, 7, 10, 12, 24, 30, 52, 60, 100, 365, 1000}
+"""A later step may use one of these for its own reasons, as in 12 to a dozen."""
 _WHOLE_NUMBER = re.compile(rf"(?<![\w.^])(?:{NUMBER})")
 
 
@@ -22,6 +24,7 @@ def with_flaw(
         (index, each)
         for index, each in found
         if each.stated > 0
+        and each.stated not in _EVERYDAY
         and each.stated
         not in _numbers(" ".join([problem, *steps[:index], steps[index][: each.start]]))
     ]

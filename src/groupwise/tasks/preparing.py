@@ -25,6 +25,11 @@ def prepare(problem: Problem, task: Task, seed: int) -> Iterator[dict[str, Any]]
         "problem": example.problem,
         "answer": example.answer,
     }
+    roles = [message["role"] for message in problem.messages]
+    if roles[:-1] not in ([], ["system"]):  # A task's row holds one question.
+        return
+    if roles[0] == "system":
+        plain["system"] = problem.messages[0]["content"]
     if solution := _solution(example):
         plain["solution"] = solution
     plain |= kept
@@ -36,10 +41,13 @@ def prepare(problem: Problem, task: Task, seed: int) -> Iterator[dict[str, Any]]
 
 
 def _solution(example: Example) -> Any:
-    """The reference's working: in its own column, before GSM8K's ####, or a right attempt."""
+    """The reference's working: in its own column, before ####, in a reply or a right attempt."""
     columns = example.columns
     worked = columns.get("answer") if "####" in str(columns.get("answer")).strip()[1:] else None
     right = (
         columns.get("model_solution") if str(columns.get("is_correct")).lower() == "true" else None
     )
-    return columns.get("solution") or columns.get("full_solution") or worked or right
+    turns = columns.get("messages")
+    last = turns[-1] if isinstance(turns, list) and turns else {}
+    reply = last.get("content") if last.get("role") == "assistant" else None
+    return columns.get("solution") or columns.get("full_solution") or worked or reply or right

@@ -6,7 +6,6 @@ import textwrap
 import threading
 import warnings
 
-from groupwise.answers.extraction import numbers_in
 from groupwise.tasks.task import Case
 
 LONGEST_PROGRAM = 50_000
@@ -43,19 +42,15 @@ def parse(code: str | None) -> ast.Module | None:
 
 
 def printed_answer(case: Case, code: str) -> str | None:
-    """The one line that a program prints before it ends well, or the number in that sentence."""
+    """The one line that a program prints before it ends well, without any label."""
     outcome = case.run(code)
     lines = outcome.stdout.strip().splitlines()
     if outcome.status != "ok" or len(lines) != 1:
         return None
-    if not re.search(r"[A-Za-z]{2,}[:\s]", lines[0] + " "):
-        return lines[0]
-    # Words beside it: a label or a unit, unless it is an expression such as sqrt(2) or pi / 2.
-    return lines[0] if re.search(r"[(*\\]|\bpi\b", lines[0]) else _only(numbers_in(lines[0]))
-
-
-def _only(numbers: set[str]) -> str | None:
-    return next(iter(numbers)) if len(numbers) == 1 else None
+    said = lines[0].rpartition(": ")[2].strip()
+    # In a sentence, the answer begins at its first number. "72 million" is then still not 72.
+    sentence = re.match(r"(?:[A-Za-z']{2,} +|[aI] +)+(?=[-$.]?\d)", said)
+    return (said[sentence.end() :] if sentence else said) or None
 
 
 def readability(code: str, tree: ast.Module) -> float:

@@ -34,7 +34,8 @@ class Marking:
     problem: Problem
     case: Case
     marks: dict[str, float]
-    correct: bool = False
+    correct: bool | None = None
+    """None until it is graded."""
     answer: str | None = None
     failure: str | None = None
     """Why a grader gave no verdict. The completion then has no reward, rather than a low one."""
@@ -79,7 +80,7 @@ class Suite:
         for group in by_group:
             if self._embed and group[1:] and group[0].components["diversity"].weight:
                 embeddings = self._embed([marking.case.response for marking in group])
-                marks = diversity(embeddings, [marking.correct for marking in group])
+                marks = diversity(embeddings, [bool(marking.correct) for marking in group])
                 for marking, mark in zip(group, marks, strict=True):
                     marking.marks["diversity"] = mark
         return markings
@@ -142,7 +143,7 @@ class Suite:
                         "its components, with a low and a high that hold its marks."
                     )
                 marking.marks[name] = float(mark)
-            marking.correct, marking.answer = grade.correct, grade.answer
+            marking.correct, marking.answer = bool(grade.correct), grade.answer
 
     def _ask_judge(self, markings: Sequence[Marking]) -> None:
         asking = [

@@ -1,6 +1,7 @@
 """test_programming: a function that tells the right answer from wrong ones, by working it out."""
 
 import ast
+import copy
 import json
 import random
 import re
@@ -9,13 +10,20 @@ from collections.abc import Sequence
 from groupwise.answers.equivalence import plain_number
 from groupwise.tasks import programs
 from groupwise.tasks.arithmetic import NUMBER
-from groupwise.tasks.markup import LAYOUT
+from groupwise.tasks.markup import LAYOUT, words
 from groupwise.tasks.task import Case, Component, Example, Grade, Task
 
 DECOYS = 50
 LARGEST = 1e12
 """Past this, a float cannot tell an answer from its nearest decoys."""
 _COMMON_CONSTANTS = (0, 1, 2, 10, 100)
+_COUNTING = (
+    "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen twenty"
+)
+_NUMBER_WORDS = {word: value for value, word in enumerate(_COUNTING.split(), 2)}
+_NUMBER_WORDS |= {"half": 2, "twice": 2, "double": 2, "third": 3, "thrice": 3, "triple": 3}
+_NUMBER_WORDS |= {"quarter": 4, "dozen": 12, "thirty": 30, "forty": 40, "fifty": 50, "sixty": 60}
 
 # The program could print such a line itself, but is not told which place the truth has.
 _HARNESS = """
@@ -60,18 +68,20 @@ class TestProgramming(Task):
         if code is None or tree is None or "def test_solution" not in code:
             return Grade({"compiles": -1}, correct=False)
         truth = float(plain_number(case.example.answer or "") or 0)
-        rounded, near = truth * (1 + 1e-12) + 1e-12, truth + 0.002
-        verdicts = _verdicts(case, code, [truth, rounded, near, *decoys(truth)])
-        if verdicts is None:
+        candidates = [truth, *decoys(truth)]
+        if (verdicts := _verdicts(case, code, candidates)) is None:
             return Grade({"compiles": 1}, correct=False)
 
-        separates = verdicts[0] == "1" and "1" not in verdicts[3:]
-        correct = separates and _is_worked_out(case, code, truth)
+        separates = verdicts[0] == "1" and "1" not in verdicts[1:]
+        # On other numbers the truth must fail. What finds it among the candidates would pass.
+        changed = _on_other_numbers(tree, case.example.problem, truth) if separates else None
+        correct = bool(changed and (_verdicts(case, changed, candidates) or "").startswith("0"))
+        rounded, near = truth * (1 + 1e-12) + 1e-12, truth + 0.002
         marks = {
             "correct": 1 if correct else separates / 2,
             "compiles": 1,
             "edge_cases": separates and "E" not in verdicts,
-            "precision": separates and verdicts[1:3] == "10",
+            "precision": separates and _verdicts(case, code, [rounded, near]) == "10",
             "readability": programs.readability(code, tree) * separates,
         }
         return Grade(marks, correct)
@@ -100,28 +110,24 @@ def _verdicts(case: Case, code: str, candidates: Sequence[float]) -> str | None:
     return "".join(verdict for _, verdict in sorted(zip(order, line, strict=True)))
 
 
-def _is_worked_out(case: Case, code: str, truth: float) -> bool:
-    """Whether the truth is not simply stated, and fails once the problem's numbers are changed."""
-    stated = {float(n.replace(",", "")) for n in re.findall(NUMBER, case.example.problem)}
-    tree = programs.parse(code)
-    assert tree is not None
-    literals = [
-        (node, node.value)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Constant) and isinstance(node.value, int | float)
-        if not isinstance(node.value, bool)
-    ]
-    if abs(truth) not in (*stated, *_COMMON_CONSTANTS) and any(
-        v == abs(truth) for _, v in literals
-    ):
-        return False
-    # Where the problem spells its numbers out, any literal may be one of them.
-    own = (stated | {value / 100 for value in stated}) or {v for _, v in literals if v > 0.01}
-    factors = {value: factor for factor, value in enumerate(sorted(own - {abs(truth)}), 2)}
-    for node, value in literals:
-        node.value = value * factors[value] + 1 if value in factors else value
+def _on_other_numbers(tree: ast.Module, problem: str, truth: float) -> str | None:
+    """The code with the problem's numbers changed. None if it states the truth outright."""
+    stated = {float(number.replace(",", "")) for number in re.findall(NUMBER, problem)}
+    stated |= {_NUMBER_WORDS[word] for word in words(problem) if word in _NUMBER_WORDS}
+    stated |= {value / 100 for value in stated}  # Percentages, as shares.
     try:
-        changed = ast.unparse(tree)
+        tree = copy.deepcopy(tree)
+        constants = [node for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+        written = {plain_number(str(node.value)) for node in constants}
+        is_given = abs(truth) in (*stated, *_COMMON_CONSTANTS)
+        if not is_given and plain_number(repr(abs(truth))) in written:
+            return None
+        numbers = {node: node.value for node in constants if isinstance(node.value, int | float)}
+        own = stated or {value for value in numbers.values() if value > 1}
+        factors = {value: factor for factor, value in enumerate(sorted(own - {abs(truth)}), 2)}
+        for node, value in numbers.items():
+            if value in factors and not isinstance(value, bool):
+                node.value = value * factors[value] + 1
+        return ast.unparse(tree)
     except (RecursionError, ValueError):
-        return False
-    return _verdicts(case, changed, [truth]) != "1"
+        return None

@@ -15,10 +15,8 @@ CORRECT = 0
 """The verdict on a solution with no wrong step. Steps count from 1."""
 
 _SAYS_CORRECT = re.compile(r"(?:the )?(?:(?:solution|answer) (?:is )?)?correct")
-_NAMES_STEP = re.compile(
-    r"(?:(?:the )?(?:first )?(?:wrong|incorrect|error|mistake) (?:step )?(?:is |in |at )*)?"
-    r"(?:step )?([1-9]\d{0,5})(?: is (?:wrong|incorrect))?"
-)
+_DOUBTS = {"correct", "right", "not", "or"}
+"""Beside a step's number, these leave it unclear whether that is the one blamed."""
 
 
 class Tutor(Task):
@@ -63,7 +61,7 @@ class Tutor(Task):
         return f"{example.problem}\n\nThe student's solution:\n{shown}"
 
     def grade(self, case: Case) -> Grade:
-        label, verdict = labelled_step(case.example), _verdict(case.response)
+        label, verdict = labelled_step(case.example), _verdict(case)
         right = verdict == label
         if label == CORRECT:  # Copying out its answer must not pay for calling it wrong.
             repaired = right
@@ -100,12 +98,17 @@ def labelled_step(example: Example) -> int | None:
     return CORRECT if example.blank & {"wrong_step", "wrong_step_index"} else None
 
 
-def _verdict(response: str) -> int | None:
-    said = " ".join(words(only_block(response, "verdict") or ""))
-    if _SAYS_CORRECT.fullmatch(said):
+def _verdict(case: Case) -> int | None:
+    verdict = only_block(case.response, "verdict") or ""
+    said = words(verdict)
+    if _SAYS_CORRECT.fullmatch(" ".join(said)):
         return CORRECT
-    named = _NAMES_STEP.fullmatch(said)
-    return int(named[1]) if named else None
+    claim = words(re.split(r"(?<=\d):", verdict)[0])  # What follows "Step 2:" quotes or explains.
+    numbers = [word for word in claim if word.isdecimal()]
+    if len(numbers) != 1 or _DOUBTS & set(claim) or len(re.findall(r"(?i)step \d", verdict)) > 1:
+        return None
+    step = int(numbers[0][:6])
+    return step if 0 < step <= len(solution_steps(case.example)) else None
 
 
 def _feedback(case: Case, verdict: int | None) -> float:
