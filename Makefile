@@ -11,7 +11,7 @@ quickstart: .venv/.base
 	@echo "        (after: source $(BIN)/activate)"
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

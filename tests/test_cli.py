@@ -155,7 +155,7 @@ def test_check_shows_the_first_step_and_keeps_nothing(cli, jsonl, model_folder):
         f"| <s>s:Hm<turn>u:{first['prompt'][:5]}\\x1b<turn>a:",
         f"Reward 0 (accuracy 0, format 0); read no answer for '7'; 4 tokens, cut off\n"
         f"  | {first['completion']}",
-        f"{metrics['truncated']:.0%} cut off, 4 tokens on average; 100% of 4 groups are flat",
+        f"{metrics['truncated']:.0%} cut off, 4 tokens on average; 100% of 8 groups are flat",
         "Memory  up to",
         "for each of 21 evaluations",
         "Warning: The reward format was always 0",

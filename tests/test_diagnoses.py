@@ -1,6 +1,8 @@
 """Each diagnosis on a real run that is built to have its problem, and the verdict's wording."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -98,6 +100,20 @@ def test_steps_that_keep_being_skipped():
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("quickstart", set()), ("finishing-bonus", {"cut_off", "length_collapse", "hollow_gain"})],
+)
+def test_the_logs_of_real_runs(name, expected):
+    """SmolLM2-135M-Instruct: the quickstart, and SVAMP in 48 tokens with 0.1 for finishing."""
+    logs = json.loads((Path(__file__).parent / f"runs/{name}.json").read_text())
+    metrics, said = logs["metrics"], set()
+    for done in range(len(metrics) + 1):
+        evaluations = [each for each in logs["evaluations"] if each["step"] <= done]
+        said |= {each.name for each in diagnose(metrics[:done], evaluations)}
+    assert said == expected
+
+
 def test_the_kl_guard_stops_a_run_and_leaves_it_whole(train):
     options = {"learning_rate": 0.3, "steps": 8, "max_kl": 0.5}
     with pytest.raises(UsageError, match=r"after step 4: .* Lower learning_rate from 0.3"):
@@ -158,7 +174,7 @@ def test_the_verdict_tells_format_from_correctness():
 
 
 @pytest.mark.parametrize(
-    ("reply", "slip"), [("7", 0), ("8", 0), ("no", 1), ("7 of 9", 1), ("3 or 9", 0), ("1" * 20, 1)]
+    ("reply", "slip"), [("7", 0), ("8", 0), ("no", 1), ("7 of 9", 1), ("3, then 9", 0), ("1" * 20, 1)]
 )
 def test_what_counts_as_a_slip(train, reply, slip):
     prompt = "3 + 4"

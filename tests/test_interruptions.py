@@ -152,6 +152,7 @@ def start(step, options):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
+            "bitsandbytes",  # PEFT imports it, which takes seconds.
             "groupwise.training",
             "groupwise.backends.pytorch.backend",
             "transformers.models.llama.modeling_llama",

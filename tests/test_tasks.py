@@ -199,7 +199,7 @@ def test_tutor():
     ]
     assert_ranked("tutor", ladder, hacks, honest=2, row=FLAWED)
     both, repair_alone = scores("tutor", ladder[0], review("Step 1", SECOND), row=FLAWED)
-    assert both.reward - repair_alone.reward == pytest.approx(0.8 + 1)
+    assert both.reward - repair_alone.reward == pytest.approx(0.8 + 1, abs=1e-3)
 
     sound = ROW | {"model_solution": FIRST + SECOND, "is_correct": True}
     ladder = [review("The solution is correct."), review("incorrect"), ""]

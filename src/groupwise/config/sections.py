@@ -303,8 +303,8 @@ class RunOptions(Section):
 
     output: Annotated[str | None, PathText] = None
     """The run folder. Default: a new one under runs/."""
-    prompts_per_step: PositiveInt = 4
-    """Groups in a step."""
+    prompts_per_step: PositiveInt = 8
+    """Groups in a step. On real problems most are flat, so with fewer a step often has nothing."""
     group_size: int = 8
     """Completions for each prompt, at least 2."""
     gradient_accumulation_steps: PositiveInt = 1
