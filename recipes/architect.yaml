@@ -9,6 +9,9 @@ output: runs/architect
 rewards: [architect]
 auxiliary_model: Qwen/Qwen2.5-Coder-1.5B-Instruct  # With auxiliary_url, a server's name for it.
 
+# Scaled by its own spread, a group of wrong answers would push as hard for brevity alone.
+advantage_scaling: none
+
 steps: 300
 prompts_per_step: 16
 max_completion_length: 768

@@ -9,6 +9,9 @@ output: runs/finalization
 rewards: [finalization]
 component_weights: {diversity: 0.3}  # Needs the diversity extra.
 
+# Scaled by its own spread, a group of wrong answers would push as hard for brevity alone.
+advantage_scaling: none
+
 steps: 300
 prompts_per_step: 16
 max_completion_length: 768

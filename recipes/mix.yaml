@@ -9,6 +9,9 @@ output: runs/mix
 rewards: [solution, programming, finalization, tutor]
 task_mix: {solution: 0.3, programming: 0.3, finalization: 0.2, tutor: 0.2}
 
+# Scaled by its own spread, a group of wrong answers would push as hard for brevity alone.
+advantage_scaling: none
+
 steps: 300
 prompts_per_step: 16
 max_completion_length: 768

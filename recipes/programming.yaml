@@ -8,6 +8,9 @@ model: Qwen/Qwen2.5-1.5B-Instruct
 output: runs/programming
 rewards: [programming]
 
+# Scaled by its own spread, a group of wrong answers would push as hard for brevity alone.
+advantage_scaling: none
+
 steps: 300
 prompts_per_step: 16
 max_completion_length: 768
