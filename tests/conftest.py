@@ -1,9 +1,11 @@
+import gc
 import json
 import os
 from collections import namedtuple
 from contextlib import ExitStack
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For children too.
 
 import pytest
 import torch
@@ -20,6 +22,11 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # Tiny tensors only lose from more.
 
 Outcome = namedtuple("Outcome", "status out err")
+
+
+def pytest_runtest_setup():
+    """Each full collection would otherwise walk the libraries' millions of objects again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
