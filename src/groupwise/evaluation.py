@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from groupwise.algorithm.advantages import mean
 from groupwise.algorithm.intervals import accuracy_interval
 from groupwise.answers.equivalence import same_number
 from groupwise.answers.extraction import numbers_in
@@ -16,7 +17,7 @@ from groupwise.protocols import Progress, no_progress
 from groupwise.records import Completion, Group
 from groupwise.rewards.custom import Context
 from groupwise.rewards.rubric import Rubric
-from groupwise.rewards.scores import Score, mean
+from groupwise.rewards.scores import Score
 from groupwise.rollouts import Rollouts
 
 ROOM_TO_FINISH = 512

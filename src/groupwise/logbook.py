@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from groupwise.algorithm.advantages import is_flat, judged
+from groupwise.algorithm.advantages import is_flat, judged, mean
 from groupwise.algorithm.targets import per_token
 from groupwise.records import Advantage, Group
 from groupwise.rewards.custom import Context
-from groupwise.rewards.scores import Score, mean, teaches_nothing
+from groupwise.rewards.scores import Score, teaches_nothing
 
 
 def score_figures(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from groupwise.algorithm.advantages import Rewards, group_advantages
+from groupwise.algorithm.advantages import Rewards, group_advantages, mean
 from groupwise.algorithm.schedule import learning_rate
 from groupwise.algorithm.shaping import credit_to_go, overlong_penalty, step_advantages
 from groupwise.algorithm.targets import build_targets, per_token
@@ -26,7 +26,7 @@ from groupwise.records import (
     Update,
 )
 from groupwise.rewards.rubric import Rubric
-from groupwise.rewards.scores import Score, mean, teaches_nothing
+from groupwise.rewards.scores import Score, teaches_nothing
 from groupwise.rollouts import Rollouts
 
 log = logging.getLogger(__name__)

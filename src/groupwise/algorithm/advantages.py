@@ -15,6 +15,12 @@ def judged(rewards: Iterable[float | None]) -> list[float]:
     return [reward for reward in rewards if reward is not None]
 
 
+def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that are there."""
+    present = judged(values)
+    return statistics.fmean(present) if present else None
+
+
 def is_flat(rewards: Rewards) -> bool:
     """Whether the group has no winner. Sums such as 0.1 + 0.2 and 0.3 count as equal."""
     values = judged(rewards)
@@ -46,10 +52,10 @@ def _centered(rewards: Rewards, baseline: str) -> Rewards:
     if is_flat(rewards):
         return [None if reward is None else 0.0 for reward in rewards]
     values = judged(rewards)
-    mean = statistics.fmean(values)
+    centre = statistics.fmean(values)
     # A reward's distance from the mean of the others is n / (n - 1) times that from the mean.
     stretch = len(values) / (len(values) - 1) if baseline == "leave_one_out" else 1.0
-    return [None if reward is None else (reward - mean) * stretch for reward in rewards]
+    return [None if reward is None else (reward - centre) * stretch for reward in rewards]
 
 
 def _std(values: Sequence[float]) -> float:

@@ -8,12 +8,11 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from groupwise.algorithm.advantages import judged
+from groupwise.algorithm.advantages import judged, mean
 from groupwise.algorithm.intervals import accuracy_interval
 from groupwise.answers.equivalence import plain_number, same_answer
 from groupwise.benchmarking.ledger import Row
 from groupwise.data.columns import find_column
-from groupwise.rewards.scores import mean
 from groupwise.runs.evidence import paired_change
 
 NEAR = Fraction(1, 10)

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from groupwise.algorithm.advantages import mean
 from groupwise.benchmarking.ledger import Ledger, Row
 from groupwise.config import Config, ModelOptions, PromptOptions, SamplingOptions, TagOptions
 from groupwise.data.selecting import whole_row
@@ -17,7 +18,7 @@ from groupwise.records import Completion, Group, Problem
 from groupwise.respondents import Asking, Respondent, open_respondent
 from groupwise.rewards.builtin import Attempt, exact_format
 from groupwise.rewards.rubric import Rubric
-from groupwise.rewards.scores import Score, mean
+from groupwise.rewards.scores import Score
 from groupwise.runs.display import Display
 from groupwise.tasks.markup import response_of
 from groupwise.tasks.suite import TASK_OPTIONS

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from groupwise.algorithm.advantages import mean
 from groupwise.answers.equivalence import same_answer
 from groupwise.answers.extraction import final_answer
 from groupwise.benchmarking.ledger import Ledger, Row
@@ -13,7 +14,6 @@ from groupwise.benchmarking.sitting import Sitting
 from groupwise.data.columns import fold
 from groupwise.errors import GraderError, UsageError
 from groupwise.records import Problem
-from groupwise.rewards.scores import mean
 from groupwise.tasks.steps import show_steps
 from groupwise.tasks.task import Example
 from groupwise.tasks.tutor import CORRECT, labelled_step, solution_steps

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise import checking, training
+from groupwise.algorithm.advantages import mean
 from groupwise.cli import SUMMARIES
 from groupwise.cli.data import READING, data
 from groupwise.cli.evaluate import evaluate
@@ -26,11 +27,11 @@ from groupwise.recipe import shipped_recipes
 from groupwise.records import Completion, Group
 from groupwise.rewards.naming import find_task
 from groupwise.rewards.rubric import Rubric
-from groupwise.rewards.scores import mean
 from groupwise.rollouts import Rollouts
 from groupwise.runs.display import Display, printable
 from groupwise.runs.folder import Run, read_log, to_json
 from groupwise.runs.report import is_report, write_report
+from groupwise.runs.summary import describe_score
 
 
 def train(argv: Sequence[str]) -> None:
@@ -150,9 +151,6 @@ def score(argv: Sequence[str]) -> None:
         groups = [replace(group, problem=p) for group, p in zip(groups, posed, strict=True)]
         scores = [group[0] for group in rubric.score(groups)]
 
-    def shown(value: float | None) -> str:
-        return "not judged" if value is None else f"{value:.4g}"
-
     for number, each in enumerate(scores, 1):
         if own.json:
             more = {"components": each.components, "failure": each.failure}
@@ -160,12 +158,13 @@ def score(argv: Sequence[str]) -> None:
             print(to_json(said | {key: value for key, value in more.items() if value}))
         else:
             parts = ", ".join(
-                f"{name} {shown(value)}"
+                f"{name} {describe_score(value)}"
                 for name, value in {**each.rewards, **each.components}.items()
             )
-            print(printable(f"Row {number}: {shown(each.reward)} ({parts}); read {each.answer!r}"))
+            total = describe_score(each.reward)
+            print(printable(f"Row {number}: {total} ({parts}); read {each.answer!r}"))
     if not own.json:
-        print(f"Mean of {len(scores)} rows: {shown(mean(each.reward for each in scores))}")
+        print(f"Mean of {len(scores)} rows: {describe_score(mean(each.reward for each in scores))}")
 
 
 def _written_group(row: Any, where: str) -> Group:

@@ -12,7 +12,7 @@ from groupwise.config import (
     TagOptions,
 )
 from groupwise.errors import UsageError
-from groupwise.runs.folder import Run, is_run
+from groupwise.runs.folder import Run, is_run, result_name
 from groupwise.tasks.suite import SERVER_OPTIONS, TASK_OPTIONS
 
 GRADING = (*RewardOptions.model_fields, *TagOptions.model_fields, *TASK_OPTIONS, *SERVER_OPTIONS)
@@ -44,7 +44,7 @@ def sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
     if "rewards" in options:
         options = defaults("reward_weights", *TASK_OPTIONS) | options
     if run := run_of(options.get("model")):
-        kind = "model" if run.config.tuning == "full" else "adapter"
+        kind = result_name(run.config)
         whole = Path(options.pop("model")).expanduser() == run.path
         result = getattr(run, kind) if whole else run.best
         # Where and how it was trained has no bearing on running it now.

@@ -1,11 +1,10 @@
 """What the rewards said of one completion."""
 
-import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from groupwise.algorithm.advantages import is_flat, judged
+from groupwise.algorithm.advantages import is_flat, mean
 from groupwise.records import Steps
 from groupwise.rewards.verdicts import Verdict
 
@@ -60,9 +59,3 @@ def teaches_nothing(group: Sequence[Score]) -> bool:
         is_flat([value for score in group for _, value in score.steps.get(name, ())])
         for name in names
     )
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    """The mean of the values that are there."""
-    present = judged(values)
-    return statistics.fmean(present) if present else None

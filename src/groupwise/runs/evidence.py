@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from groupwise.algorithm.advantages import judged
+from groupwise.algorithm.advantages import mean
 from groupwise.algorithm.intervals import change_interval, mean_interval
 
 Record = Mapping[str, Any]
@@ -12,8 +12,7 @@ Record = Mapping[str, Any]
 
 
 def mean_of(records: Sequence[Record], key: str) -> float | None:
-    values = judged(record.get(key) for record in records)
-    return statistics.fmean(values) if values else None
+    return mean(record.get(key) for record in records)
 
 
 def prompt_text(sample: Record) -> str:

@@ -88,6 +88,11 @@ class Run:
         return self.path / name
 
 
+def result_name(config: Config) -> str:
+    """The folder that a run's result goes into, which is also the option that loads it."""
+    return "model" if config.tuning == "full" else "adapter"
+
+
 def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
 

@@ -39,17 +39,18 @@ def describe_evaluation(figures: Record) -> str:
     return text
 
 
+def describe_score(value: float | None) -> str:
+    return "not judged" if value is None else f"{value:.4g}"
+
+
 def describe_rewards(sample: Record) -> str:
     """A row of samples.jsonl, without its texts."""
-
-    def shown(value: float | None) -> str:
-        return "not judged" if value is None else f"{value:.4g}"
 
     marks = sample.get("components", {})
     # Of a mix's rewards, those of the other tasks have nothing to say.
     said = {k: v for k, v in sample["rewards"].items() if v is not None or not marks} | marks
-    each = ", ".join(f"{name} {shown(value)}" for name, value in said.items())
-    parts = [f"Reward {shown(sample['reward'])} ({each})"]
+    each = ", ".join(f"{name} {describe_score(value)}" for name, value in said.items())
+    parts = [f"Reward {describe_score(sample['reward'])} ({each})"]
     if sample["gold"] is not None:
         read = "no answer" if sample["extracted"] is None else repr(sample["extracted"])
         parts.append(f"read {read} for {sample['gold']!r}")

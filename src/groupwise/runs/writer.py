@@ -21,7 +21,7 @@ from groupwise.recipe import as_recipe
 from groupwise.records import Batch, Problem
 from groupwise.runs import atomic
 from groupwise.runs.checkpoints import Checkpoints
-from groupwise.runs.folder import FORMAT_VERSION, Log, Run, is_run, to_json
+from groupwise.runs.folder import FORMAT_VERSION, Log, Run, is_run, result_name, to_json
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -44,7 +44,7 @@ class RunWriter:
         self._config, self._data_hash = config, data_hash
         self.run = Run(Path(config.output).expanduser() if config.output else _unused_name())
         self._path = self.run.path
-        self._result = self._path / ("model" if config.tuning == "full" else "adapter")
+        self._result = self._path / result_name(config)
         self._checkpoints = Checkpoints(self._path / "checkpoints")
         self._check()
 
