@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint docs benchmark
+.PHONY: install quickstart test test-slow lint docs benchmark
 
 install: .venv/.dev
 
@@ -11,7 +11,10 @@ quickstart: .venv/.base
 	@echo "        (after: source $(BIN)/activate)"
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

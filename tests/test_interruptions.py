@@ -168,6 +168,7 @@ def start(step, options):
     return process, heard
 
 
+@pytest.mark.slow
 def test_twenty_kills_change_nothing(options):
     options |= {"steps": 42, "save_every": 1, "keep_checkpoints": 1, "eval_every": 5}
     options |= {"algorithm": "dapo"}  # With reused batches, and a varying number of prompts.

@@ -73,6 +73,9 @@ class Backend(Protocol):
     def stop_ids(self) -> frozenset[int]:
         """Every end-of-sequence id that the model's configuration names."""
 
+    def logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
+        """The policy's log-probability of each target's tokens, after temperature."""
+
     def describe(self) -> str:
         """The device, number type and path in use, in a line."""
 

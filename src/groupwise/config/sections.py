@@ -43,7 +43,7 @@ class ModelOptions(Section):
     tokenizer: Annotated[Any, PathText] = None
     """A Hub name, a folder or a loaded tokenizer. Default: the model's."""
     adapter: Annotated[str | None, PathText] = None
-    """A PEFT LoRA adapter to start from. The KL reference includes it."""
+    """A LoRA adapter to start from, in PEFT's format or mlx-lm's. The KL reference includes it."""
     backend: Literal["auto", "pytorch"] = "auto"
     """The framework that runs the model."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"

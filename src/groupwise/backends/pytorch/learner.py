@@ -2,18 +2,14 @@
 
 import json
 import math
-import os
-import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from peft import PeftModel
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -23,6 +19,7 @@ from groupwise.backends.pytorch.dropout import adapter_dropout
 from groupwise.backends.pytorch.optimizer import Optimizer
 from groupwise.backends.pytorch.policy import Policy
 from groupwise.backends.pytorch.scoring import Notes, Scorer, Scores, shape_of_targets
+from groupwise.backends.tensor_files import plain_errors
 from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.protocols import Progress, no_progress
@@ -156,12 +153,12 @@ class TorchLearner:
 
     def save_state(self, folder: Path) -> None:
         tensors = {f"reference/{name}": value for name, value in self._policy.reference.items()}
-        with _plain_errors():
+        with plain_errors():
             save_file(tensors | self._optimizer.state(), folder / "learner.safetensors")
         (folder / "learner.json").write_text(json.dumps({"version": self.version}))
 
     def load_state(self, folder: Path) -> None:
-        with _plain_errors():
+        with plain_errors():
             tensors = load_file(folder / "learner.safetensors")
         self._optimizer.load(tensors)
         for name, value in self._policy.reference.items():
@@ -171,7 +168,7 @@ class TorchLearner:
 
     def save_result(self, folder: Path) -> None:
         model = self._policy.model
-        with _plain_errors():
+        with plain_errors():
             if isinstance(model, PeftModel):
                 _save_adapter(model, folder)
             else:
@@ -199,14 +196,3 @@ def _save_adapter(model: PeftModel, folder: Path) -> None:
             file.replace(folder / file.name)
         (folder / name).rmdir()
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """safetensors has one error for a full disk and a damaged file alike."""
-    try:
-        yield
-    except SafetensorError as error:
-        if system := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(system[1]), os.strerror(int(system[1]))) from error
-        raise ValueError(str(error)) from error

@@ -1,6 +1,8 @@
 """Load a model onto its device, quantised and with an adapter if the options say so."""
 
 import logging
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
 
+from groupwise.backends.adapters import is_mlx_adapter, read_adapter, write_peft
 from groupwise.backends.pytorch.device import choose_device, choose_dtype, is_out_of_memory
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line, require
@@ -48,15 +51,25 @@ def load_model(options: ModelOptions) -> Any:
     if isinstance(model, PeftModel):
         raise UsageError("The model already has an adapter. Leave adapter unset.")
     try:
-        adapted = PeftModel.from_pretrained(model, options.adapter)
+        adapted = _with_adapter(model, options.adapter)
+    except UsageError:
+        raise
     except (OSError, ValueError, RuntimeError) as error:
         raise UsageError(
             f"Cannot load the adapter {options.adapter}: {first_line(error)} "
-            "Give a PEFT adapter that was trained on this model."
+            "Give an adapter that was trained on this model."
         ) from error
     if getattr(adapted.active_peft_config, "use_dora", False):
         refuse_dora_on_int8(model)
     return adapted
+
+
+def _with_adapter(model: Any, adapter: str) -> Any:
+    if not is_mlx_adapter(Path(adapter)):
+        return PeftModel.from_pretrained(model, adapter)
+    with tempfile.TemporaryDirectory() as folder:
+        write_peft(replace(read_adapter(Path(adapter)), base=model.name_or_path), Path(folder))
+        return PeftModel.from_pretrained(model, folder)
 
 
 def refuse_dora_on_int8(model: Any) -> None:
