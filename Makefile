@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := $(if $(filter Darwin-arm64,$(shell uname -s)-$(shell uname -m)),[mlx])
 
-.PHONY: install quickstart test test-slow lint docs benchmark
+.PHONY: install quickstart test test-slow lint docs benchmark mac
 
 install: .venv/.dev
 
@@ -28,9 +29,13 @@ docs: .venv/.base
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks.step $(ARGS)
 
+mac: .venv/.dev
+	$(BIN)/pytest tests/test_contract.py tests/test_mlx.py tests/test_gpu.py
+	$(BIN)/python -m benchmarks.step --backend mlx --skip-trl $(ARGS)
+
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
 	@touch $@
 
 .venv/.dev: .venv/.base

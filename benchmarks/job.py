@@ -10,7 +10,7 @@ from typing import Any
 
 
 def isolated(function: str, **arguments: Any) -> dict[str, Any]:
-    """Call "module:function" in a fresh process. Its result gains `peak_bytes`."""
+    """Call "module:function" in a fresh process. Its result gains PyTorch's `peak_bytes`."""
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "job.json")
         exchange.write_text(json.dumps(arguments))
@@ -33,4 +33,4 @@ if __name__ == "__main__":
     module, name = sys.argv[1].split(":")
     path = Path(sys.argv[2])
     outcome = getattr(importlib.import_module(module), name)(**json.loads(path.read_text()))
-    path.write_text(json.dumps({**outcome, "peak_bytes": peak_bytes()}))
+    path.write_text(json.dumps({"peak_bytes": peak_bytes(), **outcome}))

@@ -29,7 +29,8 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, dict[str, flo
         workload.prompt(rows, lambda messages: len(encode(messages)))
         for _ in range(steps * workload.prompts_per_step)
     ]
-    job = {"recipe": workload.recipe(arguments.model, steps), "prompts": prompts}
+    recipe = workload.recipe(arguments.model, steps) | {"backend": arguments.backend}
+    job = {"recipe": recipe, "prompts": prompts}
 
     # Groupwise goes before and after TRL, so that a machine whose speed drifts favours neither.
     runs = [isolated("benchmarks.with_groupwise:time_steps", **job)]
@@ -85,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k:main", help="GSM8K, or a copy of it.")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--backend", choices=("auto", "pytorch", "mlx"), default="auto")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument(

@@ -21,7 +21,8 @@ def time_steps(recipe: dict[str, Any], prompts: list[Any]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         run = groupwise.train(**recipe, data=prompts, rewards=[never_flat], output=folder)
         totals = {key: sum(step[key] for step in run.metrics) for key in PHASES}
-    return totals | {"flops": (speed + floor.flops()) / 2}
+        peak = run.metrics[-1]["peak_memory"]
+    return totals | {"flops": (speed + floor.flops()) / 2, "peak_bytes": peak}
 
 
 def learn(seed: int, every: int, goal: float) -> dict[str, Any]:

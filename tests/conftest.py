@@ -53,6 +53,7 @@ def _hide_gpus(request, monkeypatch):
     if request.path.name != "test_gpu.py":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.mps, "is_available", lambda: False)
+    monkeypatch.setattr("groupwise.backends.choosing.on_apple_silicon", lambda: False)
 
 
 @pytest.fixture

@@ -57,6 +57,12 @@ FAST = {
     "cohere": {**_LLAMA, "logit_scale": 0.5},
     "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 1},
 }
+FOR_MLX = {
+    # Not mlx-lm's default, which it would take for one that it failed to read.
+    "llama": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    # mlx-lm rounds the square root of the width to bfloat16.
+    "gemma3_text": {"hidden_size": 64},
+}
 PLAIN = {
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},

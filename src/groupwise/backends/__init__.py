@@ -1,14 +1,36 @@
 """The only code that knows a tensor framework, and the plain Python that plans its work."""
 
+import logging
+
+from groupwise.backends.choosing import Unsuited, prefers_mlx
 from groupwise.config import Config, ModelOptions
+from groupwise.errors import UsageError, require
 from groupwise.protocols import Backend, Classifier
+
+log = logging.getLogger(__name__)
 
 
 def load_backend(config: Config, *, training: bool) -> Backend:
-    """Load the model. Without `training` it gets no new adapter, and can only sample."""
+    """Load the model. Without `training` it gets no new adapter, and cannot learn."""
+    if prefers_mlx(config):
+        try:
+            return _load_mlx(config, training)
+        except Unsuited as reason:
+            if config.backend == "mlx":
+                raise UsageError(f"MLX cannot do this: {reason}. Try backend=pytorch.") from reason
+            log.warning("Using PyTorch, since MLX cannot do this: %s.", reason)
     from groupwise.backends.pytorch.backend import TorchBackend  # Takes seconds to import.
 
     return TorchBackend(config, training=training)
+
+
+def _load_mlx(config: Config, training: bool) -> Backend:
+    require("mlx_lm", extra="mlx", purpose="The MLX back end")
+    if not (isinstance(config.model, str) and isinstance(config.reference_model, str | None)):
+        raise Unsuited("it takes a model's name or folder, not a loaded one")
+    from groupwise.backends.mlx.backend import MlxBackend
+
+    return MlxBackend(config.replace(backend="mlx"), training=training)
 
 
 def load_classifier(name: str, label: str | None, options: ModelOptions) -> Classifier:

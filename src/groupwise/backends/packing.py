@@ -90,6 +90,12 @@ def shape_of(prompts: Sequence[TokenIds], group_size: int, completion_length: in
     return Shape(len(prompts), group_size, longest, completion_length, shared_length(prompts))
 
 
+def shape_of_targets(groups: Sequence[TargetGroup]) -> Shape:
+    size = max(len(group.targets) for group in groups)
+    longest = max(len(target.ids) for group in groups for target in group.targets)
+    return shape_of([group.prompt_ids for group in groups], size, longest)
+
+
 def extend(parent: Segment | None, ids: TokenIds) -> Segment | None:
     """The segment that continues `parent` with `ids`; `parent` itself if there are none."""
     return Segment(ids, parent, [range(len(ids))]) if ids else parent

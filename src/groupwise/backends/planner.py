@@ -44,6 +44,14 @@ class Footprint:
     slack: float = 0.0
     """What the allocator holds in the gaps between tensors that come and go, as a share of them."""
 
+    rows_copy_prompts: bool = False
+    """Whether each row holds a copy of its prompt's keys and values, though computed once."""
+    block_per_pair: int = 0
+    """What one block keeps for each query and key, where attention is not fused."""
+
+    head_copies: int = 3
+    """How many arrays the size of a chunk of logits exist at once."""
+
     def with_slack(self, size: int) -> int:
         return int(size * (1 + self.slack))
 
@@ -62,6 +70,8 @@ class Memory(Protocol):
     """A device's memory, in bytes."""
 
     def held(self) -> int: ...
+
+    def free(self) -> int: ...
 
     def release(self) -> None:
         """Give back what the allocator holds but does not use."""
@@ -108,6 +118,11 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB"
 
 
+def usable(memory: Memory) -> int:
+    """A tenth of what is free is left to other programs, and to the prediction's error."""
+    return memory.held() + int(0.9 * memory.free())
+
+
 class Planner:
     def __init__(
         self,
@@ -123,7 +138,8 @@ class Planner:
 
     def sampling(self, shape: Shape, to_learn: bool = False) -> SamplingPlan:
         cost, plan = self.footprint, self._first_that_fits(list(self._sampling_plans(shape)), shape)
-        if not (to_learn and cost.shares_prompts and shape.shared_length >= HANDED_OVER_TOKENS):
+        hands_over = to_learn and cost.shares_prompts and not cost.rows_copy_prompts
+        if not hands_over or shape.shared_length < HANDED_OVER_TOKENS:
             return plan
         graph = cost.with_slack(shape.shared_length * cost.trained_blocks * cost.block_per_token)
         longer = replace(plan, hands_over=True, memory=plan.memory + graph)
@@ -139,6 +155,12 @@ class Planner:
         if evaluation:
             phases.append(self.sampling(evaluation).memory)
         return self.footprint.resident + max(phases)
+
+    def describe(self, training: Shape, evaluation: Shape | None = None) -> str:
+        return (
+            f"up to {gigabytes(self.peak(training, evaluation))} of {gigabytes(self.limit)}; "
+            f"{self.sampling(training, to_learn=True)}; {self.learning(training)}"
+        )
 
     def attempt(
         self, choose: Callable[[Shape], Plan], shape: Shape, work: Callable[[Plan], Result]
@@ -185,7 +207,9 @@ class Planner:
             slots = min(shape.prompts, width, 2 * math.ceil(width / shape.group_size))
             prefill = max(rest, min(slots * rest, self._appetite.micro_batch_tokens))
             level = slots * shape.shared_length > max(COPIED_OPENING_TOKENS, shape.shared_length)
-            if cost.shares_prompts:
+            if cost.rows_copy_prompts:
+                cached, in_flight = (width + slots) * shape.prompt_length, shape.prompt_length
+            elif cost.shares_prompts:
                 openings = 2 if level else slots + 1
                 cached = openings * shape.shared_length + slots * rest + prefill
                 in_flight = max(prefill, shape.shared_length)
@@ -193,7 +217,9 @@ class Planner:
                 cached = in_flight = width * shape.prompt_length
             memory = (
                 (cached + width * shape.completion_length) * cost.cache_per_token
-                + cost.with_slack(in_flight * cost.block_per_token)
+                + cost.with_slack(
+                    in_flight * (cost.block_per_token + in_flight * cost.block_per_pair)
+                )
                 + 3 * width * cost.vocabulary * FLOAT32
             )
             if cost.sampling_copy:
@@ -222,17 +248,22 @@ class Planner:
             at_once = min(shape.group_size, max(1, size // length))
             return at_once * (length * per_token + 4 * shape.completion_length * logits)
 
+        if cost.rows_copy_prompts:  # Such a back end learns from one group at a time.
+            shape, rows = replace(shape, prompts=1), shape.group_size
         rest = shape.prompt_length - shape.shared_length
         prompts = shape.shared_length + max(rest, min(shape.prompts * rest, size))
         completions = max(shape.completion_length, min(rows * shape.completion_length, size))
         # Each call to attention keeps a copy of its prompt's keys and values.
         calls = min(rows, math.ceil(completions / max(shape.completion_length, 128)))
+        calls = rows if cost.rows_copy_prompts else calls
         copies = 0 if checkpointing else calls * shape.prompt_length
+        pairs = prompts**2 + completions * (shape.prompt_length + shape.completion_length)
         return (
             (prompts + completions) * per_token
+            + pairs * cost.block_per_pair * (2 + (0 if checkpointing else cost.trained_blocks))
             # The policy's keys and values, their gradients, and the reference's.
             + (3 * prompts + copies) * cost.cache_per_token
-            + 3 * min(chunk * FLOAT32, completions * logits)
+            + cost.head_copies * min(chunk * FLOAT32, completions * logits)
         )
 
 

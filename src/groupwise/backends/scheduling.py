@@ -18,6 +18,10 @@ from groupwise.records import Completion, FinishReason, Request, Sampling
 
 T = TypeVar("T")
 
+BLOCK = 128
+"""A token's first random number picks a block of this many by their total, and its second a token
+in that block: one pass over the vocabulary, and no long running sum."""
+
 Moves = list[tuple[int, int]]
 """(from, to) pairs."""
 

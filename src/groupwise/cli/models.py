@@ -49,6 +49,8 @@ def sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
         result = getattr(run, kind) if whole else run.best
         # Where and how it was trained has no bearing on running it now.
         here = defaults("device", "dtype", "memory_limit", "tuning", "sandbox", "api_key_env")
+        if run.config.quantization == "none":
+            here |= defaults("backend")
         base = run.config.replace(**{kind: result}, tokenizer=result, **here)
     config = base.replace(**({"temperature": 0} if greedy else {}) | options)
     if config.temperature == 0 and {"top_k", "top_p"} & options.keys():

@@ -137,6 +137,7 @@ class Config(
             (stages, self.curriculum, "curriculum"),
             (("curriculum_steps",), not self.curriculum_pass_rate, "curriculum_pass_rate unset"),
             ((*adapter, "quantization"), self.tuning != "full", "tuning to be lora or dora"),
+            (("device", "fast_path", "cpu_kernels"), self.backend != "mlx", "backend=pytorch"),
             (("epsilon",), self.surrogate == "clip", "surrogate=clip; cispo has no lower bound"),
             (("dynamic_sampling_rounds",), self.dynamic_sampling, "dynamic_sampling"),
             (("patience",), self.eval_every > 0, "eval_every to be above 0"),

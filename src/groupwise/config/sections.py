@@ -44,15 +44,17 @@ class ModelOptions(Section):
     """A Hub name, a folder or a loaded tokenizer. Default: the model's."""
     adapter: Annotated[str | None, PathText] = None
     """A LoRA adapter to start from, in PEFT's format or mlx-lm's. The KL reference includes it."""
-    backend: Literal["auto", "pytorch"] = "auto"
-    """The framework that runs the model."""
+    backend: Literal["auto", "pytorch", "mlx"] = "auto"
+    """The framework that runs the model. auto is MLX on Apple silicon if the mlx extra is
+    installed, and otherwise PyTorch."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """auto takes CUDA, then MPS, then the CPU, or where a loaded model already is."""
+    """Where PyTorch runs. auto takes CUDA, then MPS, then the CPU, or where a loaded model is."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the model computes in. Updates always add up in float32. auto is bfloat16 on a GPU
     that has it."""
     quantization: Literal["none", "4bit", "8bit"] = "none"
-    """Hold the frozen blocks in bitsandbytes' NF4 or int8, as QLoRA does. Needs the qlora extra."""
+    """Hold the frozen blocks in bitsandbytes' NF4 or int8, as QLoRA does, which needs the qlora
+    extra. With backend=mlx, in MLX's own form."""
     fast_path: bool = True
     """Compute each prompt once per group. When off, the model's own forward pass runs."""
     cpu_kernels: bool = True

@@ -65,10 +65,13 @@ class RunWriter:
         if not (self._path / "config.yaml").exists():
             return
         before, now = as_recipe(self.run.config), as_recipe(self._config)
+        free = MAY_CHANGE_ON_RESUME
+        if before["quantization"] != "none" and "mlx" in (before["backend"], now["backend"]):
+            free -= {"backend"}  # Each quantises in its own way, so the base would change.
         if changed := [
             f"{name} was {before[name]!r} and is now {now[name]!r}"
             for name in now
-            if name not in MAY_CHANGE_ON_RESUME and before[name] != now[name]
+            if name not in free and before[name] != now[name]
         ]:
             raise UsageError(
                 f"This is not the run in {self._path}: {'; '.join(changed)}. Resume with the same "

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from groupwise.backends.planner import Footprint, Planner, gigabytes
+from groupwise.backends.learning import Measures
+from groupwise.backends.planner import Footprint, Planner, usable
 from groupwise.backends.pytorch import device, probe
 from groupwise.backends.pytorch.cache import CacheShape
 from groupwise.backends.pytorch.fast_scorer import FastScorer
@@ -17,10 +18,11 @@ from groupwise.backends.pytorch.loading import load_model
 from groupwise.backends.pytorch.optimizer import state_bytes
 from groupwise.backends.pytorch.plain import PlainScorer, PlainWriter
 from groupwise.backends.pytorch.policy import Policy
-from groupwise.backends.pytorch.sampler import TorchSampler, Writer
 from groupwise.backends.pytorch.sampling_copy import copy_bytes
 from groupwise.backends.pytorch.scoring import Scorer, Wanted, measure
 from groupwise.backends.pytorch.tuning import make_trainable
+from groupwise.backends.references import check_reference, reference_config
+from groupwise.backends.sampler import LocalSampler, Writer
 from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.records import Logprobs, Shape, TargetGroup
@@ -35,7 +37,8 @@ ALLOCATOR_SLACK = 0.25
 class TorchBackend:
     def __init__(self, config: Config, *, training: bool) -> None:
         # First, so that the memory it holds is counted.
-        self._reference = _separate_reference(config) if training else None
+        separate = reference_config(config) if training else None
+        self._reference = separate and TorchBackend(separate, training=False)
         model = load_model(config)
         if training:
             model = make_trainable(model, config, config.seed)
@@ -47,7 +50,7 @@ class TorchBackend:
             kernels=config.fast_path and config.cpu_kernels,
         )
         if self._reference:
-            _check_reference(self._reference, self)
+            check_reference(self._reference.policy.config.vocab_size, policy.config.vocab_size)
         if policy.device.type not in device.APPETITES:
             raise UsageError(f"The model is on {policy.device}. Move it to the CPU, CUDA or MPS.")
         linears = Linears(policy)
@@ -68,24 +71,15 @@ class TorchBackend:
 
         self._memory = device.DeviceMemory(policy.device)
         footprint = self._footprint(linears, cache_shape, training)
-        # A tenth of what is free is left to other programs, and to the prediction's error.
-        free = self._memory.held() + int(0.9 * self._memory.free())
         appetite = device.APPETITES[policy.device.type]
-        self.planner = Planner(
-            footprint, appetite, config.memory_limit or free, config, self._memory
-        )
-        self.sampler = TorchSampler(policy, writer, self.planner)
+        limit = config.memory_limit or usable(self._memory)
+        self.planner = Planner(footprint, appetite, limit, config, self._memory)
+        self.sampler = LocalSampler(policy, writer, self.planner)
 
     @cached_property
     def learner(self) -> TorchLearner:
-        return TorchLearner(
-            self.policy,
-            self.scorer,
-            self.planner,
-            self._config,
-            policy_logprobs=self.logprobs,
-            reference_logprobs=self._reference_logprobs,
-        )
+        measures = Measures(self.logprobs, self._reference_logprobs, not self.policy.reference)
+        return TorchLearner(self.policy, self.scorer, self.planner, measures, self._config)
 
     def logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
         self.policy.switch_off_dropout()
@@ -128,11 +122,7 @@ class TorchBackend:
         return f"PyTorch on {self.policy.device}, {dtype}, {path}"
 
     def plan(self, training: Shape, evaluation: Shape | None = None) -> str:
-        planner = self.planner
-        return (
-            f"up to {gigabytes(planner.peak(training, evaluation))} of {gigabytes(planner.limit)}; "
-            f"{planner.sampling(training, to_learn=True)}; {planner.learning(training)}"
-        )
+        return self.planner.describe(training, evaluation)
 
     def peak_memory(self) -> int:
         return self._memory.peak()
@@ -173,23 +163,4 @@ class TorchBackend:
             vocabulary=vocabulary,
             shares_prompts=self.fast,
             slack=ALLOCATOR_SLACK,
-        )
-
-
-def _separate_reference(config: Config) -> TorchBackend | None:
-    source = config.reference_model
-    if source is None:
-        return None
-    if source is config.model and not isinstance(source, str):
-        raise UsageError("reference_model is the model that trains. Leave it unset, or copy it.")
-    loaded = {} if isinstance(source, str) else {"quantization": "none"}
-    return TorchBackend(config.replace(model=source, adapter=None, **loaded), training=False)
-
-
-def _check_reference(reference: TorchBackend, backend: TorchBackend) -> None:
-    theirs, ours = (each.policy.config.vocab_size for each in (reference, backend))
-    if theirs < ours:
-        raise UsageError(
-            f"reference_model has {theirs:,} tokens, but the model can write {ours:,}. Give a "
-            "reference with the model's vocabulary."
         )

@@ -4,9 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from groupwise.backends.scheduling import BLOCK
 from groupwise.records import Sampling
-
-BLOCK = 128
 
 
 def choose_tokens(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
@@ -31,7 +30,6 @@ def choose_tokens(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple
 
 
 def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """Pick a block by its total and then a token in it: one pass, and no long running sum."""
     if spare := -weights.shape[-1] % BLOCK:
         weights = F.pad(weights, (0, spare))
     blocks = weights.unflatten(-1, (-1, BLOCK))

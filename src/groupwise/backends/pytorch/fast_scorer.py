@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from groupwise.backends.learning import Scores
 from groupwise.backends.packing import Pass, joined_paths, plan_passes
 from groupwise.backends.planner import LearningPlan
 from groupwise.backends.pytorch.attention import grouped_attention
@@ -21,7 +22,7 @@ from groupwise.backends.pytorch.head_recomputed import logprobs_and_entropies
 from groupwise.backends.pytorch.linear import Linears
 from groupwise.backends.pytorch.packed import KeysValues, hidden_states, keys_and_values
 from groupwise.backends.pytorch.policy import Policy, overriding
-from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock, Scores, Wanted
+from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock, Wanted
 from groupwise.records import TargetGroup
 
 T = TypeVar("T")

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
 
 from groupwise.backends.adapters import is_mlx_adapter, read_adapter, write_peft
+from groupwise.backends.choosing import is_mlx_quantized
 from groupwise.backends.pytorch.device import choose_device, choose_dtype, is_out_of_memory
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line, require
@@ -79,6 +80,8 @@ def refuse_dora_on_int8(model: Any) -> None:
 
 
 def _from_pretrained(name: str, options: ModelOptions) -> Any:
+    if is_mlx_quantized(name):
+        raise UsageError(f"{name} is quantised in a form that only MLX reads. Use backend=mlx.")
     device = choose_device(options)
     dtype = choose_dtype(options, device)
     quantization = _quantization(options, dtype, device)

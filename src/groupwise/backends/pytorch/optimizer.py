@@ -42,10 +42,13 @@ class Optimizer:
         for master in self._masters.values():
             master.grad = torch.zeros_like(master)
 
+    def zero(self) -> None:
+        self._adamw.zero_grad(set_to_none=False)
+
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Start the gradients at zero, and add those of the backward passes inside."""
-        self._adamw.zero_grad(set_to_none=False)
+        self.zero()
         with ExitStack() as hooks:
             for weight, master in self._narrow():
                 weight.grad = None

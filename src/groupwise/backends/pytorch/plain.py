@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from groupwise.backends.learning import Scores
 from groupwise.backends.packing import batches
 from groupwise.backends.planner import LearningPlan, SamplingPlan
 from groupwise.backends.pytorch.choice import choose_tokens
 from groupwise.backends.pytorch.policy import Policy, overriding
-from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock, Scores, Wanted
+from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock, Wanted
 from groupwise.backends.scheduling import Draft
 from groupwise.protocols import Progress
 from groupwise.records import Target, TargetGroup, TokenIds

@@ -76,6 +76,12 @@ class Policy:
         """Two passes over the same tokens must agree, whatever mode the model's owner left."""
         self.model.eval()
 
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        self.switch_off_dropout()
+        with torch.inference_mode():
+            yield
+
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.as_tensor(values, dtype=dtype, device=self.device)
 

@@ -5,24 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from groupwise.backends.packing import shape_of
+from groupwise.backends.learning import Scores
+from groupwise.backends.packing import shape_of_targets
 from groupwise.backends.planner import LearningPlan, Planner
 from groupwise.backends.pytorch.device import synchronize
 from groupwise.backends.pytorch.policy import Policy
-from groupwise.records import Logprobs, Shape, Target, TargetGroup
-
-
-class Scores(NamedTuple):
-    """Each of shape [tokens]."""
-
-    logprobs: Tensor
-    entropies: Tensor | None = None
-    reference: Tensor | None = None
+from groupwise.records import Logprobs, Target, TargetGroup
 
 
 @dataclass(frozen=True)
@@ -43,12 +36,6 @@ class Scorer(Protocol):
 
         Returns the seconds spent on the reference.
         """
-
-
-def shape_of_targets(groups: Sequence[TargetGroup]) -> Shape:
-    size = max(len(group.targets) for group in groups)
-    longest = max(len(target.ids) for group in groups for target in group.targets)
-    return shape_of([group.prompt_ids for group in groups], size, longest)
 
 
 class Notes:

@@ -9,8 +9,15 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from groupwise.backends.pytorch.loading import find_blocks, refuse_dora_on_int8
+from groupwise.backends.tuning import (
+    check_continuing,
+    check_plain,
+    lora_alpha,
+    lora_targets,
+    tuned_blocks,
+)
 from groupwise.config import TuningOptions
-from groupwise.errors import UsageError, suggestion
+from groupwise.errors import UsageError
 
 
 def make_trainable(model: Any, options: TuningOptions, seed: int) -> Any:
@@ -31,33 +38,20 @@ def make_trainable(model: Any, options: TuningOptions, seed: int) -> Any:
 
 
 def _unfreeze(model: Any, options: TuningOptions) -> Any:
-    if isinstance(model, PeftModel) or getattr(model, "is_quantized", False):
-        raise UsageError(
-            "tuning=full needs a plain model, but this one has an adapter or is quantised. Merge "
-            "or dequantise it first, or leave tuning unset."
-        )
+    check_plain(
+        is_plain=not (isinstance(model, PeftModel) or getattr(model, "is_quantized", False))
+    )
     model.requires_grad_(options.lora_layers is None)
     _, blocks = find_blocks(model)
-    for index in _tuned_blocks(blocks, options):
+    for index in tuned_blocks(len(blocks), options):
         blocks[index].requires_grad_(True)
     return model
 
 
-def _tuned_blocks(blocks: nn.ModuleList, options: TuningOptions) -> range:
-    count = options.lora_layers or len(blocks)
-    if count > len(blocks):
-        raise UsageError(f"lora_layers is {count}, but the model has {len(blocks)} blocks.")
-    return range(len(blocks) - count, len(blocks))
-
-
 def _continue_adapter(model: PeftModel, options: TuningOptions) -> None:
-    for name in ("lora_rank", "lora_alpha", "lora_layers", "lora_targets"):
-        if getattr(options, name) != TuningOptions.model_fields[name].default:
-            raise UsageError(f"{name} shapes a new adapter, but the model has one. Leave it unset.")
     if model.active_peft_config.peft_type != PeftType.LORA:
         raise UsageError("Only a LoRA adapter can be trained further. Merge this one first.")
-    if options.tuning == "dora" and not model.active_peft_config.use_dora:
-        raise UsageError("tuning is dora, but the model's adapter is plain LoRA. Leave it unset.")
+    check_continuing(options, is_dora=model.active_peft_config.use_dora)
     model.set_adapter(model.active_adapter)  # An adapter that was loaded for inference is frozen.
 
 
@@ -67,7 +61,7 @@ def _add_adapter(model: Any, options: TuningOptions, seed: int) -> PeftModel:
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
-        lora_alpha=options.lora_alpha or 2 * options.lora_rank,
+        lora_alpha=lora_alpha(options),
         use_dora=options.tuning == "dora",
         target_modules=_target_names(model, options),
     )
@@ -83,20 +77,11 @@ def _target_names(model: Any, options: TuningOptions) -> list[str]:
     prefix, blocks = find_blocks(model)
     names = [
         f"{name}.{leaf}"
-        for index in _tuned_blocks(blocks, options)
+        for index in tuned_blocks(len(blocks), options)
         for name, module in blocks[index].named_modules(prefix=f"{prefix}.{index}")
         for leaf, layer in module.named_children()
         if isinstance(layer, nn.Linear | Conv1D)
         # State-space kernels read these weights directly, and would bypass an adapter.
         and not (hasattr(module, "conv1d") and leaf in ("out_proj", "dt_proj"))
     ]
-    leaves = sorted({name.rpartition(".")[2] for name in names})
-    for wanted in options.lora_targets or ():
-        if wanted not in leaves:
-            raise UsageError(
-                f"lora_targets names {wanted!r}, but the blocks' linear layers are "
-                f"{', '.join(leaves)}.{suggestion(wanted, leaves)}"
-            )
-    if not names:
-        raise UsageError("The model's blocks have no linear layer, so nothing would train.")
-    return [name for name in names if name.rpartition(".")[2] in (options.lora_targets or leaves)]
+    return lora_targets(names, options)

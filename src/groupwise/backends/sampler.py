@@ -1,18 +1,23 @@
-"""The PyTorch `Sampler`: plans a batch, and has the fast or the plain path write it."""
+"""The `Sampler` of a model in this process: plans a batch, and has a framework write it."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-import torch
-
 from groupwise.backends.packing import shape_of
 from groupwise.backends.planner import Planner, SamplingPlan
-from groupwise.backends.pytorch.policy import Policy
 from groupwise.backends.scheduling import Draft, start_drafts
 from groupwise.protocols import Progress, no_progress
 from groupwise.records import Completion, Request, Sampling
+
+
+class Policy(Protocol):
+    version: int
+
+    def sampling(self) -> AbstractContextManager[None]:
+        """Make the model ready to write for a while."""
 
 
 class Writer(Protocol):
@@ -23,7 +28,7 @@ class Writer(Protocol):
 
 
 @dataclass(frozen=True)
-class TorchSampler:
+class LocalSampler:
     policy: Policy
     writer: Writer
     planner: Planner
@@ -35,9 +40,8 @@ class TorchSampler:
             return []
 
         def write(plan: SamplingPlan) -> list[list[Completion]]:
-            self.policy.switch_off_dropout()
             drafts = start_drafts(requests, sampling)
-            with torch.inference_mode():
+            with self.policy.sampling():
                 self.writer.write(drafts, plan, progress)
             return [[draft.completion(self.policy.version) for draft in group] for group in drafts]
 

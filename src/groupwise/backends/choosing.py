@@ -1,0 +1,48 @@
+"""Which framework runs a model."""
+
+import importlib.util
+import json
+import logging
+import platform
+from pathlib import Path
+
+from groupwise.config import Config
+from groupwise.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+class Unsuited(UsageError):
+    """Why MLX cannot run a model that PyTorch may."""
+
+
+def on_apple_silicon() -> bool:
+    return (platform.system(), platform.machine()) == ("Darwin", "arm64")
+
+
+def prefers_mlx(config: Config) -> bool:
+    """Whether to try MLX first. With backend=auto, whatever keeps a Mac from it is said."""
+    if config.backend != "auto":
+        return config.backend == "mlx"
+    if isinstance(config.model, str) and is_mlx_quantized(config.model):
+        return True
+    if not on_apple_silicon() or not isinstance(config.model, str):
+        return False
+    if not isinstance(config.reference_model, str | None):
+        return False
+    # The two quantise differently, so a saved recipe with auto must always mean the same one.
+    if asked := config.differing("device", "quantization", "fast_path", "cpu_kernels"):
+        log.warning("Using PyTorch, since %s is set. For MLX, give backend=mlx.", asked[0])
+        return False
+    if importlib.util.find_spec("mlx_lm") is None:
+        log.warning("Using PyTorch. For MLX, install Groupwise's mlx extra: pip install mlx-lm")
+        return False
+    return True
+
+
+def is_mlx_quantized(model: str) -> bool:
+    """Whether this is a folder of weights in MLX's own form, which nothing else can read."""
+    try:
+        return "bits" in json.loads(Path(model, "config.json").read_bytes())["quantization"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False

@@ -1,0 +1,1 @@
+"""The MLX back end, on mlx-lm's models."""
