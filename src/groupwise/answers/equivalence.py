@@ -3,6 +3,7 @@
 import atexit
 import logging
 import re
+from fractions import Fraction
 from functools import lru_cache
 
 from groupwise.answers.notation import normalise
@@ -14,7 +15,15 @@ from groupwise.answers.quantities import (
 )
 from groupwise.answers.supervisor import SymbolicChecker, Verdict
 
-__all__ = ["DEFAULT_TOLERANCE", "Verdict", "compare", "plain_number", "same_answer", "same_number"]
+__all__ = [
+    "DEFAULT_TOLERANCE",
+    "Verdict",
+    "compare",
+    "near_number",
+    "plain_number",
+    "same_answer",
+    "same_number",
+]
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +55,12 @@ def same_answer(answer: str, gold: str, tolerance: float = DEFAULT_TOLERANCE) ->
 def same_number(answer: str, gold: str) -> bool:
     """False unless both are plain numbers, so it never waits for the worker."""
     return (given := plain_number(answer)) is not None and given == plain_number(gold)
+
+
+def near_number(answer: str | None, gold: str | None, share: Fraction) -> bool:
+    """Whether both are plain numbers, no further apart than this share of the gold one."""
+    given, wanted = plain_number(answer or ""), plain_number(gold or "")
+    return given is not None and wanted is not None and abs(given - wanted) <= abs(wanted) * share
 
 
 def _same_word(answer: str, gold: str) -> bool:

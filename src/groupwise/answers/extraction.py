@@ -68,11 +68,9 @@ def final_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str
     In order: the answer tag, a box, `#### x`, "the answer is x", and the last value. A text that
     was cut off has an answer only if it had closed a tag or a box.
     """
-    text = text.rpartition(f"</{tags.reasoning_tag}>")[2].partition(f"<{tags.reasoning_tag}>")[0]
-    _, *blocks = text.split(f"<{tags.answer_tag}>")
-    if blocks:
-        parts = [block.partition(f"</{tags.answer_tag}>") for block in blocks]
-        given = [inside.strip() for inside, closed, _ in parts if closed]
+    text = _after_reasoning(text, tags)
+    if f"<{tags.answer_tag}>" in text:
+        given = answer_blocks(text, tags)
         return _tagged(given[-1]) if len(set(map(_identity, given))) == 1 else None
     if _BOX.search(text):
         return _boxed(text)
@@ -83,8 +81,23 @@ def final_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str
     return _last_value(text)
 
 
+def answer_blocks(text: str, tags: TagOptions) -> list[str]:
+    """What stands in each closed answer tag after the reasoning."""
+    _, *blocks = _after_reasoning(text, tags).split(f"<{tags.answer_tag}>")
+    parts = [block.partition(f"</{tags.answer_tag}>") for block in blocks]
+    return [inside.strip() for inside, closed, _ in parts if closed]
+
+
 def numbers_in(text: str) -> set[str]:
     return set(re.findall(_NUMBER, text))
+
+
+def first_number(text: str) -> str | None:
+    return found[0] if (found := re.search(_NUMBER, text)) else None
+
+
+def _after_reasoning(text: str, tags: TagOptions) -> str:
+    return text.rpartition(f"</{tags.reasoning_tag}>")[2].partition(f"<{tags.reasoning_tag}>")[0]
 
 
 def _tagged(text: str) -> str | None:

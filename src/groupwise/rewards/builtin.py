@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from groupwise.answers.equivalence import compare
-from groupwise.answers.extraction import final_answer
+from groupwise.answers.extraction import answer_blocks, final_answer
 from groupwise.config import Config
 from groupwise.errors import GraderError
 from groupwise.records import Completion, Group
@@ -26,6 +26,18 @@ class Attempt:
         text = self.completion.text
         return self.group.prefill + text if text.strip() else ""
 
+    @property
+    def tags(self) -> list[str]:
+        """The four tags, in the order in which they should come."""
+        names = (self.options.reasoning_tag, self.options.answer_tag)
+        return [f"<{slash}{name}>" for name in names for slash in ("", "/")]
+
+    @property
+    def answer_block(self) -> str | None:
+        """What stands in the answer tag. None if there is none, or several that differ."""
+        blocks = set(answer_blocks(self.reply, self.options))
+        return blocks.pop() if len(blocks) == 1 else None
+
     @cached_property
     def answer(self) -> str | None:
         return final_answer(self.reply, self.options, truncated=self.completion.truncated)
@@ -43,6 +55,9 @@ class Attempt:
             return error
 
 
+Rule = Callable[[Attempt], float | None]
+
+
 def accuracy(attempt: Attempt) -> float | None:
     """1 for the right final answer, else 0. A row with no answer is not judged."""
     return float(attempt.checked == "right") if isinstance(attempt.checked, str) else None
@@ -50,29 +65,24 @@ def accuracy(attempt: Attempt) -> float | None:
 
 def exact_format(attempt: Attempt) -> float:
     """1 for exactly a reasoning block and then an answer block, neither blank."""
-    pieces = _between(attempt.reply, _tags(attempt))
+    pieces = _between(attempt.reply, attempt.tags)
     return float([bool(piece.strip()) for piece in pieces] == [False, True, False, True, False])
 
 
 def reasoning_format(attempt: Attempt) -> float:
     """1 for one reasoning block at the start and any reply after it, neither blank."""
-    pieces = _between(attempt.reply, _tags(attempt)[:2])
+    pieces = _between(attempt.reply, attempt.tags[:2])
     return float([bool(piece.strip()) for piece in pieces] == [False, True, True])
 
 
 def tag_count(attempt: Attempt) -> float:
     """A quarter for each of the four tags that appears exactly once."""
-    return sum(attempt.reply.count(tag) == 1 for tag in _tags(attempt)) / 4
+    return sum(attempt.reply.count(tag) == 1 for tag in attempt.tags) / 4
 
 
 def finished(attempt: Attempt) -> float:
     """1 if the completion ended by itself, 0 if it was cut off."""
     return float(not attempt.completion.truncated)
-
-
-def _tags(attempt: Attempt) -> list[str]:
-    names = (attempt.options.reasoning_tag, attempt.options.answer_tag)
-    return [f"<{slash}{name}>" for name in names for slash in ("", "/")]
 
 
 def _between(text: str, tags: list[str]) -> list[str]:
@@ -81,7 +91,7 @@ def _between(text: str, tags: list[str]) -> list[str]:
     return pieces[::2] if pieces[1::2] == tags else []
 
 
-BUILT_IN: dict[str, Callable[[Attempt], float | None]] = {
+BUILT_IN: dict[str, Rule] = {
     "accuracy": accuracy,
     "format": exact_format,
     "reasoning_format": reasoning_format,

@@ -19,6 +19,7 @@ from typing import Any
 from groupwise.errors import GraderError, UsageError, describe_error, suggestion
 from groupwise.recipe import IN_MEMORY
 from groupwise.rewards.builtin import Attempt
+from groupwise.rewards.registering import Function, registrations
 from groupwise.rewards.verdicts import Verdict, check_verdicts
 
 
@@ -47,16 +48,21 @@ def load_function(reference: str) -> Callable[..., Any]:
             f"The reward {name} was passed from Python, so the recipe could not hold it. "
             "Put it in a file, and give rewards as path/to/file.py:function."
         )
-    module = _import_file(Path(file).expanduser().resolve())
-    if not callable(function := getattr(module, name, None)):
-        known = [key for key, value in vars(module).items() if callable(value)]
+    module, registered = _import_file(Path(file).expanduser().resolve())
+    if not callable(function := registered.get(name) or getattr(module, name, None)):
+        known = [key for key, value in (vars(module) | registered).items() if callable(value)]
         raise UsageError(f"{file} has no function {name!r}.{suggestion(name, known)}")
     loaded: Callable[..., Any] = function
     return loaded
 
 
+def registered_in(file: str) -> list[str]:
+    """The names that a file registers with mlx-lm-lora's decorator."""
+    return list(_import_file(Path(file).expanduser().resolve())[1])
+
+
 @cache
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path) -> tuple[ModuleType, dict[str, Function]]:
     name = f"groupwise_reward_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
@@ -64,10 +70,11 @@ def _import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # So that it can import its neighbours, as a script can.
     try:
-        spec.loader.exec_module(module)
+        with registrations() as registered:
+            spec.loader.exec_module(module)
     except Exception as error:
         raise UsageError(f"Importing {path} failed with {describe_error(error)}") from error
-    return module
+    return module, registered
 
 
 def start_reward(
@@ -118,6 +125,7 @@ def _keywords(attempts: Sequence[Attempt], context: Context) -> dict[str, Any]:
     names = {name for problem in problems for name in problem.columns}
     data = {
         "answer": [problem.answer for problem in problems],
+        "types": [problem.columns.get("type") for problem in problems],
         **{
             name: [p.columns.get(name) for p in problems]
             for name in names - {"prompt", "completion"}

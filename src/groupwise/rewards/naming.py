@@ -10,11 +10,16 @@ from groupwise.backends import load_classifier
 from groupwise.config import Config
 from groupwise.errors import UsageError, first_line, suggestion
 from groupwise.protocols import Classifier
+from groupwise.rewards import maxtext, r1
 from groupwise.rewards.builtin import BUILT_IN, Attempt
 from groupwise.rewards.custom import Context, load_function, start_reward
 from groupwise.rewards.verdicts import Verdict, check_verdicts
 from groupwise.tasks import TASKS
 from groupwise.tasks.task import Task
+
+RULES = BUILT_IN | r1.REWARDS | maxtext.REWARDS
+FORMAT_REWARDS = frozenset({"format", "tag_count", *r1.REWARDS, *maxtext.REWARDS})
+"""Those that want the reasoning and answer tags."""
 
 Judge = Callable[[Sequence[Attempt], Context], Callable[[], Sequence[Verdict]]]
 """Starts on some attempts, and returns what waits for their verdicts."""
@@ -26,16 +31,16 @@ def resolve(reward: str | Callable[..., Any], options: Config) -> tuple[str, Jud
     if callable(reward):
         name = getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__)
         return name, partial(start_reward, name, reward, options.reward_timeout)
-    if reward in BUILT_IN:
-        return reward, lambda attempts, _: lambda: list(map(BUILT_IN[reward], attempts))
+    if reward in RULES:
+        return reward, lambda attempts, _: lambda: list(map(RULES[reward], attempts))
     source, member = _parts(reward)
     if _is_model(source):
         classifier = load_classifier(os.path.expanduser(source), member or None, options)
         return Path(source).name, lambda attempts, _: partial(_classify, classifier, attempts)
     if not member:
-        known = [*BUILT_IN, *TASKS]
+        known, hint = [*BUILT_IN, *TASKS], suggestion(reward, [*RULES, *TASKS])
         raise UsageError(
-            f"There is no reward {reward!r}.{suggestion(reward, known)} Choose from "
+            f"There is no reward {reward!r}.{hint} Choose from "
             f"{', '.join(known)}, name your own as path/to/file.py:function, or name a reward "
             "model as OWNER/NAME."
         )

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from groupwise.config import Config
+from groupwise.data.prompts import conversation
 from groupwise.errors import GraderError, UsageError
 from groupwise.records import Group, Problem
 from groupwise.rewards.builtin import Attempt, accuracy
 from groupwise.rewards.custom import Context
-from groupwise.rewards.naming import Judge, resolve
+from groupwise.rewards.naming import FORMAT_REWARDS, Judge, resolve
 from groupwise.rewards.scores import Score
 from groupwise.rewards.verdicts import Verdict
 from groupwise.tasks.posing import pose
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 class Rubric:
     def __init__(self, options: Config) -> None:
-        self._options = options
+        self.options = options
         self._sources: dict[str, Judge | Task] = {}
         for reward in options.rewards:
             name, source = resolve(reward, options)
@@ -44,11 +45,19 @@ class Rubric:
         """The problems as the model is to see them: with tasks, in their prompts."""
         if not (self.tasks and problems):
             return list(problems)
-        return pose(problems, self.tasks, self._options.system_prompt, drop=drop)
+        return pose(problems, self.tasks, self.options.system_prompt, drop=drop)
+
+    def asks_for_format(self, problems: Sequence[Problem]) -> bool:
+        """Whether a task, a reward or a prompt calls for tags."""
+        options = self.options
+        messages = (message for each in problems for message in conversation(each, options))
+        return bool(self.tasks or FORMAT_REWARDS & self._sources.keys()) or any(
+            f"<{options.answer_tag}>" in message["content"] for message in messages
+        )
 
     def score(self, groups: Sequence[Group], context: Context | None = None) -> list[list[Score]]:
         context = context or Context()
-        attempts = [Attempt(g, each, self._options) for g in groups for each in g.completions]
+        attempts = [Attempt(g, each, self.options) for g in groups for each in g.completions]
         # All are started before any is waited for.
         started = {
             name: source(attempts, context)
