@@ -1,20 +1,21 @@
 """Measure a model on held-out problems, with training's own sampler, prompts and graders."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from groupwise.algorithm.advantages import mean
-from groupwise.algorithm.intervals import accuracy_interval
 from groupwise.answers.equivalence import same_number
 from groupwise.answers.extraction import numbers_in
+from groupwise.attempts import attempt_row, main_figures
 from groupwise.config import Config
 from groupwise.data.prompts import Prompt
 from groupwise.logbook import grading_figures
+from groupwise.presets import SAMPLING_PRESETS
 from groupwise.protocols import Progress, no_progress
 from groupwise.records import Completion, Group
+from groupwise.rewards.builtin import Attempt
 from groupwise.rewards.custom import Context
 from groupwise.rewards.rubric import Rubric
 from groupwise.rewards.scores import Score
@@ -32,6 +33,7 @@ def answer_budget(config: Config) -> int:
 class Evaluation:
     groups: list[Group]
     scores: list[list[Score]]
+    rubric: Rubric
 
     def per_problem(self) -> dict[str, list[float | None]]:
         """What a paired comparison with another evaluation needs."""
@@ -45,16 +47,16 @@ class Evaluation:
         }
 
     def figures(self) -> dict[str, Any]:
-        per_problem = self.per_problem()
-        correct = [value for value in per_problem["correct"] if value is not None]
-        completions = [completion for group in self.groups for completion in group.completions]
+        problems = [
+            [
+                attempt_row(Attempt(group, completion, self.rubric.options), score)
+                for completion, score in zip(group.completions, scores, strict=True)
+            ]
+            for group, scores in zip(self.groups, self.scores, strict=True)
+        ]
         return {
-            "n": len(correct) or len(self.groups),
-            "accuracy": mean(correct),
-            "interval": accuracy_interval(correct) if correct else None,
-            "reward": mean(per_problem["rewards"]),
-            "truncated": statistics.fmean(completion.truncated for completion in completions),
-            "completion_length": statistics.fmean(len(each.ids) for each in completions),
+            **main_figures(problems),
+            "format_asked": self.rubric.asks_for_format([group.problem for group in self.groups]),
             **grading_figures(self.groups, self.scores),
         }
 
@@ -77,12 +79,15 @@ def evaluate(
     prompts: Sequence[Prompt],
     max_tokens: int,
     *,
-    samples: int = 1,
-    temperature: float = 0.0,
     context: Context | None = None,
     progress: Progress = no_progress,
 ) -> Evaluation:
+    options = rubric.options
     groups = rollouts.sample(
-        prompts, count=samples, temperature=temperature, max_tokens=max_tokens, progress=progress
+        prompts,
+        count=options.eval_samples,
+        max_tokens=max_tokens,
+        progress=progress,
+        **SAMPLING_PRESETS[options.eval_preset],
     )
-    return Evaluation(groups, rubric.score(groups, context))
+    return Evaluation(groups, rubric.score(groups, context), rubric)

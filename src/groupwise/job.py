@@ -103,7 +103,8 @@ class Job:
         step = self._shape(self.prompts, count, config.group_size, budget)
         evaluation = None
         if self.held_out:
-            evaluation = self._shape(self.held_out, len(self.held_out), 1, answer_budget(config))
+            size, room = config.eval_samples, answer_budget(config)
+            evaluation = self._shape(self.held_out, len(self.held_out), size, room)
         name = config.model if isinstance(config.model, str) else type(config.model).__name__
         reuse = config.updates_per_batch
         return {

@@ -1,4 +1,4 @@
-"""Named algorithms. Each is only other defaults for independent options."""
+"""Named algorithms and ways to sample. Each is only other defaults for independent options."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +28,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "kl_penalty": "reward",
     },
     "reinforce_pp": {"advantage_scaling": "centered"},
+}
+SAMPLING_PRESETS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "standard": {"temperature": 0.7, "top_k": 50, "top_p": 0.95},
+    "liberal": {"temperature": 0.85, "top_k": 2000, "top_p": 1},
 }
 
 

@@ -62,6 +62,8 @@ class Rollouts:
         count: int,
         temperature: float,
         max_tokens: int,
+        top_k: int | None = None,
+        top_p: float | None = None,
         stream: tuple[int, int] = (0, 0),
         to_learn: bool = False,
         progress: Progress = no_progress,
@@ -72,9 +74,8 @@ class Rollouts:
             Request(prompt.ids, self.room(prompt, max_tokens), (config.seed, *stream, index))
             for index, prompt in enumerate(prompts)
         ]
-        sampling = Sampling(
-            count, temperature, self._is_finished, config.top_k, config.top_p, to_learn
-        )
+        cuts = config.top_k if top_k is None else top_k, top_p or config.top_p
+        sampling = Sampling(count, temperature, self._is_finished, *cuts, to_learn)
         sampled = self.backend.sampler.sample(requests, sampling, progress)
         return [
             Group(

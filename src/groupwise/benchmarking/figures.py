@@ -3,28 +3,23 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from fractions import Fraction
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 from groupwise.algorithm.advantages import judged, mean
 from groupwise.algorithm.intervals import accuracy_interval
-from groupwise.answers.equivalence import plain_number, same_answer
+from groupwise.answers.equivalence import same_answer
+from groupwise.attempts import Attempts, accuracy_figures, graded_only, main_figures
 from groupwise.benchmarking.ledger import Row
 from groupwise.data.columns import find_column
 from groupwise.runs.evidence import paired_change
 
-NEAR = Fraction(1, 10)
-"""A number this close to the gold one, as a share of it, is partly right."""
 BREAKDOWNS = {
     "task": ("example_type",),
     "level": ("level", "difficulty"),
     "subject": ("subject", "type"),
 }
-
-Attempts = Sequence[Row]
-"""One problem's."""
 
 
 def pass_at(k: int, attempts: int, right: int) -> float:
@@ -34,14 +29,9 @@ def pass_at(k: int, attempts: int, right: int) -> float:
 
 def figures(rows: Sequence[Row], tolerance: float) -> dict[str, Any]:
     problems = _by_problem(rows)
-    graded = [own for each in problems if (own := [r for r in each if r["correct"] is not None])]
+    graded = graded_only(problems)
     written = [row for row in rows if row["completion"] or not row["failure"]]
-    result = _accuracy(problems) | {
-        "reward": mean(mean(row["reward"] for row in each) for each in problems),
-        "truncated": mean(row["finish_reason"] == "length" for row in written) or 0.0,
-        "completion_length": mean(row["tokens"] for row in written),
-        "partial_accuracy": mean(mean(map(_is_near, each)) for each in graded),
-        "format_accuracy": mean(row["well_formed"] for row in written),
+    result = main_figures(problems) | {
         "grader_failures": sum(row["failure"] is not None for row in rows),
         "grader_timeouts": sum(row["timed_out"] for row in rows),
         "characters": _histogram(len(row["completion"]) for row in written),
@@ -84,16 +74,6 @@ def _by_problem(rows: Sequence[Row]) -> list[Attempts]:
     return [list(each) for _, each in groupby(rows, itemgetter("problem_index"))]
 
 
-def _accuracy(problems: Sequence[Attempts]) -> dict[str, Any]:
-    rates = judged(each[0]["pass_rate"] for each in problems)
-    share = _share(rates) or {"mean": None, "interval": None}
-    return {
-        "n": len(rates) or len(problems),
-        "accuracy": share["mean"],
-        "interval": share["interval"],
-    }
-
-
 def _share(values: Iterable[float | None]) -> dict[str, Any] | None:
     present = judged(values)
     return {"mean": mean(present), "interval": accuracy_interval(present)} if present else None
@@ -104,7 +84,7 @@ def _breakdown(problems: Sequence[Attempts], columns: Sequence[str]) -> dict[str
     for each in problems:
         if (label := find_column(each[0], columns)[1]) is not None:
             parts.setdefault(str(label), []).append(each)
-    return {label: _accuracy(own) | _components(own) for label, own in sorted(parts.items())}
+    return {label: accuracy_figures(own) | _components(own) for label, own in sorted(parts.items())}
 
 
 def _components(problems: Sequence[Attempts]) -> dict[str, Any]:
@@ -141,12 +121,6 @@ def _best(attempts: Attempts) -> float | None:
     """Whether the attempt with the highest reward is right. Tied ones share the point."""
     top = max(judged(row["reward"] for row in attempts), default=None)
     return mean(row["correct"] for row in attempts if row["reward"] == top)
-
-
-def _is_near(row: Row) -> bool:
-    given, gold = (plain_number(row[key] or "") for key in ("extracted", "gold"))
-    near = given is not None and gold is not None and abs(given - gold) <= abs(gold) * NEAR
-    return bool(row["correct"] or near)
 
 
 def _histogram(lengths: Iterable[int]) -> dict[str, int]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.algorithm.advantages import mean
+from groupwise.attempts import attempt_row
 from groupwise.benchmarking.ledger import Ledger, Row
 from groupwise.config import Config, ModelOptions, PromptOptions, SamplingOptions, TagOptions
 from groupwise.data.selecting import whole_row
@@ -16,7 +17,7 @@ from groupwise.evaluation import answer_budget
 from groupwise.recipe import as_recipe
 from groupwise.records import Completion, Group, Problem
 from groupwise.respondents import Asking, Respondent, open_respondent
-from groupwise.rewards.builtin import Attempt, exact_format
+from groupwise.rewards.builtin import Attempt
 from groupwise.rewards.rubric import Rubric
 from groupwise.rewards.scores import Score
 from groupwise.runs.display import Display
@@ -119,23 +120,7 @@ def attempts(sitting: Sitting, problems: Sequence[Problem], ledger: Ledger) -> l
 
 
 def _attempt(attempt: Attempt, score: Score) -> dict[str, Any]:
-    completion, problem = attempt.completion, attempt.group.problem
-    row = {
-        "completion": completion.text,
-        "prefill": attempt.group.prefill,
-        "finish_reason": completion.finish_reason,
-        "tokens": len(completion.ids) or None,
-        "gold": problem.answer,
-        "extracted": score.answer,
-        "correct": score.correct,
-        "well_formed": bool(
-            score.components.get("format") if problem.task else exact_format(attempt)
-        ),
-        "reward": score.reward,
-        "components": score.components,
-        "failure": score.failure,
-        "timed_out": score.timed_out,
-    }
+    problem, row = attempt.group.problem, attempt_row(attempt, score)
     if problem.task in (None, "solution") and score.correct is not None:
         solution = response_of(attempt.reply, attempt.options.reasoning_tag)
         row |= {"model_solution": solution, "is_correct": bool(score.correct)}

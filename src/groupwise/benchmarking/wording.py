@@ -15,6 +15,7 @@ def describe_figures(figures: Record) -> Iterator[str]:
             yield _line(name, share["mean"], share["interval"])
     if figures["partial_accuracy"] is not None:
         yield _line("within 10%", figures["partial_accuracy"])
+    if figures["format_asked"] and figures["format_accuracy"] is not None:
         yield _line("well formed", figures["format_accuracy"])
     for kind in ("task", "level", "subject"):
         for label, part in figures.get(f"by_{kind}", {}).items():

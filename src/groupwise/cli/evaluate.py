@@ -22,6 +22,7 @@ from groupwise.data.order import fixed_subset
 from groupwise.data.problems import held_out_problems, to_problem
 from groupwise.data.sources import open_source
 from groupwise.errors import UsageError
+from groupwise.presets import SAMPLING_PRESETS
 from groupwise.recipe import IN_MEMORY
 from groupwise.records import Problem
 from groupwise.rewards.rubric import Rubric
@@ -29,11 +30,6 @@ from groupwise.runs.display import Display, printable
 from groupwise.runs.folder import to_json
 from groupwise.tasks.suite import TASK_OPTIONS
 
-PRESETS: dict[str, dict[str, float]] = {
-    "greedy": {"temperature": 0},
-    "standard": {"temperature": 0.7, "top_k": 50, "top_p": 0.95},
-    "liberal": {"temperature": 0.85, "top_k": 2000, "top_p": 1},
-}
 _LOCAL = (
     *(set(ModelOptions.model_fields) - {"model"}),
     "memory_limit",
@@ -66,15 +62,22 @@ def evaluate(argv: Sequence[str]) -> None:
         if own.first_wrong_step:
             found, lines = _wrong_steps(sitting, problems, own.output)
         else:
-            found, lines = _measure(sitting, problems, own, options)
+            found, lines = _measure(sitting, problems, _rival(sitting, own, options), own.output)
     print(to_json(found) if own.json else printable("\n".join(lines)))
+
+
+def describe_test(config: Config) -> str:
+    """What `eval` would say of this model on the config's held-out problems."""
+    with Display() as display:
+        sitting = Sitting(config, None, 1, Rubric(config), display)
+        return printable("\n".join(_measure(sitting, _problems(config), None, None)[1]))
 
 
 def _read(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser = Parser("eval", "--model MODEL|RUN --data DATA [flags]", SUMMARIES["eval"])
     add = parser.add_argument
     add("--samples", type=int, default=1, metavar="K", help="Answers per problem.")
-    add("--preset", choices=PRESETS, help="A temperature, top-k and top-p.")
+    add("--preset", choices=SAMPLING_PRESETS, help="A temperature, top-k and top-p.")
     add("--url", help="Ask this OpenAI-compatible server, with --model as its name for the model.")
     add("--against", metavar="MODEL", help="A second model or run, to compare pair by pair.")
     add("--against-url", metavar="URL", help="The second model's server.")
@@ -112,7 +115,7 @@ def _read(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
         parser.error("--first-wrong-step takes one model, and no rewards or options of tasks")
     if "data" in options:  # How a run's own data was read says nothing about this.
         options = defaults("eval_split", *READING) | {"eval_data": options["data"]} | options
-    return own, {"eval_size": None} | PRESETS.get(own.preset, {}) | options
+    return own, {"eval_size": None} | SAMPLING_PRESETS.get(own.preset, {}) | options
 
 
 def _problems(config: Config) -> list[Problem]:
@@ -125,28 +128,29 @@ def _problems(config: Config) -> list[Problem]:
 
 
 def _measure(
-    sitting: Sitting, problems: list[Problem], own: argparse.Namespace, options: dict[str, Any]
+    sitting: Sitting, problems: list[Problem], rival: Sitting | None, output: Path | None
 ) -> Result:
     config = sitting.config
     if sitting.rubric.only_accuracy and all(problem.answer is None for problem in problems):
         raise UsageError("No problem has an answer. Add an answer column, or give --rewards.")
     problems = fixed_subset(sitting.rubric.pose(problems, drop=True), config.eval_size)
-    rival = _rival(sitting, own, options)
-    ledger = sitting.ledger(own.output, "attempts", problems)
+    ledger = sitting.ledger(output, "attempts", problems)
     problems = sitting.model.usable(problems)
     rows = attempts(sitting, problems, ledger)
     found: dict[str, Any] = figures(rows, config.answer_tolerance) | {
-        "samples": own.samples,
+        "format_asked": sitting.rubric.asks_for_format(problems),
+        "samples": sitting.samples,
         "temperature": config.temperature,
     }
     lines = list(wording.describe_figures(found))
     if rival:
         del sitting.model  # The two need not fit in memory together.
         afresh = rival.rubric.pose([to_problem(each.columns, "A row") for each in problems])
-        folder = own.output and own.output / "against"
+        folder = output and output / "against"
         theirs = attempts(rival, afresh, rival.ledger(folder, "attempts", afresh))
         found |= {
-            "against": figures(theirs, config.answer_tolerance),
+            "against": figures(theirs, config.answer_tolerance)
+            | {"format_asked": rival.rubric.asks_for_format(afresh)},
             "difference": difference(rows, theirs),
         }
         lines += ["", "Against:", *wording.describe_figures(found["against"]), ""]

@@ -139,6 +139,8 @@ class Config(
             ((*adapter, "quantization"), self.tuning != "full", "tuning to be lora or dora"),
             (("epsilon",), self.surrogate == "clip", "surrogate=clip; cispo has no lower bound"),
             (("dynamic_sampling_rounds",), self.dynamic_sampling, "dynamic_sampling"),
+            (("mlx_adapter",), self.tuning != "full", "tuning to be lora or dora"),
+            (("eval_samples",), self.eval_preset != "greedy", "an eval_preset that samples"),
             (("patience",), self.eval_every > 0, "eval_every to be above 0"),
             (("wandb_project",), "wandb" in self.trackers, "trackers=wandb"),
         ]

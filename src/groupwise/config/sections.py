@@ -315,6 +315,8 @@ class RunOptions(Section):
     """Steps between checkpoints. The last step always has one; 0 saves no other."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints stay."""
+    mlx_adapter: bool = False
+    """Also write the result in mlx-lm's format, so that output is an adapter_path for it."""
     resume: bool = False
     """Continue the run in output from its newest checkpoint, or start it if there is none."""
     trackers: Annotated[list[Literal["wandb", "tensorboard"]], Commas] = []
@@ -337,6 +339,10 @@ class EvalOptions(Section):
     eval_max_completion_length: PositiveInt | None = None
     """The most tokens in an evaluated answer. Default: max_completion_length, but at least 512,
     so that the untrained model has room to finish."""
+    eval_preset: Literal["greedy", "standard", "liberal"] = "greedy"
+    """How evaluations sample: the temperature, top-k and top-p of `eval --preset`."""
+    eval_samples: PositiveInt = 1
+    """Answers to each held-out problem. Accuracy is their mean."""
     keep_best: bool = True
     """Keep the weights with the highest held-out score in the run's best/ folder."""
     patience: PositiveInt | None = None

@@ -23,7 +23,8 @@ def byte_count(value: Any) -> Any:
 
 def _comma_list(value: Any) -> Any:
     if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
+        items = re.sub(r"^\[(.*)\]$", r"\1", value.strip()).split(",")  # A list, in quotes.
+        return [item.strip() for item in items if item.strip()]
     return one_or_more(value)
 
 

@@ -34,6 +34,20 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+@contextmanager
+def new_files(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder`, each whole, once the block has made them."""
+    draft = folder / ".files.partial"
+    draft.mkdir(exist_ok=True)
+    try:
+        yield draft
+        for file in sorted(draft.iterdir()):
+            flush(file)
+            file.replace(folder / file.name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def remove_folder(path: Path) -> None:
     """Take the name away first, so that nobody finds half a folder under it."""
     doomed = path.with_name(f".{path.name}.removed")

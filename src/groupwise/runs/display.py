@@ -17,7 +17,7 @@ from rich.text import Text
 
 from groupwise.protocols import Progress
 from groupwise.runs.folder import Run, read_log
-from groupwise.runs.summary import describe_best, describe_evaluation
+from groupwise.runs.summary import describe_best, describe_evaluation, describe_lenient
 
 HEARTBEAT_SECONDS = 20.0
 
@@ -106,6 +106,8 @@ class Display(logging.Handler):
     def evaluation(self, figures: Mapping[str, Any]) -> None:
         self._step_began = time.monotonic()
         self.say(f"Held out, step {figures['step']}: {describe_evaluation(figures)}", "cyan")
+        for line in describe_lenient(figures):
+            self.say(f"  {line}", "cyan")
 
     def conclude(self, run: Run) -> None:
         self._label, summary = "", run.summary

@@ -1,6 +1,6 @@
 """Did the model improve? The answer in figures and in words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -37,6 +37,21 @@ def describe_evaluation(figures: Record) -> str:
     if failures := figures.get("grader_failures"):
         text += f"; {failures} not graded"
     return text
+
+
+def describe_lenient(figures: Record) -> Iterator[str]:
+    """Near misses and form, where tags were asked for; and the best of several attempts."""
+    labels = {"partial_accuracy": "within 10%"}
+    if figures.get("format_asked"):
+        labels["format_accuracy"] = "well formed"
+        yield _shares(figures, labels)
+    if best := figures.get("any_attempt"):
+        yield "in any attempt: " + _shares(best, {"accuracy": "right"} | labels)
+
+
+def _shares(figures: Record, labels: dict[str, str]) -> str:
+    known = {label: figures[key] for key, label in labels.items() if figures[key] is not None}
+    return ", ".join(f"{share:.1%} {label}" for label, share in known.items()) or "not judged"
 
 
 def describe_score(value: float | None) -> str:

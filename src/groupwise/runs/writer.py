@@ -22,6 +22,7 @@ from groupwise.records import Batch, Problem
 from groupwise.runs import atomic
 from groupwise.runs.checkpoints import Checkpoints
 from groupwise.runs.folder import FORMAT_VERSION, Log, Run, is_run, result_name, to_json
+from groupwise.runs.for_mlx import copy_for_mlx
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -165,6 +166,8 @@ class RunWriter:
     def save_result(self, save: Save) -> None:
         with atomic.new_folder(self._result) as folder:
             save(folder)
+        if self._config.mlx_adapter:
+            copy_for_mlx(self._result, self._path)
 
     def best(self) -> dict[str, Any] | None:
         """The `step` and `score` of the weights in best/."""

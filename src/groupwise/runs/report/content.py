@@ -150,7 +150,7 @@ class Story:
         for sample in read_log(self.run, "eval_samples"):
             if sample["group"] < HELD_OUT_EXAMPLES:
                 answers.setdefault(sample["group"], []).append(sample)
-        return [(samples[0], samples[-1]) for samples in answers.values() if samples[1:]]
+        return [(own[0], own[-1]) for own in answers.values() if own[0]["step"] < own[-1]["step"]]
 
 
 def curves(stories: Sequence[Story]) -> list[charts.Curve]:
