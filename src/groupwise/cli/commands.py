@@ -11,10 +11,11 @@ from groupwise import checking, training
 from groupwise.algorithm.advantages import mean
 from groupwise.cli import SUMMARIES
 from groupwise.cli.data import READING, data
-from groupwise.cli.evaluate import evaluate
+from groupwise.cli.evaluate import describe_test, evaluate
 from groupwise.cli.models import GRADING, SAMPLING, SAMPLING_HELP, run_of, sampling_config
 from groupwise.cli.options import Parser
-from groupwise.compat import maths_suite
+from groupwise.compat import choosing
+from groupwise.compat.dialect import Plan, respelled
 from groupwise.config import (
     Config,
 )
@@ -35,14 +36,22 @@ from groupwise.runs.summary import describe_score
 
 
 def train(argv: Sequence[str]) -> None:
-    training.train(_read_recipe("train", argv))
+    plan = _read_plan("train", argv)
+    with respelled(plan.spellings):
+        if plan.trains:
+            training.train(plan.config)
+        if plan.test:
+            print(f"Test    {describe_test(plan.test())}")
 
 
 def check(argv: Sequence[str]) -> None:
-    checking.check(_read_recipe("check", argv))
+    plan = _read_plan("check", argv)
+    if not plan.listing:
+        with respelled(plan.spellings):
+            checking.check(plan.config)
 
 
-def _read_recipe(command: str, argv: Sequence[str]) -> Config:
+def _read_plan(command: str, argv: Sequence[str]) -> Plan:
     parser = Parser(
         command,
         "[RECIPE.yaml] [flags] [key=value ...]",
@@ -50,16 +59,18 @@ def _read_recipe(command: str, argv: Sequence[str]) -> Config:
         f"{', '.join(shipped_recipes())}.",
     )
     parser.add_options(Config.model_fields)
-    argv, foreign = maths_suite.for_training(argv)
+    parser.foreign = choosing.NAMES
+    argv, flags = choosing.foreign_flags(argv)
     _, options, words = parser.read(argv)
+    words, keys = choosing.foreign_keys(words)
     recipe = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
     parser.refuse_extra(words)
     if options.get("wandb_project"):  # On a command line, naming a project is asking for it.
         options.setdefault("trackers", "wandb")
-    config, notes = maths_suite.apply(foreign, recipe, options)
-    for note in notes:
-        print(printable(f"Flags   {note}"))
-    return config
+    plan = choosing.plan_of(recipe, [*flags, *keys], options)
+    for line in [*plan.listing, *(f"Flags   {note}" for note in plan.notes)]:
+        print(printable(line))
+    return plan
 
 
 def report(argv: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from groupwise.config import SECTIONS, Config, choices
 from groupwise.errors import UsageError, suggestion
 from groupwise.recipe import option_name, parse_yaml
 
-_ASSIGNMENT = re.compile(r"([A-Za-z][\w-]*)=(.*)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"([A-Za-z][\w.-]*)=(.*)", re.DOTALL)
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,6 +21,8 @@ class Parser(argparse.ArgumentParser):
         name = f"groupwise {command}"
         super().__init__(name, f"{name} {usage}", description, allow_abbrev=False)
         self._options: Collection[str] = ()
+        self.foreign: Collection[str] = ()
+        """Other tools' names, which are taken before this reads. A typing slip may be of one."""
 
     def add_options(self, names: Collection[str], **helps: str) -> None:
         self._options = names
@@ -67,8 +69,10 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unexpected argument {word!r}")
 
     def _refuse(self, spelling: str) -> NoReturn:
-        flags = spelling.startswith("-")
-        hint = suggestion(spelling, self._option_string_actions if flags else self._options)
+        known = [*self._options, *self.foreign]
+        if spelling.startswith("-"):
+            known = [*self._option_string_actions, *map(flag, self.foreign)]
+        hint = suggestion(spelling, known)
         raise UsageError(
             f"{self.prog} has no option {spelling}.{hint or f' See {self.prog} --help.'}"
         )

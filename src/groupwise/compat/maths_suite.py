@@ -2,24 +2,24 @@
 
 import re
 import sys
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from groupwise.config import Config
+from pydantic import NonNegativeFloat, TypeAdapter
+
+from groupwise.compat.dialect import COUNT, Dialect, Plan, Reading, limit_prompts
+from groupwise.compat.flags import take_flags
 from groupwise.errors import UsageError
-from groupwise.recipe import configure, option_name
 from groupwise.tasks import TASKS
 
-TRAINING_RENAMES = {
+RENAMES = {
     "dataset": "data",
     "dropout": "lora_dropout",
     "eval_steps": "eval_every",
     "lora_r": "lora_rank",
+    "max_steps": "steps",
     "save_steps": "save_every",
 }
 COMPONENTS = {"correctness_weight": "correct", "clarity_weight": "clarity", "step_weight": "steps"}
-COUNTS = ("batch_size", "max_seq_length", "max_steps")
-"""Their meaning depends on other options."""
 
 EVAL_RENAMES = {
     "main": "model",
@@ -30,66 +30,51 @@ EVAL_RENAMES = {
 AUXILIARY = ("auxiliary", "auxiliary_port")
 PORTS = {"main_port": "url", "auxiliary_port": "auxiliary_url"}
 
-
-def for_training(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """The command line in our words, and the flags that `apply` has yet to settle."""
-    rest, taken = _take(argv, [*TRAINING_RENAMES, *COMPONENTS, *COUNTS])
-    renamed = [
-        f"--{ours}={taken.pop(theirs)}"
-        for theirs, ours in TRAINING_RENAMES.items()
-        if theirs in taken
-    ]
-    return [*renamed, *rest], taken
+_WEIGHT: TypeAdapter[float] = TypeAdapter(NonNegativeFloat)
 
 
-def apply(
-    taken: dict[str, str], recipe: str | None, options: dict[str, Any]
-) -> tuple[Config, list[str]]:
-    """The config, and a note on each flag whose reading is not plain."""
-    counts, notes = {name: _count(name, taken[name]) for name in COUNTS if name in taken}, []
-    if "max_steps" in counts:
-        if "epochs" in options:
-            notes.append("--epochs has no effect beside --max_steps, as in the suite.")
-        options = {k: v for k, v in options.items() if k != "epochs"} | {
-            "steps": counts["max_steps"]
-        }
-    config = configure(recipe, options)
+def _translate(reading: Reading) -> Plan:
+    weights = {
+        ours: reading.get(name, _WEIGHT) for name, ours in COMPONENTS.items() if name in reading
+    }
+    reading.revise(component_weights=reading.config().component_weights | weights)
+    if "batch_size" in reading:
+        _count_completions(reading)
+    limit_prompts(reading)
+    return reading.plan()
 
-    if weights := {ours: taken[theirs] for theirs, ours in COMPONENTS.items() if theirs in taken}:
-        config = config.replace(component_weights=config.component_weights | weights)
-    if "batch_size" in counts:
-        if not TASKS.keys() & set(map(str, config.rewards)):
-            raise UsageError(
-                "Tools differ on what --batch-size counts. Give --prompts-per-step instead."
-            )
-        completions = counts["batch_size"] * config.gradient_accumulation_steps
-        prompts, spare = divmod(completions, config.group_size)
-        if spare:
-            raise UsageError(
-                f"--batch_size and accumulation give {completions} completions a step, which is "
-                f"no whole number of groups of {config.group_size}. Change one, or --group-size."
-            )
-        config = config.replace(prompts_per_step=prompts, gradient_accumulation_steps=1)
-        notes.append(
-            f"--batch_size counts completions. With accumulation a step has {completions}: "
-            f"{prompts} prompts x {config.group_size}."
+
+def _count_completions(reading: Reading) -> None:
+    config, spelling = reading.config(), reading.spelling("batch_size")
+    if not TASKS.keys() & set(map(str, config.rewards)):
+        raise UsageError(
+            f"Tools differ on what {spelling} counts. Give --prompts-per-step instead."
         )
-    if "max_seq_length" in counts:
-        if (room := counts["max_seq_length"] - config.max_completion_length) < 1:
-            raise UsageError(
-                f"--max_seq_length leaves no room beside {config.max_completion_length} completion "
-                "tokens. Raise it, or lower --max-completion-length."
-            )
-        config = config.replace(max_prompt_length=room)
-        notes.append(f"--max_seq_length leaves {room} tokens for a prompt, beside its completion.")
-    return config, notes
+    completions = reading.get("batch_size", COUNT) * config.gradient_accumulation_steps
+    prompts, spare = divmod(completions, config.group_size)
+    if spare:
+        raise UsageError(
+            f"{spelling} and accumulation give {completions} completions a step, which is no "
+            f"whole number of groups of {config.group_size}. Change one, or --group-size."
+        )
+    reading.set("batch_size", prompts_per_step=prompts)
+    reading.revise(gradient_accumulation_steps=1)
+    reading.note(
+        f"{spelling} counts completions. With accumulation a step has {completions}: "
+        f"{prompts} prompts x {config.group_size}."
+    )
+
+
+DIALECT = Dialect(
+    "the maths suite", _translate, ("batch_size", "max_seq_length", *COMPONENTS), RENAMES
+)
 
 
 def for_eval(argv: Sequence[str]) -> list[str]:
-    kept = [word for word in argv if option_name(word) != "__produce_statistics"]
-    if len(kept) < len(argv):
+    """A benchmark's command line in the words of `groupwise eval`."""
+    rest, taken = take_flags(argv, [*EVAL_RENAMES, *PORTS], switches=["produce_statistics"])
+    if "produce_statistics" in taken:
         print("--produce-statistics has no effect: statistics are always given.", file=sys.stderr)
-    rest, taken = _take(kept, [*EVAL_RENAMES, *PORTS])
     if not any("architect" in word for word in rest) and taken.keys() & set(AUXILIARY):
         print("--auxiliary has no effect: only the architect task has one.", file=sys.stderr)
         taken = {name: value for name, value in taken.items() if name not in AUXILIARY}
@@ -98,7 +83,7 @@ def for_eval(argv: Sequence[str]) -> list[str]:
     return [
         *(f"--{ours}={named[theirs]}" for theirs, ours in EVAL_RENAMES.items() if theirs in named),
         *(
-            f"--{ours}=http://127.0.0.1:{_count(theirs, taken[theirs])}/v1"
+            f"--{ours}=http://127.0.0.1:{_port(theirs, taken[theirs])}/v1"
             for theirs, ours in PORTS.items()
             if theirs in taken
         ),
@@ -106,23 +91,7 @@ def for_eval(argv: Sequence[str]) -> list[str]:
     ]
 
 
-def _take(argv: Sequence[str], names: Collection[str]) -> tuple[list[str], dict[str, str]]:
-    """The other words, and the values of the flags with these names."""
-    rest, taken, words = [], {}, iter(argv)
-    for word in words:
-        spelling, equals, value = word.partition("=")
-        if word == "--":
-            rest += [word, *words]
-        elif spelling.startswith("--") and (name := option_name(spelling[2:])) in names:
-            if (given := value if equals else next(words, None)) is None:
-                raise UsageError(f"{spelling} needs a value.")
-            taken[name] = given
-        else:
-            rest.append(word)
-    return rest, taken
-
-
-def _count(name: str, text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text)):
-        raise UsageError(f"--{name} cannot be {text!r}. Give a whole number above 0.")
+def _port(name: str, text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 0 < int(text) < 2**16):
+        raise UsageError(f"--{name.replace('_', '-')} cannot be {text!r}. Give a port's number.")
     return int(text)

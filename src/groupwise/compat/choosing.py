@@ -1,0 +1,83 @@
+"""Decide which tool's dialect a `train` command is in, and have it read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from groupwise.compat import maths_suite, maxtext, mlx_lm
+from groupwise.compat.dialect import Dialect, Plan, Reading, Setting
+from groupwise.compat.flags import take_flags
+from groupwise.errors import UsageError
+from groupwise.recipe import configure, option_name, read_recipe
+
+# Names that several tools have go to the first, which refuses them unless their meaning is clear.
+DIALECTS = (maths_suite.DIALECT, mlx_lm.DIALECT, maxtext.DIALECT)
+NAMES = {name for dialect in DIALECTS for name in dialect.names}
+_SWITCHES = {name for dialect in DIALECTS for name in dialect.switches}
+
+
+def foreign_flags(argv: Sequence[str]) -> tuple[list[str], list[Setting]]:
+    """The words that are for our own parser, and the other tools' flags."""
+    argv = [mlx_lm.SHORT_FLAGS.get(word, word) for word in argv]
+    rest, taken = take_flags(argv, NAMES, _SWITCHES)
+    flags = (word.partition("=")[0] for word in argv if word.startswith("--"))
+    spellings = {option_name(flag[2:]): flag for flag in flags}
+    return rest, [Setting(name, value, spellings[name]) for name, value in taken.items()]
+
+
+def foreign_keys(words: Sequence[str]) -> tuple[list[str], list[Setting]]:
+    """The same for the key=value words that our parser has left."""
+    rest, taken = [], {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if equals and (name := option_name(key)) in NAMES:
+            taken[name] = Setting(name, value, key)
+        else:
+            rest.append(word)
+    return rest, list(taken.values())
+
+
+def plan_of(recipe: str | None, settings: Sequence[Setting], options: dict[str, Any]) -> Plan:
+    """`settings` and `options` are from the command line: other tools', and ours."""
+    file = next((each for each in settings if each.name == mlx_lm.FILE_FLAG), None)
+    if file and recipe:
+        raise UsageError(f"{recipe} and {file.spelling} are two recipes. Give one of them.")
+    path = file.value if file else recipe
+    written = dict(_flattened(read_recipe(path))) if path else {}
+    in_file = [Setting(k, v, k, in_file=True) for k, v in written.items() if k in NAMES]
+    if not (in_file or settings):
+        return Plan(configure(recipe, options))
+
+    dialect = _dialect_of([*in_file, *settings])
+    if recipe and not in_file and dialect.defaults:  # Whose defaults are meant?
+        raise UsageError(
+            f"{settings[0].spelling} is {dialect.tool}'s, but {recipe} is a Groupwise recipe. "
+            "Change it with Groupwise's own options: see groupwise train --help."
+        )
+    ours = {name: value for name, value in written.items() if name not in NAMES}
+    return dialect.translate(Reading(dialect, [*in_file, *settings], ours, options))
+
+
+def _flattened(written: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """With the keys of another tool's sections as section.key."""
+    sections = {name.partition(".")[0] for name in NAMES if "." in name} - NAMES
+    for name, value in written.items():
+        if name not in sections:
+            yield name, value
+        elif isinstance(value, dict):
+            yield from ((f"{name}.{option_name(str(key))}", each) for key, each in value.items())
+        elif value is not None:
+            raise UsageError(f"{name} cannot be {value!r}. Give `key: value` lines under it.")
+
+
+def _dialect_of(settings: Sequence[Setting]) -> Dialect:
+    def strangers(dialect: Dialect) -> list[Setting]:
+        return [each for each in settings if each.name not in dialect.names]
+
+    best = min(DIALECTS, key=lambda dialect: len(strangers(dialect)))
+    for stranger in strangers(best):
+        other = next(dialect for dialect in DIALECTS if stranger.name in dialect.names)
+        raise UsageError(
+            f"{strangers(other)[0].spelling} is {best.tool}'s, but {stranger.spelling} is "
+            f"{other.tool}'s. Keep to one tool's names, beside Groupwise's own."
+        )
+    return best
