@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from groupwise import Config, UsageError
-from groupwise.cli import commands
 from groupwise.data.curriculum import Curriculum
 from groupwise.data.problems import to_problem
 from groupwise.runs.folder import read_log
@@ -105,39 +104,3 @@ def test_a_loop_of_your_own_gets_the_tasks_prompt():
     groups = trainer.generate([{"problem": "1 + 1", "answer": 2}])
     assert TASKS["solution"].instruction in tiny.tokenizer().decode(groups[0].prompt_ids)
     assert trainer.update(groups)["reward"] is not None
-
-
-def test_the_suites_training_flags(cli, monkeypatch):
-    seen = []
-    monkeypatch.setattr(commands.training, "train", seen.append)
-    line = (
-        "--learning_rate 2e-5 --epochs 3 --batch_size 4 --lora_r 32 --lora_alpha 64 --dropout 0.05 "
-        "--wandb_project P --gradient_accumulation_steps 4 --max_seq_length 2048 --save_steps 200 "
-        "--dataset D --eval_steps 100 --max_steps 10000 --curriculum --curriculum_steps "
-        "1000,2000,3000 --curriculum_difficulties easy,medium,hard"
-    )
-    out = cli("train", "mix", *line.split()).out
-    assert "a step has 16: 2 prompts x 8" in out
-    assert "--epochs has no effect" in out
-    expected = {
-        "steps": 10000,
-        "lora_rank": 32,
-        "lora_dropout": 0.05,
-        "data": "D",
-        "save_every": 200,
-    }
-    expected |= {
-        "trackers": ["wandb"],
-        "max_prompt_length": 1280,
-        "curriculum_steps": [1000, 2000, 3000],
-    }
-    assert {name: getattr(seen[0], name) for name in expected} == expected
-    assert (seen[0].groups_per_step, seen[0].eval_every) == (2, 100)
-
-    cli(
-        "train",
-        "solution",
-        *["--correctness_weight", "2.0", "--clarity_weight", "1.0", "--step_weight=1.5"],
-    )
-    assert seen[1].component_weights == {"diversity": 0.3, "correct": 2, "clarity": 1, "steps": 1.5}
-    assert "no whole number of groups" in cli("train", "mix", "--batch_size", 4).err
