@@ -15,7 +15,7 @@ from tests import migrating, tiny
 from tests.test_data_tools import worked
 from tests.test_tasks import PROGRAM, ROW
 
-BACKENDS = ["pytorch"]
+BACKENDS = ["pytorch", "mlx"]
 SHORT = ["max_completion_length=6", "eval_max_completion_length=6"]
 MLX_LINE = migrating.command("train --model M")
 VARIETY = ["--reward-functions-file", "my_rewards.py", "--reward-functions", "variety"]
