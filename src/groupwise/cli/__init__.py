@@ -7,6 +7,8 @@ SUMMARIES = {
     "generate": "Answer a prompt, with a run's own system prompt and template.",
     "score": "Apply rewards to a file of completions, without a model.",
     "report": "Write a page on a run, or one that compares several.",
+    "export": "Write a run's model for other programs, and check it against the run.",
+    "merge": "Average models or adapters of one architecture into a new model.",
     "data": "Show, prepare, filter, split, merge or convert rows.",
 }
 """Apart from the commands, so that `groupwise --help` need not import them."""

@@ -12,6 +12,7 @@ from groupwise.algorithm.advantages import mean
 from groupwise.cli import SUMMARIES
 from groupwise.cli.data import READING, data
 from groupwise.cli.evaluate import evaluate
+from groupwise.cli.export import export, merge
 from groupwise.cli.models import GRADING, SAMPLING, SAMPLING_HELP, run_of, sampling_config
 from groupwise.cli.options import Parser
 from groupwise.compat import maths_suite
@@ -25,11 +26,11 @@ from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget
 from groupwise.recipe import shipped_recipes
 from groupwise.records import Completion, Group
-from groupwise.rewards.naming import find_task
+from groupwise.rewards.naming import task_instruction
 from groupwise.rewards.rubric import Rubric
 from groupwise.rollouts import Rollouts
 from groupwise.runs.display import Display, printable
-from groupwise.runs.folder import Run, read_log, to_json
+from groupwise.runs.folder import Run, to_json
 from groupwise.runs.report import is_report, write_report
 from groupwise.runs.summary import describe_score
 
@@ -95,7 +96,7 @@ def generate(argv: Sequence[str]) -> None:
         parser.error(f"generate takes one prompt, in quotes, but got {len(words)}")
     problem = to_problem(words[0], "The command")
     config = sampling_config(options, greedy=True)
-    instruction = _instruction(run_of(options.get("model")), own.task)
+    instruction = task_instruction(run_of(options.get("model")), own.task)
     config = config.replace(system_prompt=config.system_prompt or instruction)
     with Display(stderr=True) as display:
         display.phase("Loading the model")
@@ -114,18 +115,6 @@ def generate(argv: Sequence[str]) -> None:
             f"Cut off at {len(completion.ids)} tokens: see --max-completion-length.",
             file=sys.stderr,
         )
-
-
-def _instruction(run: Run | None, name: str | None) -> str | None:
-    """The system prompt of a run's task. Only a run that had tasks needs its rewards loaded."""
-    had_tasks = run is not None and "tasks" in next(read_log(run, "metrics"), {})
-    found = map(find_task, run.config.rewards if run and had_tasks else ())
-    tasks = {task.name: task.instruction for task in found if task}
-    if name is not None and name not in tasks:
-        raise UsageError(
-            f"--task is {name!r}, but the run's tasks are: {', '.join(tasks) or 'none'}."
-        )
-    return tasks[name] if name else next(iter(tasks.values()), None)
 
 
 def score(argv: Sequence[str]) -> None:
@@ -187,5 +176,7 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "generate": generate,
     "score": score,
     "report": report,
+    "export": export,
+    "merge": merge,
     "data": data,
 }

@@ -60,8 +60,9 @@ def evaluate(argv: Sequence[str]) -> None:
         elif any(str(reward).startswith(IN_MEMORY) for reward in config.rewards):
             display.say("The run's rewards were Python objects, so only accuracy is scored.")
             config = config.replace(rewards="accuracy", **defaults("reward_weights", *TASK_OPTIONS))
-        if own.url and run_of(options.get("model")):  # It gives only the prompts.
-            config = config.replace(model=None)
+        if own.url:  # A run gives only the prompts, and any other name is the server's.
+            name = options.get("model")
+            config = config.replace(model=None if run_of(name) else name)
         sitting = Sitting(config, own.url, own.samples, Rubric(config), display)
         if own.first_wrong_step:
             found, lines = _wrong_steps(sitting, problems, own.output)

@@ -12,6 +12,7 @@ from groupwise.config import (
     TagOptions,
 )
 from groupwise.errors import UsageError
+from groupwise.export.manifest import folder_config, is_export
 from groupwise.runs.folder import Run, is_run, result_name
 from groupwise.tasks.suite import SERVER_OPTIONS, TASK_OPTIONS
 
@@ -37,7 +38,7 @@ def run_of(model: str | None) -> Run | None:
 
 
 def sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
-    """The command line over a run's own settings, if `model` names a run."""
+    """The command line over a run's own settings, if `model` names a run or its export."""
     options, base = dict(options), Config()
     if "max_completion_length" in options:
         options["eval_max_completion_length"] = options["max_completion_length"]
@@ -50,6 +51,8 @@ def sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
         # Where and how it was trained has no bearing on running it now.
         here = defaults("device", "dtype", "memory_limit", "tuning", "sandbox", "api_key_env")
         base = run.config.replace(**{kind: result}, tokenizer=result, **here)
+    elif is_export(options.get("model")):
+        base = folder_config(Path(options.pop("model")).expanduser())
     config = base.replace(**({"temperature": 0} if greedy else {}) | options)
     if config.temperature == 0 and {"top_k", "top_p"} & options.keys():
         raise UsageError("--top-k and --top-p do nothing when greedy. Give --temperature too.")

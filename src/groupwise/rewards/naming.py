@@ -13,6 +13,7 @@ from groupwise.protocols import Classifier
 from groupwise.rewards.builtin import BUILT_IN, Attempt
 from groupwise.rewards.custom import Context, load_function, start_reward
 from groupwise.rewards.verdicts import Verdict, check_verdicts
+from groupwise.runs.folder import Run, read_log
 from groupwise.tasks import TASKS
 from groupwise.tasks.task import Task
 
@@ -56,6 +57,23 @@ def find_task(reward: str | Callable[..., Any]) -> Task | None:
         return found()
     except TypeError as error:
         raise UsageError(f"Cannot make the task {found.__name__}: {first_line(error)}.") from error
+
+
+def task_instructions(run: Run | None) -> dict[str, str]:
+    """The system prompts of a run's tasks. Only a run that had tasks needs its rewards loaded."""
+    had_tasks = run is not None and "tasks" in next(read_log(run, "metrics"), {})
+    found = map(find_task, run.config.rewards if run and had_tasks else ())
+    return {task.name: task.instruction for task in found if task}
+
+
+def task_instruction(run: Run | None, name: str | None) -> str | None:
+    """The system prompt of the task that --task names, or of the run's first."""
+    tasks = task_instructions(run)
+    if name is not None and name not in tasks:
+        raise UsageError(
+            f"--task is {name!r}, but the run's tasks are: {', '.join(tasks) or 'none'}."
+        )
+    return tasks[name] if name else next(iter(tasks.values()), None)
 
 
 def _parts(reward: str) -> tuple[str, str]:

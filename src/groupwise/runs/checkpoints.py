@@ -61,6 +61,16 @@ class Checkpoints:
             )
         return {}
 
+    def load(self, step: int, learner: Learner) -> None:
+        """Load that one, and change nothing on the disk."""
+        try:
+            _load(self._path(step), learner)
+        except (OSError, ValueError, KeyError, RuntimeError) as error:
+            raise UsageError(
+                f"{self._path(step)} is damaged, or not of this model ({first_line(error)}). "
+                "Choose another checkpoint."
+            ) from error
+
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:06d}"
 

@@ -1,0 +1,1 @@
+"""The MLX back end."""

@@ -1,0 +1,64 @@
+"""Write a model in mlx-lm's format, and load exports just as mlx-lm's own users will."""
+
+import io
+import logging
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm import utils
+
+from groupwise.errors import UsageError, first_line
+from groupwise.records import Logprobs, TargetGroup
+
+log = logging.getLogger(__name__)
+
+GROUP_SIZE = 64
+
+
+def convert(source: Path, folder: Path, bits: int | None) -> None:
+    """Write the weights and config.json of the float32 transformers model in `source`."""
+    model, config = _load(str(source))
+    if bits:
+        model.set_dtype(mx.bfloat16)
+        config["dtype"] = "bfloat16"
+    if bits in (4, 8):
+        with redirect_stdout(io.StringIO()):  # It prints a line of its own.
+            model, config = utils.quantize_model(model, config, GROUP_SIZE, bits)
+        if left := sum(hasattr(module, "to_quantized") for module in model.modules()):
+            log.warning("%d layers stay in bfloat16: MLX quantises rows in 64s.", left)
+    utils.save_model(folder, model, donate_model=True)
+    utils.save_config(config, folder / "config.json")
+
+
+def count_blocks(name: str) -> int:
+    return len(_load(name)[0].layers)
+
+
+def stock_logprobs(name: str, adapter: Path | None, groups: Sequence[TargetGroup]) -> Logprobs:
+    """By the model's own forward pass, in float32 so that only the weights make a difference."""
+    model, _ = _load(name, adapter)
+    model.set_dtype(mx.float32)
+    found = {}
+    for group in groups:
+        for target in group.targets:
+            logits = model(mx.array([group.prompt_ids + target.ids]))[0]
+            logits = logits[len(group.prompt_ids) - 1 : -1]
+            chosen = logits[mx.arange(len(target.ids)), mx.array(target.ids)]
+            values: Any = (chosen - mx.logsumexp(logits, axis=-1)).tolist()
+            found[group.prompt_ids, target.ids] = tuple(values)
+    return found
+
+
+def _load(name: str, adapter: Path | None = None) -> tuple[Any, dict[str, Any]]:
+    try:
+        model, _, config = utils.load(name, adapter_path=adapter, lazy=True, return_config=True)
+        model(mx.array([[0]]))  # Nothing is computed, but a config that it misread fails here.
+    except (OSError, ValueError, TypeError, LookupError) as error:
+        raise UsageError(
+            f"mlx-lm cannot run this model: {first_line(error).rstrip('.: ')}. Use --format "
+            "merged or adapter."
+        ) from error
+    return model, config

@@ -1,0 +1,65 @@
+"""`groupwise export` and `groupwise merge`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from groupwise.cli import SUMMARIES
+from groupwise.cli.options import Parser
+from groupwise.compat.maths_suite_export import for_export
+from groupwise.export import exporting, merging
+from groupwise.export.formats import FORMATS
+from groupwise.export.source import find_source
+from groupwise.runs.display import Display
+
+
+def export(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "export",
+        "RUN --format FORMAT --output PATH [flags]",
+        f"{SUMMARIES['export']} RUN may also be a model or an adapter.",
+    )
+    add = parser.add_argument
+    add(
+        "--format",
+        choices=FORMATS,
+        default="merged",
+        help="A transformers model (the default), a PEFT adapter, a model or an adapter for "
+        "mlx-lm, or a file for llama.cpp and Ollama.",
+    )
+    add("--output", metavar="PATH", help="A new or empty folder. For GGUF, also a NAME.gguf.")
+    add("--bits", type=int, choices=(4, 8, 16), help="Round a whole model. Default: float32.")
+    add("--checkpoint", metavar="WHICH", help="final (the default), best, latest, or a step.")
+    add("--task", help="Which of a run's tasks gives the system prompt. Default: its first.")
+    add("--model", metavar="BASE", help="The base model, if it is not where the run found it.")
+    argv, notes = for_export(argv)
+    own, _, words = parser.read(argv)
+    if not (words and own.output):
+        parser.error("export needs the folder of a run, and --output")
+    parser.refuse_extra(words[1:])
+    with Display() as display:
+        for note in notes:
+            display.facts(Flags=note)
+        source = find_source(words[0], own.checkpoint, own.model, own.task)
+        exporting.export(source, own.format, Path(own.output), own.bits, display)
+
+
+def merge(argv: Sequence[str]) -> None:
+    parser = Parser("merge", "--models A,B,C [--weights ...] --output FOLDER", SUMMARIES["merge"])
+    add = parser.add_argument
+    add("--models", metavar="A,B,C", help="Runs, adapters, models' folders or Hub names.")
+    add("--weights", metavar="0.4,0.3,0.3", help="Each model's share. Default: equal.")
+    add("--output", metavar="FOLDER", help="A new or empty folder.")
+    add("--bits", type=int, choices=(16,), help="Write bfloat16. Default: float32.")
+    own, _, words = parser.read(argv)
+    parser.refuse_extra(words)
+    names = [name.strip() for name in (own.models or "").split(",")]
+    if len(names) < 2 or not all(names) or not own.output:
+        parser.error("merge needs two or more --models, with commas between them, and --output")
+    try:
+        weights = [float(each) for each in own.weights.split(",")] if own.weights else None
+    except ValueError:
+        parser.error(f"--weights cannot be {own.weights!r}: give numbers, with commas between")
+    dtype = "bfloat16" if own.bits else "float32"
+    with Display() as display:
+        shares = weights or [1 / len(names)] * len(names)
+        merging.merge(names, shares, Path(own.output), dtype, display)

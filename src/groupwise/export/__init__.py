@@ -1,0 +1,1 @@
+"""Models that leave Groupwise: `export` and `merge`."""

@@ -1,0 +1,102 @@
+"""Model cards. They are made to be published, so they hold no path, server or row of data."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from groupwise import __version__
+from groupwise.config import Config
+from groupwise.export.source import Source
+from groupwise.runs.display import printable
+from groupwise.runs.summary import describe_evaluation
+
+_PLACES = ("model", "tokenizer", "adapter", "data", "eval_data", "rewards")
+_PRIVATE = ("output", "api_key_env", "wandb_project", "judge_url", "auxiliary_url")
+
+
+def export_card(source: Source, contents: str, check: str, caveats: Sequence[str]) -> str:
+    sections = [
+        _front_matter(source),
+        "# A model exported by Groupwise",
+        _block(f"{title(source)}\n{contents}"),
+        "## Result",
+        held_out_result(source),
+        f"## This export\n\n{check}",
+        "The chat template supplies the prompt that the model was trained with.",
+    ]
+    if caveats:
+        sections.append(_block("\n".join(caveats)))
+    if source.recipe:
+        recipe = yaml.safe_dump(_recipe(source.recipe), sort_keys=False, allow_unicode=True)
+        sections += [
+            "## Recipe",
+            f"The options that differ from the defaults of Groupwise {__version__}, with paths cut "
+            "to their last part.",
+            _block(recipe, "yaml"),
+        ]
+    return "\n\n".join(sections) + "\n"
+
+
+def merge_card(sources: Sequence[Source], weights: Sequence[float]) -> str:
+    parts = [f"{weight:.4g} x {title(each)}" for each, weight in zip(sources, weights, strict=True)]
+    return (
+        "---\ntags:\n- groupwise\n- merge\n---\n\n# A model merged by Groupwise\n\n"
+        "Each weight is this sum over the models. The merge has not been evaluated.\n\n"
+        + _block("\n".join(parts))
+        + "\n"
+    )
+
+
+def title(source: Source) -> str:
+    if source.run and source.recipe:
+        base = _public(source.recipe.model)
+        return f"{base} after step {source.step} of the run {source.run.path.resolve().name}"
+    model, adapter = source.config.model, source.config.adapter
+    return " with the adapter ".join(_public(each) for each in (model, adapter) if each)
+
+
+def held_out_result(source: Source) -> str:
+    """What the run measured on these very weights."""
+    by_step = {each["step"]: each for each in source.run.evaluations} if source.run else {}
+    if source.step not in by_step:
+        return "These weights were not evaluated."
+    result = f"Held out, before export: {describe_evaluation(by_step[source.step])}."
+    if source.step and 0 in by_step:
+        result += f" Before training: {describe_evaluation(by_step[0])}."
+    if Path(source.config.adapter or source.config.model).name == "best":
+        result += " The step was picked for this score, which flatters it."
+    return result
+
+
+def _front_matter(source: Source) -> str:
+    facts: dict[str, Any] = {"tags": ["groupwise", *["grpo"] * bool(source.run)]}
+    if source.start and _public(source.start.model) == source.start.model:
+        facts["base_model"] = source.start.model
+    return f"---\n{yaml.safe_dump(facts)}---"
+
+
+def _recipe(config: Config) -> dict[str, Any]:
+    defaults = dict(Config(algorithm=config.algorithm)) | {"algorithm": None}
+    return {
+        name: _public(value) if name in _PLACES or name.endswith("_model") else value
+        for name, value in config
+        if value != defaults[name] and name not in _PRIVATE
+    }
+
+
+def _public(place: Any) -> Any:
+    """A path's last part. A Hub name stays whole."""
+    if isinstance(place, list):
+        return [_public(each) for each in place]
+    is_path = isinstance(place, str) and (os.path.isabs(place) or os.path.exists(place))
+    return os.path.basename(os.path.abspath(place)) if is_path else place
+
+
+def _block(text: str, language: str = "text") -> str:
+    """A fence that nothing in the text can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"

@@ -1,0 +1,78 @@
+"""How far an export is from the trained policy, on text that the run itself wrote."""
+
+import logging
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+
+from groupwise.backends import load_backend
+from groupwise.config import Config
+from groupwise.errors import UsageError
+from groupwise.export.prompting import EXAMPLE
+from groupwise.export.source import Source
+from groupwise.records import Logprobs, Problem, Target, TargetGroup
+from groupwise.rollouts import Rollouts
+from groupwise.runs.folder import read_log
+
+log = logging.getLogger(__name__)
+
+SAMPLES = 8
+TOKENS = 64
+EXAMPLE_REPLY = "It sold 1,250 buns at $0.80 each, and 1,250 * 0.80 = 1,000. So it took $1,000."
+
+
+@dataclass(frozen=True)
+class Difference:
+    """In the log-probability of a token, without its sign."""
+
+    mean: float
+    largest: float
+    tokens: int
+
+
+class Comparison:
+    """Holds the policy's log-probabilities, so that only one model is loaded at a time."""
+
+    def __init__(self, source: Source) -> None:
+        rollouts = Rollouts(source.config.replace(temperature=1.0), training=False)
+        problems, replies = zip(*_texts(source), strict=True)
+        self.groups = []
+        for prompt, reply in zip(rollouts.codec.encode(problems), replies, strict=True):
+            ids = rollouts.codec.tokenizer.encode(reply, add_special_tokens=False)
+            if ids := tuple(ids[: max(0, rollouts.room(prompt, TOKENS))]):
+                unused = (0.0,) * len(ids)
+                self.groups.append(TargetGroup(prompt.ids, (Target(ids, unused, unused),)))
+        if not self.groups:
+            raise UsageError("The prompt fills the model's context, so no export can be checked.")
+        self._policy = rollouts.backend.logprobs(self.groups)
+
+    def difference(self, other: Logprobs) -> Difference:
+        gaps = [
+            abs(ours - theirs)
+            for key, values in self._policy.items()
+            for ours, theirs in zip(values, other[key], strict=True)
+        ]
+        return Difference(statistics.fmean(gaps), max(gaps), len(gaps))
+
+    def trained_by(self, start: Config | None) -> Difference | None:
+        """How far training moved the model, which is the scale for what rounding costs."""
+        try:
+            return self.difference(logprobs(start, self.groups)) if start else None
+        except UsageError as error:  # A fully tuned model outlives the one that it began as.
+            log.warning("The export is not compared with the untrained model. %s", error)
+            return None
+
+
+def logprobs(config: Config, groups: Sequence[TargetGroup]) -> Logprobs:
+    return load_backend(config.replace(temperature=1.0), training=False).logprobs(groups)
+
+
+def _texts(source: Source) -> list[tuple[Problem, str]]:
+    """A reply to each of the run's last prompts, and an example for when there are none."""
+    rows = read_log(source.run, "samples") if source.run else iter(())
+    firsts = (next(group) for _, group in groupby(rows, itemgetter("prompt")))
+    logged = [(Problem(row["prompt"]), row["completion"]) for row in deque(firsts, SAMPLES)]
+    return [(EXAMPLE, EXAMPLE_REPLY), *logged]

@@ -1,0 +1,81 @@
+"""`groupwise export`: write it, load it again, compare it, and only then put it in place."""
+
+import shutil
+from pathlib import Path
+
+from groupwise.errors import UsageError
+from groupwise.export.card import export_card, held_out_result, title
+from groupwise.export.comparison import Comparison, Difference
+from groupwise.export.destination import Destination
+from groupwise.export.formats import EXACT, FORMATS, ROUNDED, Format
+from groupwise.export.prompting import Prompting
+from groupwise.export.source import Source
+from groupwise.runs.display import Display
+
+
+def export(source: Source, kind: str, output: Path, bits: int | None, display: Display) -> None:
+    destination = Destination(output)
+    if bits not in FORMATS[kind].numbers:
+        raise UsageError(f"--format {kind} takes no --bits. Leave it out, or export a whole model.")
+    if destination.is_file and kind != "gguf":
+        raise UsageError(f"{output} names a GGUF file. Give --format gguf, or a folder.")
+
+    with destination.drafting() as (draft, scratch):
+        display.phase("Loading the model")
+        source = source.unpacked(scratch / "checkpoint")
+        form = FORMATS[kind](Prompting(source.config), bits, destination, scratch)
+        display.facts(Source=title(source), Result=held_out_result(source))
+        comparison = Comparison(source)
+        trained = comparison.trained_by(source.start)
+
+        if bits:  # Rounding would hide a fault of the conversion, so that is tried without it.
+            display.phase("Converting and checking in float32")
+            (trial := scratch / "trial").mkdir()
+            _write_and_check(form, trial, None, comparison)
+            shutil.rmtree(trial)
+        display.phase("Writing and checking")
+        found = _write_and_check(form, draft, bits, comparison)
+
+        size = sum(file.stat().st_size for file in draft.iterdir())
+        contents = f"{kind}, {form.numbers[bits]}, {size / 1e6:,.1f} MB"
+        check = " ".join(filter(None, [_describe(found, trained), form.inexactness]))
+        caveats = [*form.caveats(), *_swamped(found, trained)]
+        card = export_card(source, contents, check, caveats)
+        (draft / destination.card).write_text(card, "utf-8")
+
+    display.facts(Check=check)
+    for caveat in caveats:
+        display.say(f"Note    {caveat}", "yellow")
+    display.facts(Wrote=f"{output} ({contents})")
+
+
+def _write_and_check(
+    form: Format, folder: Path, bits: int | None, comparison: Comparison
+) -> Difference:
+    form.write(folder, bits)
+    found = comparison.difference(form.reload(folder, comparison.groups))
+    limit = ROUNDED if bits or form.inexactness else EXACT
+    if not found.mean <= limit:  # NaN fails too.
+        raise UsageError(
+            f"Loaded again, the export is not the trained policy: log-probabilities differ by "
+            f"{found.mean:.2g} a token, and {limit:g} is allowed. Nothing was written. Try "
+            f"{'more --bits' if bits else 'another --format'}."
+        )
+    form.check_prompt(folder)
+    return found
+
+
+def _describe(found: Difference, trained: Difference | None) -> str:
+    return (
+        f"Loaded again, its log-probabilities differ from the trained policy's by {found.mean:.2g} "
+        f"a token (at most {found.largest:.2g}, over {found.tokens} tokens)."
+    ) + (f" Training moved them by {trained.mean:.2g}." if trained else "")
+
+
+def _swamped(found: Difference, trained: Difference | None) -> list[str]:
+    if trained is None or found.mean <= max(EXACT, trained.mean / 2):
+        return []
+    return [
+        "Rounding changed the model by more than half as much as training did, so it may have lost "
+        "what was learned. Measure it with `groupwise eval`, or use more bits."
+    ]

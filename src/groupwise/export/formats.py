@@ -1,0 +1,243 @@
+"""Each format: what it refuses, how it is written, and how it is loaded again.
+
+Every framework is imported where it is used, since each is slow to import or is an extra.
+"""
+
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+from groupwise.backends import adapters
+from groupwise.config import Config, ModelOptions
+from groupwise.data.prompts import load_tokenizer
+from groupwise.errors import UsageError, require
+from groupwise.export.comparison import logprobs
+from groupwise.export.destination import Destination
+from groupwise.export.gguf.modelfile import modelfile
+from groupwise.export.model_folder import (
+    furnish_adapter,
+    furnish_model,
+    read_architecture,
+    read_json,
+    write_json,
+)
+from groupwise.export.prompting import Prompting
+from groupwise.records import Logprobs, TargetGroup
+
+EXACT = 1e-3
+ROUNDED = 2.0
+"""Bounds on the mean difference in log-probability. Past the second, a model is ruined."""
+
+
+class Format(ABC):
+    """Making one refuses what it can before any weights are loaded."""
+
+    numbers: ClassVar[dict[int | None, str]]
+    """What the weights are stored as, for each --bits that the format takes."""
+
+    def __init__(
+        self, prompting: Prompting, bits: int | None, destination: Destination, scratch: Path
+    ) -> None:
+        self.prompting, self.config, self.bits = prompting, prompting.config, bits
+        self.destination, self.scratch = destination, scratch
+        self.architecture = read_architecture(self.config.model)
+        self.refuse()
+
+    @abstractmethod
+    def refuse(self) -> None: ...
+
+    @abstractmethod
+    def write(self, folder: Path, bits: int | None) -> None: ...
+
+    @abstractmethod
+    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+        """The log-probabilities that the files give."""
+
+    def check_prompt(self, folder: Path) -> None:
+        self.prompting.check(load_tokenizer(ModelOptions(tokenizer=folder)))
+
+    def caveats(self) -> list[str]:
+        """What could not travel, and so is left to whoever runs the export."""
+        if stops := self.prompting.stop_strings:
+            return [f"Other programs must be told to stop at {', '.join(map(repr, stops))}."]
+        return []
+
+    @property
+    def inexactness(self) -> str | None:
+        """Why even float32 cannot match the policy, if it cannot."""
+        if self.config.quantization == "8bit" or "quantization_config" in self.architecture:
+            return "The quantised policy may round its activations too, which no export does."
+        return None
+
+    @cached_property
+    def merged(self) -> Path:
+        """The policy as a plain float32 model, from which the whole-model formats are made."""
+        from groupwise.backends.pytorch.exporting import save_merged
+
+        folder = self.scratch / "merged"
+        save_merged(self.config, folder)
+        furnish_model(folder, self.prompting)
+        return folder
+
+
+class Merged(Format):
+    numbers: ClassVar = {None: "float32", 16: "bfloat16", 8: "int8", 4: "NF4"}
+
+    def refuse(self) -> None:
+        if self.bits in (4, 8):
+            require("bitsandbytes", extra="qlora", purpose=f"--format merged --bits {self.bits}")
+
+    def write(self, folder: Path, bits: int | None) -> None:
+        from groupwise.backends.pytorch.exporting import save_rounded
+
+        if bits is None:
+            shutil.copytree(self.merged, folder, dirs_exist_ok=True)
+        else:
+            save_rounded(self.merged, folder, bits)
+            furnish_model(folder, self.prompting)
+
+    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+        alone = {"adapter": None, "quantization": "none", "backend": "pytorch"}
+        return logprobs(self.config.replace(model=folder, **alone), groups)
+
+
+class Adapter(Format):
+    numbers: ClassVar = {None: "float32"}
+
+    def refuse(self) -> None:
+        if self.config.adapter is None:
+            raise UsageError(
+                "These weights are a whole model, not an adapter. Use --format merged."
+            )
+
+    def write(self, folder: Path, bits: int | None) -> None:
+        if adapters.is_mlx_adapter(self.adapter):
+            adapters.write_peft(adapters.read_adapter(self.adapter), folder)
+        else:  # Copied, since PEFT's format holds more than plain factors.
+            for file in [self.adapter / adapters.CONFIG, *self.adapter.glob("adapter_model.*")]:
+                shutil.copyfile(file, folder / file.name)
+        config = read_json(folder / adapters.CONFIG) | {"base_model_name_or_path": self.base}
+        write_json(config, folder / adapters.CONFIG)
+        furnish_adapter(folder, self.prompting)
+
+    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+        return logprobs(self.config.replace(adapter=folder), groups)
+
+    def caveats(self) -> list[str]:
+        how = self.config.quantization
+        quantised = f"It was trained on a {how} base, so other programs must load that as {how}."
+        return [*super().caveats(), *[quantised] * (how != "none")]
+
+    @property
+    def inexactness(self) -> str | None:
+        return None  # It is loaded onto the policy's own base.
+
+    @property
+    def adapter(self) -> Path:
+        return Path(self.config.adapter or "")
+
+    @property
+    def base(self) -> str:
+        model = Path(self.config.model)
+        return str(model.resolve() if model.exists() else self.config.model)
+
+
+class MlxAdapter(Adapter):
+    def refuse(self) -> None:
+        super().refuse()
+        require("mlx_lm", extra="mlx", purpose="--format mlx-adapter")
+
+    def write(self, folder: Path, bits: int | None) -> None:
+        from groupwise.backends.mlx.conversion import count_blocks
+
+        adapter = replace(adapters.read_adapter(self.adapter), base=self.base)
+        adapters.write_mlx(adapter, folder, count_blocks(self.base))
+        furnish_adapter(folder, self.prompting)
+
+    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+        from groupwise.backends.mlx.conversion import stock_logprobs
+
+        return stock_logprobs(self.base, folder, groups)
+
+    def caveats(self) -> list[str]:
+        if self.prompting.template() == load_tokenizer(Config(model=self.base)).chat_template:
+            return super().caveats()
+        return [
+            *super().caveats(),
+            "mlx-lm takes its chat template from the base model, not from an adapter. Pass it the "
+            "export's chat_template.jinja, or use --format mlx.",
+        ]
+
+    @property
+    def inexactness(self) -> str | None:
+        if self.config.quantization != "none":
+            return "mlx-lm loads the base model as it is stored, not as the run quantised it."
+        return None
+
+
+class Mlx(Format):
+    numbers: ClassVar = {None: "float32", 16: "bfloat16", 8: "affine 8-bit", 4: "affine 4-bit"}
+
+    def refuse(self) -> None:
+        require("mlx_lm", extra="mlx", purpose="--format mlx")
+
+    def write(self, folder: Path, bits: int | None) -> None:
+        from groupwise.backends.mlx.conversion import convert
+
+        weights = shutil.ignore_patterns("model*.safetensors*")
+        shutil.copytree(self.merged, folder, ignore=weights, dirs_exist_ok=True)
+        convert(self.merged, folder, bits)
+
+    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+        from groupwise.backends.mlx.conversion import stock_logprobs
+
+        return stock_logprobs(str(folder), None, groups)
+
+
+class Gguf(Format):
+    numbers: ClassVar = {None: "F32", 16: "F16", 8: "Q8_0", 4: "Q4_0"}
+
+    def refuse(self) -> None:
+        require("gguf", extra="gguf", purpose="--format gguf")
+        from groupwise.export.gguf.architecture import check_architecture
+        from groupwise.export.gguf.vocabulary import Vocabulary
+
+        check_architecture(self.architecture)
+        self._vocabulary = Vocabulary(self.prompting)
+        self._modelfile, self._left_out = modelfile(self.destination.weights, self.prompting)
+
+    def write(self, folder: Path, bits: int | None) -> None:
+        from groupwise.export.gguf.writing import write_gguf
+
+        write_gguf(self.merged, self._vocabulary, folder / self.destination.weights, bits)
+        (folder / self.destination.modelfile).write_text(self._modelfile, "utf-8")
+
+    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+        from groupwise.backends.pytorch.exporting import assemble
+        from groupwise.export.gguf.reading import read_gguf
+
+        stored = read_gguf(folder / self.destination.weights)
+        self._stored_template = stored.chat_template  # Reading a vocabulary takes seconds.
+        model = assemble(stored.architecture, stored.tensors, stored.rope_divisors)
+        return logprobs(Config(model=model, fast_path=False, backend="pytorch"), groups)
+
+    def check_prompt(self, folder: Path) -> None:
+        self.prompting.check(self.prompting.tokenizer, self._stored_template)
+
+    def caveats(self) -> list[str]:
+        stops = ", ".join(map(repr, self.prompting.stop_strings))
+        told = f"GGUF has no place for stop strings, so llama.cpp must be told to stop at {stops}."
+        return [*[told] * bool(stops), *self._left_out]
+
+
+FORMATS: dict[str, type[Format]] = {
+    "merged": Merged,
+    "adapter": Adapter,
+    "mlx": Mlx,
+    "mlx-adapter": MlxAdapter,
+    "gguf": Gguf,
+}

@@ -1,0 +1,66 @@
+"""What a model's or an adapter's folder needs beside its weights, for other programs to run it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from groupwise.errors import UsageError, first_line
+from groupwise.export.manifest import write_manifest
+from groupwise.export.prompting import Prompting
+
+
+def read_architecture(name: str) -> dict[str, Any]:
+    """A model's config.json, with transformers' defaults filled in."""
+    from transformers import AutoConfig  # Takes seconds to import.
+
+    try:
+        return dict(AutoConfig.from_pretrained(name, trust_remote_code=False).to_dict())
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot load the model {name}: {first_line(error)} "
+            "Give a run, or the folder or Hub name of a causal language model."
+        ) from error
+
+
+def furnish_adapter(folder: Path, prompting: Prompting) -> None:
+    prompting.save_tokenizer(folder)
+    write_manifest(prompting.config, folder)
+
+
+def furnish_model(folder: Path, prompting: Prompting) -> None:
+    prompting.save_tokenizer(folder)
+    write_manifest(prompting.config.replace(quantization="none"), folder)
+    architecture = read_json(folder / "config.json")
+    write_json(architecture | _older_rope(architecture), folder / "config.json")
+
+    path = folder / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    ends = [*_ends(generation), *prompting.stop_ids, *_ends(architecture)]
+    generation.pop("_from_model_config", None)  # Or transformers might derive it afresh.
+    write_json(generation | {"eos_token_id": list(dict.fromkeys(ends)) or None}, path)
+
+
+def _ends(config: dict[str, Any]) -> list[int]:
+    found = config.get("eos_token_id")
+    return [found] if isinstance(found, int) else found or []
+
+
+def _older_rope(architecture: dict[str, Any]) -> dict[str, Any]:
+    """mlx-lm and transformers 4 overlook `rope_parameters`, and silently take their defaults."""
+    rope, older = architecture.get("rope_parameters") or {}, {}
+    if architecture["model_type"] == "gemma3_text":
+        older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    if "rope_theta" in rope:
+        older["rope_theta"] = rope["rope_theta"]
+        if rope["rope_type"] != "default":
+            older["rope_scaling"] = {key: rope[key] for key in rope if key != "rope_theta"}
+    return older
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_text("utf-8")))
+
+
+def write_json(value: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")

@@ -1,0 +1,126 @@
+"""Training's prompt as one chat template, which is all that other programs read."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from groupwise.config import Config
+from groupwise.data.prompts import PLAIN_NEXT_TURN, PromptCodec, load_tokenizer
+from groupwise.errors import UsageError
+from groupwise.records import Problem
+
+EXAMPLE = Problem("Zoë's café sold 1,250 buns at $0.80.\nHow much did it take?")
+
+# These keep to the Jinja that llama.cpp's own engine knows. The newline after a tag is not output.
+_SYSTEM = """\
+{%- if messages[0]['role'] != 'system' %}
+{%- set messages = [{'role': 'system', 'content': groupwise_system}] + messages %}
+{%- endif %}
+"""
+# A message that is wrapped already stays as it is, for `groupwise eval` sends it so.
+_WRAP = """\
+{%- set groupwise = namespace(last=-1, messages=[]) %}
+{%- for turn in messages %}
+{%- if turn['role'] == 'user' %}{% set groupwise.last = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- for turn in messages %}
+{%- set text = turn['content'] %}
+{%- if loop.index0 == groupwise.last and text is string
+    and not (text.startswith(groupwise_around[0]) and text.endswith(groupwise_around[-1])) %}
+{%- set wrapped = {'role': 'user', 'content': groupwise_around | join(text)} %}
+{%- set groupwise.messages = groupwise.messages + [wrapped] %}
+{%- else %}
+{%- set groupwise.messages = groupwise.messages + [turn] %}
+{%- endif %}
+{%- endfor %}
+{%- set messages = groupwise.messages %}
+"""
+_TRANSCRIPTS = {
+    "raw": r"""{%- for turn in messages %}
+{%- if not loop.first %}{{ '\n\n' }}{% endif %}{{ turn['content'] }}
+{%- endfor %}""",
+    "plain": r"""{%- for turn in messages %}
+{%- if not loop.first %}{{ '\n' }}{% endif %}
+{%- if turn['role'] == 'system' %}{{ turn['content'] + '\n' }}
+{%- else %}{{ turn['role'] | title }}{{ ': ' + turn['content'] }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '\nAssistant:' }}{% endif %}""",
+}
+
+
+class Prompting:
+    def __init__(self, config: Config) -> None:
+        self.tokenizer = load_tokenizer(config)
+        self.codec = PromptCodec(self.tokenizer, config, config)
+        is_chat = self.codec.format == "chat"
+        template = self.tokenizer.get_chat_template(config.chat_template) if is_chat else None
+        self.config = config.replace(prompt_format=self.codec.format, chat_template=template)
+        """With nothing left to the tokenizer, whose template the export replaces."""
+        self.example_ids = self.codec.encode([EXAMPLE])[0].ids
+        first = self.example_ids[0]
+        self.adds_bos = first == self.tokenizer.bos_token_id == self.tokenizer.encode("a")[0]
+        """Whether the tokenizer puts a BOS before any text, and training's prompts had one too."""
+
+        added = self.tokenizer.get_added_vocab()
+        stops = [*config.stop, *[PLAIN_NEXT_TURN] * (self.codec.format == "plain")]
+        self.stop_strings = [text for text in stops if text not in added]
+        ids = [self.tokenizer.eos_token_id, *map(added.get, stops)]
+        self.stop_ids: list[int] = [each for each in ids if each is not None]
+
+    def template(self, *, wrap: bool = True) -> str:
+        """The model's own template, after lines that supply what training supplied."""
+        config = self.config
+        # Set outright, since mlx-lm and llama.cpp always pass an enable_thinking of their own.
+        lines = [_set(k, v) for k, v in config.chat_template_kwargs.items() if k.isidentifier()]
+        if config.system_prompt:
+            lines += [_set("groupwise_system", config.system_prompt), _SYSTEM]
+        if config.prompt_template and wrap:
+            lines += [_set("groupwise_around", config.prompt_template.split("{prompt}")), _WRAP]
+        if config.chat_template:
+            return "".join([*lines, config.chat_template])
+        opening = f"{{{{- {_literal(self._opening())} }}}}"
+        return "".join([*lines, opening, _TRANSCRIPTS[config.prompt_format]])
+
+    def save_tokenizer(self, folder: Path) -> None:
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = self.template()
+        tokenizer.save_pretrained(folder)
+
+    def check(self, tokenizer: Any, template: str | None = None) -> None:
+        """Refuse a tokenizer that, told nothing of the run, does not give training's ids."""
+        ids = tokenizer.apply_chat_template(
+            EXAMPLE.messages, chat_template=template, add_generation_prompt=True, return_dict=False
+        )
+        if tuple(ids) != self.example_ids:
+            raise UsageError(
+                f"The export would prompt with {tokenizer.convert_ids_to_tokens(ids)}, where "
+                f"training had {self.tokenizer.convert_ids_to_tokens(list(self.example_ids))}. "
+                "Nothing was written. Use the run itself, with `groupwise generate`."
+            )
+
+    def _opening(self) -> str:
+        """Text for the BOS that the tokenizer adds, as it will not to a template's output."""
+        text = self.codec.render(EXAMPLE)
+        count = len(self.example_ids) - len(self._ids(text))
+        opening = "".join(self.tokenizer.convert_ids_to_tokens(list(self.example_ids[:count])))
+        # SentencePiece puts a space before a text, but not before what follows a special token.
+        return opening if self._ids(opening + text) == self.example_ids else opening + " "
+
+    def _ids(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _set(name: str, value: Any) -> str:
+    return f"{{%- set {name} = {_literal(value)} %}}\n"
+
+
+def _literal(value: Any) -> str:
+    """A value in Jinja, where a user's text must stay text."""
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_literal(k)}: {_literal(v)}' for k, v in value.items())} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    if value is None or isinstance(value, int | float):
+        return str(value).lower()
+    escapes = {"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"}
+    return f"'{''.join(escapes.get(character, character) for character in str(value))}'"
