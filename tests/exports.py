@@ -32,12 +32,14 @@ def byte_level(splitting, template=tiny.TEMPLATE):
         pattern = Regex(PRETOKENIZE_REGEX.replace(r"|\p{N}|", digits))
         steps = [pre_tokenizers.Split(pattern, "isolated")]
     in_words = splitting in ("gpt-2", "smollm")
-    core = Tokenizer(models.BPE())
+    core = Tokenizer(models.BPE(ignore_merges=splitting == "llama-bpe"))
+    # Learned without splitting, so that any other way of splitting gives other tokens.
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    _learn(core, pre_tokenizers.ByteLevel.alphabet())
     core.pre_tokenizer = pre_tokenizers.Sequence(
         [*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=in_words)]
     )
     core.decoder = decoders.ByteLevel()
-    _learn(core, pre_tokenizers.ByteLevel.alphabet())
     if splitting == "llama-bpe":
         core.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", tiny.BOS)])
     return PreTrainedTokenizerFast(
@@ -71,7 +73,7 @@ def _learn(core, alphabet):
     trainer = trainers.BpeTrainer(
         special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
     )
-    core.train_from_iterator([TEXT], trainer)
+    core.train_from_iterator([TEXT, *TEXT.split()], trainer)
 
 
 def save_model(folder, kind="llama", tokenizer=None, **changes):

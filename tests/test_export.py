@@ -362,6 +362,7 @@ def test_the_maths_suites_command_line(checkpoint, base, run, cli):
     line = f"--model-name moved --checkpoint {folder} --output-dir O --quantize --bits 4"
     outcome = cli("export", *line.split(), "--adapter-name", "N")
     assert "--adapter-name has no effect" in outcome.out
-    exported, trained = logits(stock("O")), logits(stock(base, run.adapter))
+    stock(base, run.adapter).merge_and_unload().save_pretrained("by-peft")
+    expected = load_model(Config(model="by-peft", dtype="bfloat16", quantization="4bit"))
     assert stock("O").is_loaded_in_4bit
-    assert (exported - trained).std() < (exported - logits(stock(base))).std() / 2
+    assert gap(logits(load_model(Config(model="O", dtype="bfloat16"))), logits(expected)) < 1e-4
