@@ -108,6 +108,7 @@ def test_a_merged_model_stays_tied_stops_as_trained_and_names_no_path(base, run,
     assert (recipe["steps"], recipe["rewards"]) == (3, ["exports.py:spread"])
 
 
+@pytest.mark.slow
 def test_best_and_checkpoints_of_an_unfinished_run_with_their_own_results(base, run, export, cli):
     shutil.copytree(run.path, "copy", ignore=shutil.ignore_patterns("adapter", "summary.json"))
     kept = [row for row in run.evaluations if row["step"] != 2]
@@ -272,6 +273,7 @@ def test_a_message_that_is_wrapped_already_is_not_wrapped_again():
     assert text == "<s>u:Q: Why?<turn>"
 
 
+@pytest.mark.slow
 def test_a_tasks_instruction_travels_as_the_system_prompt(base, export):
     tasks = {"rewards": ["solution"], "component_weights": {"diversity": 0}}
     exports.train(base, "run", data=[{"problem": "1 + 1", "answer": 2}], **tasks)

@@ -104,6 +104,7 @@ def test_what_cannot_travel_is_said(cli):
     for words in ("has no TEMPLATE", "cannot quote", "no place for stop", "2 matrices stay in F16"):
         assert words in out
     assert Path("out/Modelfile").read_text().count("FROM") == 1
+    assert "Start llama-server" in cli("generate", "--model=out", "Say it").err
 
 
 def program(name):

@@ -38,6 +38,11 @@ def load_tokenizer(options: ModelOptions) -> Any:
             raise UsageError("This model does not say where its tokenizer is. Give tokenizer too.")
     if not isinstance(source, str):
         return source
+    if source.endswith(".gguf") or Path(source, "model.gguf").is_file():
+        raise UsageError(
+            f"{source} is GGUF, which only a server runs. Start llama-server on it, and give "
+            "`groupwise eval` its --url."
+        )
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError) as error:

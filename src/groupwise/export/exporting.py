@@ -73,9 +73,10 @@ def _describe(found: Difference, trained: Difference | None) -> str:
 
 
 def _swamped(found: Difference, trained: Difference | None) -> list[str]:
-    if trained is None or found.mean <= max(EXACT, trained.mean / 2):
+    """At three tenths, the quickstart lost most of its gain. At a fiftieth, it lost none."""
+    if trained is None or found.mean <= max(EXACT, trained.mean / 10):
         return []
     return [
-        "Rounding changed the model by more than half as much as training did, so it may have lost "
+        "Rounding changed the model by over a tenth as much as training did, so it may have lost "
         "what was learned. Measure it with `groupwise eval`, or use more bits."
     ]
