@@ -7,8 +7,11 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
+import torch
 from mlx import nn
 from mlx_lm import utils
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 from groupwise import Config, UsageError
 from groupwise.backends import choosing, load_backend
@@ -158,3 +161,35 @@ def test_a_model_that_mlx_cannot_run_is_named(kind, reason, mac, caplog):
         load(saved(kind))
     assert load(kind, backend="auto").describe().startswith("PyTorch")
     assert reason in caplog.text
+
+
+@pytest.mark.parametrize("stored", [False, True], ids=["quantised-on-loading", "stored-quantised"])
+def test_a_quantised_run_exports_with_the_weights_that_it_had(stored, train, cli, tmp_path):
+    options = {"model": saved(**WIDE), "backend": "mlx", "quantization": "4bit"}
+    if stored:
+        assert cli("export", "llama", "--format", "mlx", "--bits", 4, "--output", "q").status == 0
+        options = {"model": "q"}
+    run, groups = train(**options, steps=2, eval_data=None, dtype="float32"), one_group(5, 9, 1)
+    policy = load(training=False, adapter=run.adapter, **options)
+    (((prompt, ids), trained),) = policy.logprobs(groups).items()
+
+    outcome = cli("export", run.path, "--checkpoint", 2, "--output", "merged")
+    assert outcome.status == 0, outcome.err
+    merged, unrounded = map(AutoModelForCausalLM.from_pretrained, ("merged", "llama"))
+    assert tiny.own_logprobs(merged, prompt, ids).tolist() == pytest.approx(trained, abs=1e-4)
+    adapted = PeftModel.from_pretrained(unrounded, run.adapter)
+    assert tiny.own_logprobs(adapted, prompt, ids).tolist() != pytest.approx(trained, abs=1e-2)
+
+    assert cli("export", run.path, "--format", "adapter", "--output", "adapter").status == 0
+    answers = [
+        cli("generate", "--model", each, "Say it", "--max-completion-length", 8)
+        for each in (run.path, "adapter", "merged")
+    ]
+    assert len({(each.status, each.out) for each in answers}) == 1
+
+
+def test_stock_mlx_lm_reads_a_fully_tuned_run_with_its_rope(train):
+    run = train(model=saved(**tiny.FOR_MLX["llama"]), tuning="full", steps=1, eval_data=None)
+    ids, own = [list(range(4, 40))], AutoModelForCausalLM.from_pretrained(run.model)
+    logits = own(input_ids=torch.tensor(ids)).logits.detach().numpy()
+    assert np.abs(np.array(utils.load_model(run.model)[0](mx.array(ids))) - logits).max() < 1e-4

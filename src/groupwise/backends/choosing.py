@@ -41,8 +41,13 @@ def prefers_mlx(config: Config) -> bool:
 
 
 def is_mlx_quantized(model: str) -> bool:
-    """Whether this is a folder of weights in MLX's own form, which nothing else can read."""
+    """Whether the weights are in MLX's own form. A Hub model's config came with its tokenizer."""
+    from huggingface_hub import try_to_load_from_cache
+
     try:
-        return "bits" in json.loads(Path(model, "config.json").read_bytes())["quantization"]
+        path = Path(model, "config.json")
+        if not path.exists():
+            path = Path(try_to_load_from_cache(model, "config.json"))  # type: ignore[arg-type]
+        return "bits" in json.loads(path.read_bytes())["quantization"]
     except (OSError, ValueError, KeyError, TypeError):
         return False

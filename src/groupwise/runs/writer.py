@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from groupwise import __version__
+from groupwise.backends.adapters import read_adapter, write_mlx
 from groupwise.config import Config, MemoryOptions
 from groupwise.errors import UsageError
 from groupwise.protocols import Learner
@@ -22,7 +23,6 @@ from groupwise.records import Batch, Problem
 from groupwise.runs import atomic
 from groupwise.runs.checkpoints import Checkpoints
 from groupwise.runs.folder import FORMAT_VERSION, Log, Run, is_run, result_name, to_json
-from groupwise.runs.for_mlx import copy_for_mlx
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -170,7 +170,8 @@ class RunWriter:
         with atomic.new_folder(self._result) as folder:
             save(folder)
         if self._config.mlx_adapter:
-            copy_for_mlx(self._result, self._path)
+            with atomic.new_files(self._path) as draft:
+                write_mlx(read_adapter(self._result), draft)
 
     def best(self) -> dict[str, Any] | None:
         """The `step` and `score` of the weights in best/."""

@@ -1,14 +1,12 @@
 """The MLX `Learner`: the objective's gradient, and files in the PyTorch back end's formats."""
 
-import json
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 
 from groupwise.algorithm.objective import grpo_loss
 from groupwise.backends.adapters import Adapter, write_peft
@@ -22,6 +20,7 @@ from groupwise.backends.learning import (
     objective_inputs,
 )
 from groupwise.backends.mlx.caches import Pair
+from groupwise.backends.mlx.loading import save_model
 from groupwise.backends.mlx.optimizer import Optimizer
 from groupwise.backends.mlx.policy import Weights
 from groupwise.backends.mlx.scoring import (
@@ -159,17 +158,8 @@ class MlxLearner(BaseLearner):
         if adapted:
             layers = {name: layer.factors() for name, layer in adapted.items()}
             write_peft(Adapter(layers, next(iter(adapted.values())).scale, loaded.name), folder)
-            return
-        weights = dict(tree_flatten(loaded.model.parameters()))
-        with (folder / "model.safetensors").open("wb") as file:  # Its errors are then OSErrors.
-            mx.save_safetensors(file, weights, {"format": "pt"})
-        config = json.loads((loaded.folder / "config.json").read_text("utf-8"))
-        config.pop("torch_dtype", None)
-        (folder / "config.json").write_text(
-            json.dumps(config | {"dtype": loaded.dtype_name}, indent=2)
-        )
-        if (generation := loaded.folder / "generation_config.json").exists():
-            shutil.copyfile(generation, folder / generation.name)
+        else:
+            save_model(loaded, folder)
 
 
 def _floats(values: list[float]) -> mx.array:
