@@ -5,6 +5,7 @@ from collections import namedtuple
 from contextlib import ExitStack
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["MLX_ENABLE_TF32"] = "0"  # Some tests use MLX before Groupwise has set this.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For children too.
 
 import pytest

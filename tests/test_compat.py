@@ -335,3 +335,9 @@ def test_the_dialects_stay_out_of_the_help(cli, capsys):
     with pytest.raises(SystemExit):
         cli("train", "--help")
     assert not re.search("--iters|--lora-r |num.generations", capsys.readouterr().out)
+
+
+def test_our_own_options_keep_their_meaning_in_a_dialect(read):
+    config, _ = read("--train", "--steps", 100, "--eval-every", 20, "--grad-accumulation-steps", 4)
+    assert_has(config, steps=100, eval_every=20, loss_normalization="sequence")
+    assert_has(read("--train", "--algorithm", "dapo")[0], loss_normalization="token")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from groupwise.backends import adapters
 from groupwise.backends.pytorch import merging
@@ -169,3 +169,25 @@ def test_memory_stays_far_below_one_models_size():
     save_model("large", hidden_size=512, intermediate_size=1024, num_hidden_layers=24)
     done = subprocess.run([sys.executable, "-c", MEASURE], capture_output=True, check=True)
     assert int(done.stdout.split()[-1]) < os.path.getsize("large/model.safetensors") / 3
+
+
+def test_an_adapter_that_changed_its_base_is_refused(cli, model_folder):
+    lora = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa")
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder), lora).save_pretrained(
+        "pissa"
+    )
+    outcome = cli("merge", "--models", "pissa,pissa", "--output", "out")
+    assert (outcome.status, Path("out").exists()) == (2, False)
+    assert "changes the base model's weights" in outcome.err
+
+
+def test_a_tied_head_merges_whether_or_not_it_was_stored(cli):
+    model = tiny.model(tie_word_embeddings=True)
+    for name in ("with", "without"):
+        model.save_pretrained(name)
+        tiny.tokenizer().save_pretrained(name)
+    weights = {name: value.clone() for name, value in model.state_dict().items()}
+    save_file(weights, "with/model.safetensors", {"format": "pt"})
+    assert cli("merge", "--models", "with,without", "--output", "out").status == 0
+    merged = AutoModelForCausalLM.from_pretrained("out")
+    assert torch.allclose(merged.lm_head.weight, model.lm_head.weight)

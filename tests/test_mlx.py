@@ -193,3 +193,9 @@ def test_stock_mlx_lm_reads_a_fully_tuned_run_with_its_rope(train):
     ids, own = [list(range(4, 40))], AutoModelForCausalLM.from_pretrained(run.model)
     logits = own(input_ids=torch.tensor(ids)).logits.detach().numpy()
     assert np.abs(np.array(utils.load_model(run.model)[0](mx.array(ids))) - logits).max() < 1e-4
+
+
+def test_gemma_crosses_to_mlx_though_its_scale_is_rounded_there(cli):
+    outcome = cli("export", saved("gemma3_text"), "--format", "mlx", "--output", "out")
+    assert outcome.status == 0, outcome.err
+    assert "rounds the scale" in outcome.out

@@ -1,8 +1,9 @@
 """The only code that knows a tensor framework, and the plain Python that plans its work."""
 
+import gc
 import logging
 
-from groupwise.backends.choosing import Unsuited, prefers_mlx
+from groupwise.backends.choosing import Unsuited, is_mlx_quantized, prefers_mlx
 from groupwise.config import Config, ModelOptions
 from groupwise.errors import UsageError, require
 from groupwise.protocols import Backend, Classifier
@@ -16,9 +17,16 @@ def load_backend(config: Config, *, training: bool) -> Backend:
         try:
             return _load_mlx(config, training)
         except Unsuited as reason:
+            if isinstance(config.model, str) and is_mlx_quantized(config.model):
+                remedy = "Only MLX reads these weights, so give the unquantised model."
+                raise UsageError(f"MLX cannot do this: {reason}. {remedy}") from reason
             if config.backend == "mlx":
                 raise UsageError(f"MLX cannot do this: {reason}. Try backend=pytorch.") from reason
-            log.warning("Using PyTorch, since MLX cannot do this: %s.", reason)
+            log.warning("Using PyTorch, since MLX cannot do this: %s.", str(reason))
+        from groupwise.backends.mlx.memory import MlxMemory
+
+        gc.collect()
+        MlxMemory().release()  # PyTorch's copy of the weights is to take the same memory.
     from groupwise.backends.pytorch.backend import TorchBackend  # Takes seconds to import.
 
     return TorchBackend(config, training=training)

@@ -17,6 +17,7 @@ MLX_WEIGHTS = "adapters.safetensors"
 
 PEFT_PREFIX = "base_model.model."
 _PEFT_PARTS = {"down": "lora_A.weight", "up": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _MLX_PARTS = {"down": "lora_a", "up": "lora_b", "magnitude": "m"}
 
 
@@ -71,6 +72,12 @@ def _read_peft(folder: Path, config: dict[str, Any]) -> Adapter:
         raise ValueError(f"it is of the kind {config['peft_type']}")
     if config.get("rank_pattern") or config.get("alpha_pattern"):
         raise ValueError("its layers differ in rank or alpha")
+    start = str(config.get("init_lora_weights"))
+    if start.startswith(_CHANGE_THE_BASE):
+        raise ValueError(f"its {start} start changes the base model's weights too")
+    for name in ("alora_invocation_tokens", "layer_replication", "target_parameters"):
+        if config.get(name):
+            raise ValueError(f"it sets {name}")
     tensors = read_tensors(folder / PEFT_WEIGHTS)
     named = {name.removeprefix(PEFT_PREFIX): value for name, value in tensors.items()}
     divisor = math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]

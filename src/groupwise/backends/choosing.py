@@ -41,13 +41,11 @@ def prefers_mlx(config: Config) -> bool:
 
 
 def is_mlx_quantized(model: str) -> bool:
-    """Whether the weights are in MLX's own form. A Hub model's config came with its tokenizer."""
-    from huggingface_hub import try_to_load_from_cache
+    """Whether the weights are in MLX's own form, which nothing else can read."""
+    from transformers.utils import cached_file  # Takes a second to import.
 
     try:
-        path = Path(model, "config.json")
-        if not path.exists():
-            path = Path(try_to_load_from_cache(model, "config.json"))  # type: ignore[arg-type]
-        return "bits" in json.loads(path.read_bytes())["quantization"]
-    except (OSError, ValueError, KeyError, TypeError):
+        config = json.loads(Path(cached_file(model, "config.json")).read_bytes())
+        return "bits" in config["quantization"]
+    except (OSError, ValueError, KeyError, TypeError):  # Loading it will say what is wrong.
         return False

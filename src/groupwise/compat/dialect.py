@@ -162,6 +162,10 @@ class Reading:
         if not is_ours:
             self._spellings[ours] = self.spelling(theirs)
 
+    def is_renamed(self, ours: str) -> bool:
+        """Whether this option came from the other tool's setting or default, not by our name."""
+        return ours in self._spellings
+
     def revise(self, **options: Any) -> None:
         """Replace options with what was worked out from them."""
         self._command |= options
@@ -178,8 +182,11 @@ class Reading:
 
     def config(self) -> Config:
         """As far as the settings have been read."""
+        defaults = dict(self._defaults)
+        if (self._recipe | self._command).get("algorithm"):  # Then the loss is that one's.
+            defaults.pop("loss_normalization", None)
         with respelled(self._spellings):
-            return Config(**overridden(overridden(self._defaults, self._recipe), self._command))
+            return Config(**overridden(overridden(defaults, self._recipe), self._command))
 
     def plan(self) -> Plan:
         return Plan(self.config(), self._notes, self._spellings)

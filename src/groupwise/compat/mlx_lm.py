@@ -190,7 +190,8 @@ def _count_updates(reading: Reading) -> None:
     """mlx-lm counts batches, several of which may make one update. A step here is an update."""
     config = reading.config()
     if (batches := config.gradient_accumulation_steps) > 1:
-        counts = ["eval_every", "save_every", *([] if config.epochs else ["steps"])]
+        counts = ["eval_every", *([] if config.epochs else ["steps"])]
+        counts = ["save_every", *filter(reading.is_renamed, counts)]
         reading.revise(**{name: math.ceil(getattr(config, name) / batches) for name in counts})
         reading.note(f"With accumulation, {batches} iterations are one step.")
     if "batch_size" in reading:
@@ -216,7 +217,10 @@ def _with_result(config: Config) -> Config:
     if is_run(folder):
         run = Run(folder)
         kind = result_name(run.config)
-        return config.replace(**{"tuning": "lora", "adapter": None, kind: getattr(run, kind)})
+        options = {"tuning": "lora", "adapter": None, kind: getattr(run, kind)}
+        if run.config.quantization != "none":  # The adapter belongs to the base as it was rounded.
+            options |= {"quantization": run.config.quantization, "backend": run.config.backend}
+        return config.replace(**options)
     if not folder.is_dir():
         raise UsageError(
             f"There is no adapter in {folder} to test. Give its folder as --output, or '' to test "

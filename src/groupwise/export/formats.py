@@ -38,6 +38,7 @@ class Format(ABC):
 
     numbers: ClassVar[dict[int | None, str]]
     """What the weights are stored as, for each --bits that the format takes."""
+    for_mlx: ClassVar[bool] = False
 
     def __init__(
         self, prompting: Prompting, bits: int | None, destination: Destination, scratch: Path
@@ -69,7 +70,10 @@ class Format(ABC):
     @property
     def inexactness(self) -> str | None:
         """Why even float32 cannot match the policy, if it cannot."""
-        if self.config.backend == "mlx":
+        on_mlx = self.config.backend == "mlx"
+        if self.architecture["model_type"].startswith("gemma") and on_mlx != self.for_mlx:
+            return "mlx-lm rounds the scale of Gemma's embedding, and transformers does not."
+        if on_mlx:
             return None
         if self.config.quantization == "8bit" or "quantization_config" in self.architecture:
             return "The quantised policy may round its activations too, which no export does."
@@ -151,6 +155,8 @@ class Adapter(Format):
 
 
 class MlxAdapter(Adapter):
+    for_mlx = True
+
     def refuse(self) -> None:
         super().refuse()
         require("mlx_lm", extra="mlx", purpose="--format mlx-adapter")
@@ -178,10 +184,11 @@ class MlxAdapter(Adapter):
     def inexactness(self) -> str | None:
         if self.config.quantization != "none":
             return "mlx-lm loads the base model as it is stored, not as the run quantised it."
-        return None
+        return super(Adapter, self).inexactness
 
 
 class Mlx(Format):
+    for_mlx = True
     numbers: ClassVar = {None: "float32", 16: "bfloat16", 8: "affine 8-bit", 4: "affine 4-bit"}
 
     def refuse(self) -> None:

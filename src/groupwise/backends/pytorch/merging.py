@@ -37,6 +37,8 @@ class StoredModel:
                 f"Cannot read the weights of {name}: {first_line(error)}. Give a model in "
                 "safetensors, as `groupwise export --format merged` writes."
             ) from error
+        if getattr(AutoConfig.from_pretrained(folder), "tie_word_embeddings", False):
+            self.shapes.pop("lm_head.weight", None)  # Some store it all the same, and some do not.
         self._updates: dict[str, tuple[Factors, float, bool]] = {}
         if adapter:
             self._attach(adapter, folder)
