@@ -35,7 +35,7 @@ def check(config: Config) -> None:
         evaluating = _time_evaluation(job, display)
 
         started, context = time.perf_counter(), Context(0, config.steps)
-        groups = stepper.sample(first, display.phase("Sampling"))
+        groups = stepper.start(first)(display.phase("Sampling"))
         scores = stepper.rubric.score(groups, context)
         batch = stepper.weigh(groups, scores)
         sampling = time.perf_counter() - started

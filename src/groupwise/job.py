@@ -14,6 +14,7 @@ from groupwise.data.prompts import Prompt
 from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget
 from groupwise.records import Problem, Shape
+from groupwise.rewards.custom import Context
 from groupwise.runs.folder import Run, is_run
 from groupwise.runs.trackers import require_trackers
 from groupwise.stepper import Stepper
@@ -55,6 +56,11 @@ class Job:
             )
         self._warn_of_limits()
         self.facts = self._describe()
+
+    def context(self) -> Context:
+        """What a reward function may know of the run as it now stands."""
+        epoch = self.curriculum.total / len(self.problems)
+        return Context(self.stepper.learner.version, self.config.steps, epoch)
 
     def _judgeable(self, problems: list[Problem]) -> list[Problem]:
         rubric = self.stepper.rubric

@@ -23,11 +23,18 @@ def no_progress(tokens: int, fraction: float) -> None:
     """The `Progress` of a caller who is not watching."""
 
 
+Pending = Callable[[Progress], list[list[Completion]]]
+"""Waits for completions that have been asked for."""
+
+
 class Sampler(Protocol):
     def sample(
         self, requests: Sequence[Request], sampling: Sampling, progress: Progress = no_progress
     ) -> list[list[Completion]]:
         """`sampling.count` completions from the current policy for each request, in order."""
+
+    def start(self, requests: Sequence[Request], sampling: Sampling) -> Pending:
+        """The same, to be collected later. Only a server works on them in the meantime."""
 
 
 class Learner(Protocol):

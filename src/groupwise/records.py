@@ -51,6 +51,16 @@ class Completion:
     policy_version: int
     """How many updates the policy had had when it wrote this."""
     text: str = ""
+    sampler_logprobs: tuple[float, ...] | None = None
+    """A server's, whose model is only a copy of the learner's. `logprobs` start out as these."""
+
+    def is_on_policy(self, version: int) -> bool:
+        """Whether the ratio starts from the policy of that version.
+
+        A server's completion starts from the first policy that learns from it, however old it is.
+        Importance sampling makes up the rest.
+        """
+        return self.policy_version == version or self.logprobs == self.sampler_logprobs
 
     @property
     def truncated(self) -> bool:
@@ -101,6 +111,9 @@ class Sampling:
     top_p: float = 1.0
     to_learn: bool = False
     """A step on these completions is expected next, so a sampler may keep work for it."""
+    stop_ids: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+    """With `stop_ids`, what `is_finished` looks for: a server cannot call it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +130,8 @@ class Target:
     """A separate reference model's."""
     exact_logprobs: tuple[float, ...] | None = None
     """The policy's own, where the pass that takes the gradient has dropout."""
+    sampler_logprobs: tuple[float, ...] | None = None
+    """A server's, whose difference from the old policy's is to be corrected."""
 
 
 @dataclass(frozen=True, slots=True)

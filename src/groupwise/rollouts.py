@@ -1,8 +1,9 @@
 """Problems in, groups of completions out: where text meets the sampler."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from groupwise.backends import load_backend
 from groupwise.config import Config
@@ -12,6 +13,8 @@ from groupwise.protocols import Progress, no_progress
 from groupwise.records import Group, Problem, Request, Sampling
 
 log = logging.getLogger(__name__)
+
+PendingGroups = Callable[[Progress], list[Group]]
 
 
 class Rollouts:
@@ -23,7 +26,7 @@ class Rollouts:
         self._config = config
         self.codec = PromptCodec(load_tokenizer(config), config, config)
         self.backend = load_backend(config, training=training)
-        self._is_finished = self.codec.stop_rule(self.backend.stop_ids, config.stop)
+        self._stop = self.codec.stop_rule(self.backend.stop_ids, config.stop)
         context = self.backend.context_length
         limits = (config.max_prompt_length, context and context - 1)
         self._longest_prompt = min(filter(None, limits), default=None)
@@ -56,6 +59,12 @@ class Rollouts:
         return min(max_tokens, context - len(prompt.ids)) if context else max_tokens
 
     def sample(
+        self, prompts: Sequence[Prompt], *, progress: Progress = no_progress, **how: Any
+    ) -> list[Group]:
+        """Sample a group for each prompt. The keywords are those of `start`."""
+        return self.start(prompts, **how)(progress)
+
+    def start(
         self,
         prompts: Sequence[Prompt],
         *,
@@ -66,23 +75,22 @@ class Rollouts:
         top_p: float | None = None,
         stream: tuple[int, int] = (0, 0),
         to_learn: bool = False,
-        progress: Progress = no_progress,
-    ) -> list[Group]:
-        """Sample a group for each prompt. Calls with the same `stream` draw the same numbers."""
-        config = self._config
+    ) -> PendingGroups:
+        """Ask for a group for each prompt. Calls with the same `stream` draw the same numbers."""
+        config, stop = self._config, self._stop
         requests = [
             Request(prompt.ids, self.room(prompt, max_tokens), (config.seed, *stream, index))
             for index, prompt in enumerate(prompts)
         ]
         cuts = config.top_k if top_k is None else top_k, top_p or config.top_p
-        sampling = Sampling(count, temperature, self._is_finished, *cuts, to_learn)
-        sampled = self.backend.sampler.sample(requests, sampling, progress)
-        return [
+        sampling = Sampling(count, temperature, stop, *cuts, to_learn, stop.ids, stop.strings)
+        pending = self.backend.sampler.start(requests, sampling)
+        return lambda progress: [
             Group(
                 prompt.problem,
                 prompt.ids,
                 tuple(replace(each, text=self.codec.reply(each.ids)) for each in completions),
                 prompt.prefill,
             )
-            for prompt, completions in zip(prompts, sampled, strict=True)
+            for prompt, completions in zip(prompts, pending(progress), strict=True)
         ]

@@ -27,7 +27,7 @@ from groupwise.records import (
 )
 from groupwise.rewards.rubric import Rubric
 from groupwise.rewards.scores import Score, teaches_nothing
-from groupwise.rollouts import Rollouts
+from groupwise.rollouts import PendingGroups, Rollouts
 
 log = logging.getLogger(__name__)
 
@@ -47,17 +47,17 @@ class Stepper:
         self.learner = self.rollouts.backend.learner
         self._batches_drawn = 0
 
-    def sample(self, problems: Sequence[Problem], progress: Progress = no_progress) -> list[Group]:
+    def start(self, problems: Sequence[Problem]) -> PendingGroups:
+        """Ask for a group of completions on each problem."""
         config = self.config
         self._batches_drawn += 1
-        return self.rollouts.sample(
+        return self.rollouts.start(
             self.rollouts.prompts(problems),
             count=config.group_size,
             temperature=config.temperature,
             max_tokens=config.max_completion_length,
             stream=(self.learner.version, self._batches_drawn),
             to_learn=not config.lora_dropout,  # The learner's pass would not be the sampler's.
-            progress=progress,
         )
 
     def weigh(self, groups: Sequence[Group], scores: Scores) -> Batch:
@@ -97,6 +97,7 @@ class Stepper:
             )
         update = self.learner.step(targets, rate, progress)
         self._batches_drawn = 0
+        batch = replace(batch, figures=_mismatch(batch, update, step) | batch.figures)
 
         if config.mask_truncated and batch.figures["truncated"] == 1:
             log.warning(
@@ -189,9 +190,29 @@ def _rescored(group: Group, update: Update, version: int) -> Group:
 
     def rescored(each: Completion) -> Completion:
         own = update.logprobs.get((group.prompt_ids, each.ids))
-        return replace(each, logprobs=own) if own and each.policy_version == version else each
+        if not (own and each.is_on_policy(version)):
+            return each
+        return replace(each, logprobs=own, policy_version=version)
 
     return replace(group, completions=tuple(map(rescored, group.completions)))
+
+
+def _mismatch(batch: Batch, update: Update, version: int) -> dict[str, Any]:
+    """How far a server's completions were from the policy, when it first learned from them."""
+    served = [(g.prompt_ids, c) for g in batch.groups for c in g.completions if c.sampler_logprobs]
+    if not served:
+        return {}
+    gaps = [
+        abs(ours - theirs)
+        for prompt, each in served
+        if (own := update.logprobs.get((prompt, each.ids)))
+        for ours, theirs in zip(own, each.sampler_logprobs or (), strict=True)
+    ]
+    return {
+        "mismatch": mean(gaps),
+        "mismatch_max": max(gaps, default=None),
+        "staleness": version - min(each.policy_version for _, each in served),
+    }
 
 
 def _describe(groups: Sequence[Group], scores: Scores) -> dict[str, Any]:

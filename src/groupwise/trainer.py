@@ -39,7 +39,7 @@ class Trainer:
         if isinstance(prompts, str | dict):
             raise UsageError("generate takes a list of prompts. Put this one in a list.")
         problems = [to_problem(prompt, f"Prompt {i}") for i, prompt in enumerate(prompts, 1)]
-        return self._stepper.sample(self._stepper.rubric.pose(problems), progress)
+        return self._stepper.start(self._stepper.rubric.pose(problems))(progress)
 
     def update(
         self,

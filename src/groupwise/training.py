@@ -4,21 +4,17 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
 from groupwise.config import Config
 from groupwise.data.problems import fingerprint, training_problems
 from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget, evaluate
+from groupwise.feed import Fed, feed
 from groupwise.job import Job
-from groupwise.logbook import sample_rows, score_figures
+from groupwise.logbook import sample_rows
 from groupwise.recipe import configure
-from groupwise.records import Batch, Group
-from groupwise.rewards.custom import Context
-from groupwise.rewards.scores import Score, teaches_nothing
 from groupwise.runs import stopping
 from groupwise.runs.diagnoses import Diagnosis, diagnose, leak
 from groupwise.runs.display import Display
@@ -67,6 +63,7 @@ class Loop:
         self._batch = writer.restore(self._learner)
         self._metrics, self._evaluations = writer.run.metrics, writer.run.evaluations
         job.curriculum.restore(self._metrics)
+        self._feed = feed(job, self._metrics, display)
         self._trackers = Trackers(job.config, writer.run.path, self._learner.version)
         self._said: set[str] = set()
 
@@ -106,9 +103,9 @@ class Loop:
         return stopped
 
     def _step(self) -> None:
-        display, seconds = self._display, defaultdict[str, float](float)
-        started = time.perf_counter()
-        batch, rows = (self._batch, []) if self._batch else self._new_batch(seconds)
+        display, started = self._display, time.perf_counter()
+        reused = self._batch and Fed(self._batch, [], defaultdict(float))
+        batch, rows, seconds = reused or next(self._feed)
 
         progress = self._interrupts.yielding(display.phase("Learning"))
         with self._interrupts.deferred():  # The weights and the logs move on together.
@@ -132,30 +129,6 @@ class Loop:
         self._trackers.log("train", metrics, rows)
         display.step(metrics)
 
-    def _new_batch(self, seconds: dict[str, float]) -> tuple[Batch, list[dict[str, Any]]]:
-        """Sample and score a batch. Returns it with its rows for samples.jsonl."""
-        config, stepper, display = self._config, self._stepper, self._display
-        groups: list[Group] = []
-        scores: list[list[Score]] = []
-        curriculum = self._job.curriculum
-        if change := curriculum.advance(self._metrics):
-            display.say(change, "cyan")
-        context, missing = self._context(), config.groups_per_step
-        for _ in range(1 + config.dynamic_sampling * config.dynamic_sampling_rounds):
-            problems = curriculum.draw(missing)
-            with _timed(seconds, "sample"):
-                more = stepper.sample(problems, display.phase("Sampling"))
-            display.phase("Scoring")
-            with _timed(seconds, "score"):
-                judged = stepper.rubric.score(more, replace(context, columns={}))
-            groups, scores = groups + more, scores + judged
-            if not (missing := sum(map(teaches_nothing, judged))):
-                break
-        with _timed(seconds, "weigh"):
-            batch = stepper.weigh(groups, scores)
-        batch.figures.update(score_figures(groups, scores, context) | curriculum.figures())
-        return batch, sample_rows(self._learner.version + 1, groups, scores, batch.advantages)
-
     def _evaluate(self) -> None:
         """Unless this step has been evaluated already, as a resumed one may have."""
         job, step, started = self._job, self._learner.version, time.perf_counter()
@@ -166,7 +139,7 @@ class Loop:
             self._stepper.rubric,
             job.held_out,
             answer_budget(self._config),
-            context=self._context(),
+            context=job.context(),
             progress=self._display.phase("Evaluating"),
         )
         figures = {"step": step, **result.figures(), "leaked": job.leaked}
@@ -191,17 +164,6 @@ class Loop:
         with self._interrupts.deferred():
             self._writer.checkpoint(self._learner, self._batch)
 
-    def _context(self) -> Context:
-        epoch = self._job.curriculum.total / len(self._job.problems)
-        return Context(self._learner.version, self._config.steps, epoch)
-
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-@contextmanager
-def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
-    started = time.perf_counter()
-    yield
-    seconds[phase] += time.perf_counter() - started

@@ -26,6 +26,9 @@ class Tokens:
     membership: Array | None = None
     """[completions, tokens]: True at each one's own tokens. For ratios above the token level."""
     entropies: Array | None = None
+    sampler_logprobs: Array | None = None
+    """Where the tokens were drawn from something other than the old policy itself."""
+    importance_cap: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,9 @@ def grpo_loss(
     weights, advantages = tokens.weights, tokens.advantages
     live = weights != 0
     old = xp.where(tokens.on_policy, stop_gradient(tokens.logprobs), tokens.old_logprobs)
+    if tokens.sampler_logprobs is not None:  # Truncated importance sampling.
+        drift = _capped_exp(xp.where(live, old - tokens.sampler_logprobs, 0.0), xp)
+        weights = weights * xp.where(drift > tokens.importance_cap, tokens.importance_cap, drift)
     # Mask before exponentiating: an overflow times a zero weight would be NaN.
     log_ratio = xp.where(live, tokens.logprobs - old, 0.0)
     ratio = importance = _capped_exp(log_ratio, xp)

@@ -32,12 +32,12 @@ def build_targets(
             "constant": len(counts) * max_completion_length,
             "sum": len(counts),
         }[options.loss_normalization]
-        on_policy = completion.policy_version == policy_version
         return Target(
             ids=completion.ids,
             advantages=per_token(completion, advantage),
             weights=tuple(live / denominator for live in completion.loss_mask),
-            old_logprobs=None if on_policy else completion.logprobs,
+            old_logprobs=None if completion.is_on_policy(policy_version) else completion.logprobs,
+            sampler_logprobs=completion.sampler_logprobs,
         )
 
     def has_gradient(completion: Completion, advantage: Advantage) -> bool:

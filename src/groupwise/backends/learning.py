@@ -17,7 +17,7 @@ import numpy.typing as npt
 from groupwise.algorithm.objective import Array, Tokens
 from groupwise.backends.packing import shape_of_targets
 from groupwise.backends.planner import LearningPlan, Planner
-from groupwise.config import Config, ObjectiveOptions
+from groupwise.config import Config
 from groupwise.protocols import Progress, no_progress
 from groupwise.records import Logprobs, Target, TargetGroup, Update
 
@@ -140,8 +140,8 @@ class BaseLearner(ABC):
             started = time.perf_counter()
             groups = _noted(groups, "reference_logprobs", measures.reference)
             seconds = time.perf_counter() - started
-        reused = any(target.old_logprobs for group in groups for target in group.targets)
-        if config.lora_dropout and (config.kl_in_loss or reused):
+        compared = any(t.old_logprobs or t.sampler_logprobs for g in groups for t in g.targets)
+        if config.lora_dropout and (config.kl_in_loss or compared):
             groups = _noted(groups, "exact_logprobs", measures.policy)
         backward = partial(self._backward, groups, progress)
         found = self._planner.attempt(self._planner.learning, shape_of_targets(groups), backward)
@@ -173,7 +173,7 @@ def _noted(groups: Sequence[TargetGroup], field: str, measure: Measure) -> list[
 def objective_inputs(
     targets: Sequence[Target],
     scores: Scores,
-    options: ObjectiveOptions,
+    options: Config,
     floats: Callable[[list[float]], Array],
     stop_gradient: Callable[[Array], Array],
 ) -> Tokens:
@@ -188,7 +188,7 @@ def objective_inputs(
         logprobs = joined(t.exact_logprobs for t in targets) + (logprobs - stop_gradient(logprobs))
     if targets[0].reference_logprobs:
         reference = joined(target.reference_logprobs for target in targets)
-    membership = None
+    membership, served = None, all(target.sampler_logprobs for target in targets)
     if options.ratio_level != "token":
         owners = joined([number] * len(target.ids) for number, target in enumerate(targets))
         membership = owners == floats([*map(float, range(len(targets)))])[:, None]
@@ -201,6 +201,8 @@ def objective_inputs(
         weights=joined(target.weights for target in targets),
         membership=membership,
         entropies=entropies,
+        sampler_logprobs=joined(t.sampler_logprobs for t in targets) if served else None,
+        importance_cap=options.importance_cap,
     )
 
 

@@ -9,7 +9,7 @@ from typing import Protocol
 from groupwise.backends.packing import shape_of
 from groupwise.backends.planner import Planner, SamplingPlan
 from groupwise.backends.scheduling import Draft, start_drafts
-from groupwise.protocols import Progress, no_progress
+from groupwise.protocols import Pending, Progress, no_progress
 from groupwise.records import Completion, Request, Sampling
 
 
@@ -32,6 +32,9 @@ class LocalSampler:
     policy: Policy
     writer: Writer
     planner: Planner
+
+    def start(self, requests: Sequence[Request], sampling: Sampling) -> Pending:
+        return partial(self.sample, requests, sampling)
 
     def sample(
         self, requests: Sequence[Request], sampling: Sampling, progress: Progress = no_progress

@@ -105,7 +105,6 @@ DEFAULTS = {
 }
 DATASETS = {"gsm8k": "openai/gsm8k:main", "openai/gsm8k": "openai/gsm8k:main"}
 RATIO_LEVELS = {"grpo": "token", "gspo-token": "sequence"}
-DEVICE_FRACTIONS = ("trainer_devices_fraction", "sampler_devices_fraction")
 TAGS = {
     "reasoning_tag": ("reasoning_start_token", "reasoning_end_token"),
     "answer_tag": ("solution_start_token", "solution_end_token"),
@@ -121,7 +120,6 @@ _SHARE: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, le=1)])
 
 
 def _translate(reading: Reading) -> Plan:
-    _share_devices(reading)
     _read_places(reading)
     _read_prompt(reading)
     _read_length(reading)
@@ -137,13 +135,6 @@ def _translate(reading: Reading) -> Plan:
     if config.tuning == "full":
         reading.note("Every weight trains, as in MaxText. tuning=lora needs far less memory.")
     return reading.plan()
-
-
-def _share_devices(reading: Reading) -> None:
-    for name in DEVICE_FRACTIONS:
-        if name in reading and reading.get(name, _SHARE) != 1:
-            both = " ".join(f"{each}=1.0" for each in DEVICE_FRACTIONS)
-            reading.refuse(name, f"Sampling and learning share the devices here. Give {both}.")
 
 
 def _read_places(reading: Reading) -> None:
@@ -209,7 +200,7 @@ DIALECT = Dialect(
     "MaxText",
     _translate,
     translated=(
-        *(*_LENGTH, "warmup_steps_fraction", "loss_algo", "max_target_length", *DEVICE_FRACTIONS),
+        *(*_LENGTH, "warmup_steps_fraction", "loss_algo", "max_target_length"),
         *("dataset_name", "base_output_directory", "run_name"),
         *("num_test_batches", "num_eval_passes"),
         *(name for pair in TAGS.values() for name in pair),

@@ -23,6 +23,7 @@ from groupwise.config.sections import (
     RewardOptions,
     RunOptions,
     SamplingOptions,
+    ScaleOptions,
     Section,
     TagOptions,
     TaskOptions,
@@ -46,6 +47,7 @@ __all__ = [
     "RewardOptions",
     "RunOptions",
     "SamplingOptions",
+    "ScaleOptions",
     "Section",
     "TagOptions",
     "TaskOptions",
@@ -55,6 +57,7 @@ __all__ = [
 
 
 class Config(
+    ScaleOptions,
     MemoryOptions,
     EvalOptions,
     TuningOptions,
@@ -138,6 +141,11 @@ class Config(
             (("curriculum_steps",), not self.curriculum_pass_rate, "curriculum_pass_rate unset"),
             ((*adapter, "quantization"), self.tuning != "full", "tuning to be lora or dora"),
             (("device", "fast_path", "cpu_kernels"), self.backend != "mlx", "backend=pytorch"),
+            (("sharding",), self.backend != "mlx", "backend=pytorch"),
+            (("quantization",), self.sharding == "none", "sharding=none"),
+            (("fast_path",), self.sharding == "none", "sharding=none"),
+            (("importance_cap", "overlap_sampling"), self.uses_servers, "sampler_urls"),
+            (("vllm_command",), self.splits_devices, "a sampler_devices_fraction below 1"),
             (("epsilon",), self.surrogate == "clip", "surrogate=clip; cispo has no lower bound"),
             (("dynamic_sampling_rounds",), self.dynamic_sampling, "dynamic_sampling"),
             (("mlx_adapter",), self.tuning != "full", "tuning to be lora or dora"),
@@ -169,6 +177,6 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         hint = suggestion(name, Config.model_fields) or " `groupwise train --help` lists them."
         return f"There is no option {name!r}.{hint}"
-    if name.endswith(("_url", "_env")):  # What was given may be a secret.
+    if name.endswith(("_url", "_urls", "_env")):  # What was given may be a secret.
         return f"{name} cannot be that: {message[0].lower()}{message[1:]}."
     return f"{name} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}."

@@ -73,6 +73,35 @@ class MemoryOptions(Section):
     """Recompute activations in the backward pass. Default: only when memory requires it."""
 
 
+class ScaleOptions(Section):
+    """Scaling out"""
+
+    sharding: Literal["none", "fsdp"] = "none"
+    """Among several ranks, each holds the whole model, or with FSDP2 only its share of it."""
+    sampler_urls: Annotated[list[Url], Commas] = []
+    """vLLM servers that sample in place of the trainer, such as http://localhost:8000."""
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    """A token from a server is weighted by the learner's probability over the server's, up to
+    this."""
+    overlap_sampling: bool = False
+    """Have the servers sample the next batch while this one is learned from. A batch is then at
+    most updates_per_batch steps old when its turn comes."""
+    trainer_devices_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Start a rank on each of this first share of the host's GPUs. With no GPU, share its cores."""
+    sampler_devices_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Start vLLM on this last share of them. With both shares at 1, the ranks sample instead."""
+    vllm_command: Text = "vllm serve"
+    """What starts that server, before its flags. It may be in another environment."""
+
+    @property
+    def splits_devices(self) -> bool:
+        return self.sampler_devices_fraction not in (None, 1)
+
+    @property
+    def uses_servers(self) -> bool:
+        return bool(self.sampler_urls) or self.splits_devices
+
+
 class TuningOptions(Section):
     """Tuning"""
 
@@ -367,4 +396,5 @@ SECTIONS: tuple[type[Section], ...] = (
     TuningOptions,
     EvalOptions,
     MemoryOptions,
+    ScaleOptions,
 )

@@ -27,6 +27,23 @@ class Prompt:
     prefill: str
 
 
+@dataclass(frozen=True)
+class StopRule:
+    """Whether a completion has just ended, by any end token or stop string."""
+
+    ids: frozenset[int]
+    strings: tuple[str, ...]
+    decode: Callable[[Sequence[int]], str]
+
+    def __call__(self, written: Sequence[int]) -> bool:
+        if written[-1] in self.ids or not self.strings:
+            return written[-1] in self.ids
+        # A token holds at least a byte, and one more keeps a leading space from being dropped.
+        tail = max(len(string.encode()) for string in self.strings) + 1
+        text = self.decode(written[-tail:])
+        return any(string in text for string in self.strings)
+
+
 def load_tokenizer(options: ModelOptions) -> Any:
     from transformers import AutoTokenizer  # Takes seconds to import.
 
@@ -181,21 +198,9 @@ class PromptCodec:
         counts = range(1, len(ids))
         return 1 + bisect_left(counts, True, key=lambda n: self.decode(ids[:n])[:end] == text[:end])
 
-    def stop_rule(
-        self, model_stop_ids: Collection[int], strings: Sequence[str]
-    ) -> Callable[[Sequence[int]], bool]:
-        """Whether a completion has just ended, by any end token or stop string."""
-        stop_ids = {*model_stop_ids, self.tokenizer.eos_token_id}
+    def stop_rule(self, model_stop_ids: Collection[int], strings: Sequence[str]) -> StopRule:
+        ids = {*model_stop_ids, self.tokenizer.eos_token_id} - {None}
         strings = [*strings, PLAIN_NEXT_TURN] if self.format == "plain" else strings
         # A stop string may be a special token, which `decode` would hide.
-        stop_ids |= {i for text, i in self.tokenizer.get_added_vocab().items() if text in strings}
-        # A token holds at least a byte, and one more keeps a leading space from being dropped.
-        tail = max((len(string.encode()) for string in strings), default=0) + 1
-
-        def is_finished(ids: Sequence[int]) -> bool:
-            if ids[-1] in stop_ids or not strings:
-                return ids[-1] in stop_ids
-            text = self.decode(ids[-tail:])
-            return any(string in text for string in strings)
-
-        return is_finished
+        ids |= {i for text, i in self.tokenizer.get_added_vocab().items() if text in strings}
+        return StopRule(frozenset(ids), tuple(strings), self.decode)

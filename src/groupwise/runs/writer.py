@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from groupwise import __version__
-from groupwise.config import Config, MemoryOptions
+from groupwise.config import Config, MemoryOptions, ScaleOptions
 from groupwise.errors import UsageError
 from groupwise.protocols import Learner
 from groupwise.recipe import as_recipe
@@ -32,6 +32,7 @@ MAY_CHANGE_ON_RESUME = frozenset(
     | {"judge_url", "auxiliary_url", "api_key_env", "server_concurrency", "server_timeout"}
     | {"sandbox", "reward_timeout"}
     | {"backend", "device", "fast_path", "cpu_kernels", *MemoryOptions.model_fields}
+    | set(ScaleOptions.model_fields)
 )
 
 Save = Callable[[Path], None]
