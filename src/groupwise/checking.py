@@ -3,13 +3,16 @@
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from groupwise.config import Config
 from groupwise.data.problems import training_problems
 from groupwise.evaluation import answer_budget, evaluate
 from groupwise.job import Job
+from groupwise.joining import on_all_ranks
 from groupwise.logbook import sample_rows, score_figures
+from groupwise.ranks.leader import Leader
 from groupwise.records import Advantage, Batch
 from groupwise.rewards.custom import Context
 from groupwise.runs.diagnoses import check_findings
@@ -22,10 +25,14 @@ TIMED_ANSWERS = 32
 
 
 def check(config: Config) -> None:
+    on_all_ranks(config, partial(_lead, config))
+
+
+def _lead(config: Config, team: Leader | None) -> None:
     with Display() as display:
         problems, held_out = training_problems(config)
         display.phase("Loading the model")
-        job = Job(config, problems, held_out)
+        job = Job(config, problems, held_out, team)
         config, stepper = job.config, job.stepper
         display.facts(**job.facts)
         first = job.curriculum.draw(config.groups_per_step)

@@ -3,17 +3,29 @@
 import difflib
 import importlib.util
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UsageError(ValueError):
     """A mistake in a recipe, flag, file or call. The message names the cause and the remedy."""
 
 
+class RankFailure(Exception):
+    """Another process of the same job has failed or gone. The message says which, and why."""
+
+
 class GraderError(Exception):
     """A grader could not give a verdict, through no fault of the completion."""
+
+
+def printable(text: str) -> str:
+    """Text with control characters spelled out, so that it cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from groupwise.data.problems import wording
 from groupwise.data.prompts import Prompt
 from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget
+from groupwise.ranks.team import Team
 from groupwise.records import Problem, Shape
 from groupwise.rewards.custom import Context
 from groupwise.runs.folder import Run, is_run
@@ -25,9 +26,11 @@ log = logging.getLogger(__name__)
 class Job:
     """A loaded model, the problems that it can take, and the config with its length settled."""
 
-    def __init__(self, config: Config, problems: list[Problem], held_out: list[Problem]) -> None:
+    def __init__(
+        self, config: Config, problems: list[Problem], held_out: list[Problem], team: Team | None
+    ) -> None:
         _refuse_early(config, held_out)
-        self.stepper = stepper = Stepper(config)
+        self.stepper = stepper = Stepper(config, team)
         problems = stepper.rubric.pose(self._judgeable(problems), drop=True)
         held_out = stepper.rubric.pose(held_out, drop=True)
         self.prompts = stepper.rollouts.prompts(problems, drop_long=True)

@@ -10,6 +10,7 @@ from groupwise.config import Config
 from groupwise.data.prompts import Prompt, PromptCodec, load_tokenizer
 from groupwise.errors import UsageError
 from groupwise.protocols import Progress, no_progress
+from groupwise.ranks.team import Team
 from groupwise.records import Group, Problem, Request, Sampling
 
 log = logging.getLogger(__name__)
@@ -20,13 +21,15 @@ PendingGroups = Callable[[Progress], list[Group]]
 class Rollouts:
     """A loaded model with its prompt format."""
 
-    def __init__(self, config: Config, *, training: bool) -> None:
+    def __init__(self, config: Config, *, training: bool, team: Team | None = None) -> None:
         if config.model is None:
             raise UsageError("There is no model. Give model: a Hub name or a folder.")
         self._config = config
         self.codec = PromptCodec(load_tokenizer(config), config, config)
-        self.backend = load_backend(config, training=training)
+        self.backend = load_backend(config, training=training, team=team)
         self._stop = self.codec.stop_rule(self.backend.stop_ids, config.stop)
+        if team:
+            team.introduce(self._stop)
         context = self.backend.context_length
         limits = (config.max_prompt_length, context and context - 1)
         self._longest_prompt = min(filter(None, limits), default=None)

@@ -15,6 +15,7 @@ from groupwise.config import Config
 from groupwise.data.prompts import check_vocabulary
 from groupwise.errors import UsageError
 from groupwise.protocols import Progress, no_progress
+from groupwise.ranks.team import Team
 from groupwise.records import (
     Advantage,
     Batch,
@@ -27,6 +28,7 @@ from groupwise.records import (
 )
 from groupwise.rewards.rubric import Rubric
 from groupwise.rewards.scores import Score, teaches_nothing
+from groupwise.rewards.spread import SpreadRubric
 from groupwise.rollouts import PendingGroups, Rollouts
 
 log = logging.getLogger(__name__)
@@ -36,12 +38,12 @@ Scores = Sequence[Sequence[Score]]
 
 
 class Stepper:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, team: Team | None = None) -> None:
         if config.temperature == 0:
             raise UsageError("At temperature 0 a group's completions are all the same. Try 1.")
         self.config = config
-        self.rubric = Rubric(config)
-        self.rollouts = Rollouts(config, training=True)
+        self.rubric = SpreadRubric(config, team) if team else Rubric(config)
+        self.rollouts = Rollouts(config, training=True, team=team)
         if config.reference_model is not None:
             check_vocabulary(self.rollouts.codec.tokenizer, config.reference_model)
         self.learner = self.rollouts.backend.learner

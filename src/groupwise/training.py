@@ -5,15 +5,19 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from groupwise.config import Config
 from groupwise.data.problems import fingerprint, training_problems
-from groupwise.errors import UsageError
+from groupwise.errors import RankFailure, UsageError
 from groupwise.evaluation import answer_budget, evaluate
 from groupwise.feed import Fed, feed
 from groupwise.job import Job
+from groupwise.joining import check_shared, on_all_ranks
 from groupwise.logbook import sample_rows
+from groupwise.ranks.leader import Leader
 from groupwise.recipe import configure
 from groupwise.runs import stopping
 from groupwise.runs.diagnoses import Diagnosis, diagnose, leak
@@ -35,22 +39,28 @@ def train(recipe: str | os.PathLike[str] | Config | None = None, /, **options: A
     `recipe` is a YAML file, the name of a shipped recipe, or a `Config`. Keywords override it.
     """
     config = configure(recipe, options)
+    return Run(on_all_ranks(config, partial(_lead, config)))
+
+
+def _lead(config: Config, team: Leader | None) -> Path:
     with Display() as display:
         problems, held_out = training_problems(config)
         writer = RunWriter(config, fingerprint(problems, held_out))
         display.phase("Loading the model")
-        job = Job(config, problems, held_out)
+        job = Job(config, problems, held_out, team)
         display.facts(**job.facts, Output=str(writer.run.path))
         with writer.open(job.config) as run:
+            if team and config.sharding == "fsdp":
+                check_shared(team, run.path / "run.json")
             try:
                 Loop(job, writer, display).run()
-            except (KeyboardInterrupt, UsageError):
-                display.facts(Resume=resume_command(run))
+            except (KeyboardInterrupt, UsageError, RankFailure):
+                display.facts(Resume=resume_command(run, launched=team is not None))
                 raise
         display.conclude(run)
     if run.summary["stopped"] and (runaway := stopping.runaway(run.metrics, job.config)):
         raise UsageError(runaway)
-    return run
+    return run.path
 
 
 class Loop:
@@ -74,8 +84,8 @@ class Loop:
         with self._trackers, self._interrupts:
             try:
                 stopped = self._train()
-            except (KeyboardInterrupt, UsageError):  # The second may be a reward that failed.
-                if self._interrupts.whole:
+            except (KeyboardInterrupt, UsageError, RankFailure):  # Such as a reward that failed.
+                if self._interrupts.whole and self._learner.version == len(self._metrics):
                     self._checkpoint()
                     self._display.facts(Saved=f"a checkpoint after step {self._learner.version}")
                 raise

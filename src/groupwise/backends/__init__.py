@@ -6,12 +6,23 @@ from groupwise.backends.choosing import Unsuited, prefers_mlx
 from groupwise.config import Config, ModelOptions
 from groupwise.errors import UsageError, require
 from groupwise.protocols import Backend, Classifier
+from groupwise.ranks.team import Team
 
 log = logging.getLogger(__name__)
 
 
-def load_backend(config: Config, *, training: bool) -> Backend:
+def load_backend(config: Config, *, training: bool, team: Team | None = None) -> Backend:
     """Load the model. Without `training` it gets no new adapter, and cannot learn."""
+    if team:
+        from groupwise.backends.pytorch.distributed.spread import SpreadBackend
+
+        return SpreadBackend(config, team)
+    if training and config.sharding != "none":
+        log.warning("sharding has no effect in one process. To start several, use torchrun.")
+    return _load_here(config, training)
+
+
+def _load_here(config: Config, training: bool) -> Backend:
     if prefers_mlx(config):
         try:
             return _load_mlx(config, training)

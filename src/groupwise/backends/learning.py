@@ -110,23 +110,18 @@ class BaseLearner(ABC):
     def step(
         self, groups: Sequence[TargetGroup], learning_rate: float, progress: Progress = no_progress
     ) -> Update:
-        totals, reference_seconds, logprobs = self.accumulate(groups, progress)
+        found = self.accumulate(groups, progress)
+        return as_update(
+            groups, found, self.advance(found.totals.loss, learning_rate), self._config
+        )
+
+    def advance(self, loss: float, learning_rate: float) -> float:
+        """Step along the gradients, if they and the loss are finite. Returns their norm."""
         norm = self._stepping.clip()
-        finite = math.isfinite(norm + totals.loss)
-        if finite:
+        if math.isfinite(norm + loss):
             self._stepping.step(learning_rate)
         self._versioned.version += 1
-        live = sum(weight != 0 for g in groups for t in g.targets for weight in t.weights)
-        return Update(
-            loss=totals.loss,
-            policy_loss=totals.policy,
-            kl=totals.kl / live if self._config.kl_in_loss and live else None,
-            clipped=totals.clipped / max(1, live),
-            grad_norm=norm,
-            skipped=not finite,
-            reference_seconds=reference_seconds,
-            logprobs=logprobs,
-        )
+        return norm
 
     def accumulate(
         self, groups: Sequence[TargetGroup], progress: Progress = no_progress
@@ -157,6 +152,23 @@ class BaseLearner(ABC):
     def load_state(self, folder: Path) -> None:
         self._load_tensors(folder)
         self._versioned.version = json.loads((folder / "learner.json").read_text())["version"]
+
+
+def as_update(
+    groups: Sequence[TargetGroup], found: Accumulated, norm: float, config: Config
+) -> Update:
+    totals = found.totals
+    live = sum(weight != 0 for g in groups for target in g.targets for weight in target.weights)
+    return Update(
+        loss=totals.loss,
+        policy_loss=totals.policy,
+        kl=totals.kl / live if config.kl_in_loss and live else None,
+        clipped=totals.clipped / max(1, live),
+        grad_norm=norm,
+        skipped=not math.isfinite(norm + totals.loss),
+        reference_seconds=found.reference_seconds,
+        logprobs=found.logprobs,
+    )
 
 
 def _noted(groups: Sequence[TargetGroup], field: str, measure: Measure) -> list[TargetGroup]:

@@ -22,14 +22,14 @@ from groupwise.config import (
 from groupwise.data.columns import find_column, remap
 from groupwise.data.files import read_file
 from groupwise.data.problems import to_messages, to_problem
-from groupwise.errors import UsageError
+from groupwise.errors import UsageError, printable
 from groupwise.evaluation import answer_budget
 from groupwise.recipe import shipped_recipes
 from groupwise.records import Completion, Group
 from groupwise.rewards.naming import find_task
 from groupwise.rewards.rubric import Rubric
 from groupwise.rollouts import Rollouts
-from groupwise.runs.display import Display, printable
+from groupwise.runs.display import Display
 from groupwise.runs.folder import Run, read_log, to_json
 from groupwise.runs.report import is_report, write_report
 from groupwise.runs.summary import describe_score

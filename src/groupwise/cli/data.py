@@ -11,10 +11,10 @@ from groupwise.data import selecting
 from groupwise.data.problems import train_problems
 from groupwise.data.sources import open_source
 from groupwise.data.writing import check_target, write_rows
-from groupwise.errors import UsageError, suggestion
+from groupwise.errors import UsageError, printable, suggestion
 from groupwise.records import Problem
 from groupwise.rewards.naming import find_task
-from groupwise.runs.display import Display, printable
+from groupwise.runs.display import Display
 from groupwise.runs.folder import to_json
 from groupwise.tasks import TASKS
 from groupwise.tasks.posing import pose

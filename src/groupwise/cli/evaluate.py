@@ -21,12 +21,12 @@ from groupwise.config.values import server_url
 from groupwise.data.order import fixed_subset
 from groupwise.data.problems import held_out_problems, to_problem
 from groupwise.data.sources import open_source
-from groupwise.errors import UsageError
+from groupwise.errors import UsageError, printable
 from groupwise.presets import SAMPLING_PRESETS
 from groupwise.recipe import IN_MEMORY
 from groupwise.records import Problem
 from groupwise.rewards.rubric import Rubric
-from groupwise.runs.display import Display, printable
+from groupwise.runs.display import Display
 from groupwise.runs.folder import to_json
 from groupwise.tasks.suite import TASK_OPTIONS
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from groupwise import __version__
 from groupwise.cli import SUMMARIES
-from groupwise.errors import UsageError, suggestion
+from groupwise.errors import RankFailure, UsageError, printable, suggestion
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,11 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             hint = suggestion(name, SUMMARIES) or f" Choose from {', '.join(SUMMARIES)}."
             raise UsageError(f"There is no command {name!r}.{hint}")
-    except UsageError as error:
-        from groupwise.runs.display import printable
-
+    except (UsageError, RankFailure) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 1

@@ -15,18 +15,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from groupwise.errors import printable
 from groupwise.protocols import Progress
 from groupwise.runs.folder import Run, read_log
 from groupwise.runs.summary import describe_best, describe_evaluation, describe_lenient
 
 HEARTBEAT_SECONDS = 20.0
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Text with control characters spelled out, so that it cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:

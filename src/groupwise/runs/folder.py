@@ -97,8 +97,9 @@ def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
 
 
-def resume_command(run: Run) -> str:
-    return shlex.join(["groupwise", "train", str(run.path / "config.yaml"), "--resume"])
+def resume_command(run: Run, *, launched: bool = False) -> str:
+    command = shlex.join(["groupwise", "train", str(run.path / "config.yaml"), "--resume"])
+    return f"torchrun ... -m {command}" if launched else command
 
 
 def read_log(run: Run, log: Log) -> Iterator[dict[str, Any]]:

@@ -70,7 +70,8 @@ class Optimizer:
             return {n: mx.array(tensors[f"{kind}/{n}"]).reshape(s) for n, s in shapes.items()}
 
         self._masters = part("policy")
-        self._steps = int(tensors.get(f"step/{next(iter(self._masters))}", 0))
+        counts = (value.item() for key, value in tensors.items() if key.startswith("step/"))
+        self._steps = int(next(counts, 0))
         if self._steps:
             self._means, self._squares = part("exp_avg"), part("exp_avg_sq")
         weights = self._policy.weights()

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from groupwise.backends.learning import Measures
 from groupwise.backends.planner import Footprint, Planner, usable
@@ -35,22 +36,27 @@ ALLOCATOR_SLACK = 0.25
 
 
 class TorchBackend:
+    policy: Policy
+    learner_class = TorchLearner
+
     def __init__(self, config: Config, *, training: bool) -> None:
         # First, so that the memory it holds is counted.
         separate = reference_config(config) if training else None
-        self._reference = separate and TorchBackend(separate, training=False)
-        model = load_model(config)
-        if training:
-            model = make_trainable(model, config, config.seed)
-        self._config = config
+        self._reference = separate and type(self)(separate, training=False)
+        self._config, self._training = config, training
+        self._keeps_reference = config.uses_reference and self._reference is None
+        self._assemble()
+        if self._reference:
+            check_reference(self._reference.policy.config.vocab_size, self.policy.config.vocab_size)
+
+    def _assemble(self) -> None:
+        config = self._config
         self.policy = policy = Policy(
-            model,
-            training=training,
-            keep_reference=config.uses_reference and self._reference is None,
+            self._load(config),
+            training=self._training,
+            keep_reference=self._keeps_reference,
             kernels=config.fast_path and config.cpu_kernels,
         )
-        if self._reference:
-            check_reference(self._reference.policy.config.vocab_size, policy.config.vocab_size)
         if policy.device.type not in device.APPETITES:
             raise UsageError(f"The model is on {policy.device}. Move it to the CPU, CUDA or MPS.")
         linears = Linears(policy)
@@ -70,16 +76,24 @@ class TorchBackend:
             writer = FastWriter(policy, linears, cache_shape, handover, burst, recorder)
 
         self._memory = device.DeviceMemory(policy.device)
-        footprint = self._footprint(linears, cache_shape, training)
-        appetite = device.APPETITES[policy.device.type]
-        limit = config.memory_limit or usable(self._memory)
-        self.planner = Planner(footprint, appetite, limit, config, self._memory)
-        self.sampler = LocalSampler(policy, writer, self.planner)
+        block = probe.block_bytes_per_token(policy, linears.learning if self.fast else None)
+        self._plan_for(self._footprint(linears, cache_shape, block), writer)
+
+    def _load(self, options: Config) -> Any:
+        model = load_model(options)
+        return make_trainable(model, options, options.seed) if self._training else model
+
+    def _plan_for(self, footprint: Footprint, writer: Writer) -> None:
+        appetite = device.APPETITES[self.policy.device.type]
+        limit = self._config.memory_limit or usable(self._memory)
+        self.planner = Planner(footprint, appetite, limit, self._config, self._memory)
+        self.sampler = LocalSampler(self.policy, writer, self.planner)
 
     @cached_property
     def learner(self) -> TorchLearner:
-        measures = Measures(self.logprobs, self._reference_logprobs, not self.policy.reference)
-        return TorchLearner(self.policy, self.scorer, self.planner, measures, self._config)
+        apart = not self.scorer.wanted.reference
+        measures = Measures(self.logprobs, self._reference_logprobs, apart)
+        return self.learner_class(self.policy, self.scorer, self.planner, measures, self._config)
 
     def logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
         self.policy.switch_off_dropout()
@@ -139,19 +153,16 @@ class TorchBackend:
             )
             return None
 
-    def _footprint(
-        self, linears: Linears, cache_shape: CacheShape | None, training: bool
-    ) -> Footprint:
+    def _footprint(self, linears: Linears, cache_shape: CacheShape | None, block: int) -> Footprint:
         policy = self.policy
         vocabulary, width = policy.causal_lm.get_input_embeddings().weight.shape
         if cache_shape is None:  # A full set of heads in every block is the most it can be.
             cached = 2 * width
         else:
             cached = cache_shape.heads * (cache_shape.key_dim + cache_shape.value_dim)
-        block = probe.block_bytes_per_token(policy, linears.learning if self.fast else None)
         # A head that trains gets a gradient of its own size from each micro-batch.
         head = policy.causal_lm.get_output_embeddings().weight
-        passing = head.nbytes * (training and head.requires_grad)
+        passing = head.nbytes * (self._training and head.requires_grad)
         self._memory.release()
         return Footprint(
             resident=self._memory.held() + state_bytes(policy.trainable) + passing,

@@ -11,6 +11,7 @@ from groupwise.backends import host_memory
 from groupwise.backends.planner import Appetite
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError
+from groupwise.ranks.placement import Placement
 
 APPETITES = {
     "cpu": Appetite(decode_width=64, micro_batch_tokens=512, head_chunk=2**19),
@@ -58,7 +59,8 @@ class DeviceMemory:
             return torch.cuda.mem_get_info(self.device)[0]
         if self.device.type == "mps":
             return min(torch.mps.recommended_max_memory() - self.held(), host_memory.available())
-        return host_memory.available()
+        place = Placement.from_environment()  # A host's ranks all draw on its memory.
+        return host_memory.available() // (place.local_size if place else 1)
 
     def peak(self) -> int:
         if self.device.type == "cuda":

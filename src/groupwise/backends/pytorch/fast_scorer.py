@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from groupwise.backends.learning import Scores
-from groupwise.backends.packing import Pass, joined_paths, plan_passes
+from groupwise.backends.packing import Pass, Segment, joined_paths, plan_passes
 from groupwise.backends.planner import LearningPlan
 from groupwise.backends.pytorch.attention import grouped_attention
 from groupwise.backends.pytorch.handover import Handover
@@ -58,7 +58,6 @@ class _Walk:
     def __init__(self, scorer: FastScorer, plan: LearningPlan, consume: Consumer) -> None:
         self._scorer, self._plan, self._consume = scorer, plan, consume
         self._policy = scorer.policy
-        self._head = Head.of(scorer.policy)
         self.clock = ReferenceClock(scorer.policy)
 
     def visit(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
@@ -73,19 +72,13 @@ class _Walk:
         self._descend(root, computed, {}, reference)
 
     def _completions(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
-        policy, segments = self._policy, node.segments
-        predictions = policy.tensor([token for part in segments for token in part.predictions])
-        order = policy.tensor([index for path in joined_paths(segments) for index in path])
+        policy, segments, scorer = self._policy, node.segments, self._scorer
 
         def scores(past: KeysValues) -> Scores:
             hidden = hidden_states(policy, segments, past)
-            arguments = hidden, predictions, self._scorer.temperature, self._plan.head_chunk
-            entropies = self._scorer.wanted.entropies and torch.is_grad_enabled()
-            if not (entropies or self._head.trains):
-                return Scores(self._head.logprobs(*arguments).index_select(0, order))
-            both = logprobs_and_entropies(self._head, *arguments)
-            logprobs, entropy = (values.index_select(0, order) for values in both)
-            return Scores(logprobs, entropy if entropies else None)
+            return head_scores(
+                policy, segments, hidden, scorer.temperature, self._plan, scorer.wanted
+            )
 
         own, reference = self._both(scores, context, reference_context)
         targets = [target for segment in segments for target in segment.targets]
@@ -138,6 +131,25 @@ class _Walk:
     def _as_reference(self) -> Iterator[None]:
         with self.clock.running(), overriding(self._scorer.linears.reference):
             yield
+
+
+def head_scores(
+    policy: Policy,
+    segments: Sequence[Segment],
+    hidden: Tensor,
+    temperature: float,
+    plan: LearningPlan,
+    wanted: Wanted,
+) -> Scores:
+    """From the hidden states of completion segments, the scores of their targets in order."""
+    head, entropies = Head.of(policy), wanted.entropies and torch.is_grad_enabled()
+    predictions = policy.tensor([token for part in segments for token in part.predictions])
+    order = policy.tensor([index for path in joined_paths(segments) for index in path])
+    arguments = hidden, predictions, temperature, plan.head_chunk
+    if not (entropies or head.trains):
+        return Scores(head.logprobs(*arguments).index_select(0, order))
+    logprobs, entropy = (x.index_select(0, order) for x in logprobs_and_entropies(head, *arguments))
+    return Scores(logprobs, entropy if entropies else None)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The PyTorch `Learner`: the objective's gradient, and the state for a resume."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -38,8 +39,11 @@ class TorchLearner(BaseLearner):
         if not policy.trainable:
             raise UsageError("No parameter of the model is trainable. Unfreeze its adapter.")
         self._policy, self._scorer = policy, scorer
-        self._optimizer = Optimizer(policy.trainable, config)
+        self._optimizer = Optimizer(policy.trainable, config, self._whole_norm)
         super().__init__(policy, self._optimizer, planner, measures, config)
+
+    def _whole_norm(self, own: Tensor) -> Tensor:
+        return own
 
     def _zero_gradients(self) -> None:
         self._optimizer.zero()
@@ -69,31 +73,46 @@ class TorchLearner(BaseLearner):
         return Accumulated(Totals(*totals.tolist()), seconds, notes.read())
 
     def _save_tensors(self, folder: Path) -> None:
-        tensors = {f"reference/{name}": value for name, value in self._policy.reference.items()}
         with plain_errors():
-            save_file(tensors | self._optimizer.state(), folder / STATE_FILE)
+            save_file(self._state(), folder / STATE_FILE)
 
     def _load_tensors(self, folder: Path) -> None:
         with plain_errors():
             tensors = load_file(folder / STATE_FILE)
-        self._optimizer.load(tensors)
-        for name, value in self._policy.reference.items():
+        with self._loading(tensors.keys()) as own:
+            for name, value in own.items():
+                value.copy_(tensors[name] if value.ndim else tensors[name].squeeze())
+
+    def _state(self) -> dict[str, Tensor]:
+        reference = {f"reference/{name}": value for name, value in self._policy.reference.items()}
+        return reference | self._optimizer.state()
+
+    @contextmanager
+    def _loading(self, saved: Collection[str]) -> Iterator[dict[str, Tensor]]:
+        """The tensors to fill from a state that has these names."""
+        with self._optimizer.loading(stepped=any(name.startswith("step/") for name in saved)):
             # A run that measures the KL only from now on began from the same weights.
-            value.copy_(tensors.get(f"reference/{name}", value))
+            yield {
+                name: value
+                for name, value in self._state().items()
+                if name in saved or not name.startswith("reference/")
+            }
 
     def save_result(self, folder: Path) -> None:
         model = self._policy.model
         with plain_errors():
             if isinstance(model, PeftModel):
-                _save_adapter(model, folder)
+                save_adapter(model, folder)
             else:
                 model.save_pretrained(folder)
 
 
-def _save_adapter(model: PeftModel, folder: Path) -> None:
+def save_adapter(model: PeftModel, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
     name = model.active_adapter
     # "auto" would ask the Hub whether the vocabulary has grown, which it never does here.
-    model.save_pretrained(folder, selected_adapters=[name], save_embedding_layers=False)
+    model.save_pretrained(
+        folder, selected_adapters=[name], save_embedding_layers=False, state_dict=weights
+    )
     if name != "default":  # PEFT puts it in a subfolder, where nothing would look for it.
         for file in (folder / name).iterdir():
             file.replace(folder / file.name)

@@ -1,7 +1,7 @@
 """AdamW in float32, whatever type the model computes in."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from groupwise.config import OptimizerOptions
-
-_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
 def state_bytes(trainable: Mapping[str, nn.Parameter]) -> int:
@@ -24,8 +22,14 @@ class Optimizer:
     Its gradients add up there too, and it is rounded from there after each step.
     """
 
-    def __init__(self, trainable: Mapping[str, nn.Parameter], options: OptimizerOptions) -> None:
-        self._trainable = trainable
+    def __init__(
+        self,
+        trainable: Mapping[str, nn.Parameter],
+        options: OptimizerOptions,
+        whole_norm: Callable[[Tensor], Tensor] = lambda norm: norm,
+    ) -> None:
+        """`whole_norm` takes the norm of these weights' gradient to that of the whole model's."""
+        self._trainable, self._whole_norm = trainable, whole_norm
         self._masters: dict[str, Tensor] = {
             name: weight if weight.dtype == torch.float32 else weight.detach().float()
             for name, weight in trainable.items()
@@ -56,9 +60,15 @@ class Optimizer:
                 hooks.callback(hook.remove)
             yield
 
+    @property
+    def gradients(self) -> list[Tensor]:
+        return [master.grad for master in self._masters.values() if master.grad is not None]
+
     def clip(self) -> float:
         """Returns the gradient's norm before clipping."""
-        return float(torch.nn.utils.clip_grad_norm_(self._masters.values(), self._max_norm))
+        norm = self._whole_norm(torch.nn.utils.get_total_norm(self.gradients))
+        torch.nn.utils.clip_grads_with_norm_(self._masters.values(), self._max_norm, norm)
+        return float(norm)
 
     def step(self, learning_rate: float) -> None:
         self._adamw.param_groups[0]["lr"] = learning_rate
@@ -73,13 +83,16 @@ class Optimizer:
                 tensors[f"{key}/{name}"] = value
         return tensors
 
-    def load(self, tensors: Mapping[str, Tensor]) -> None:
-        state = self._adamw.state_dict()
-        for index, (name, master) in enumerate(self._masters.items()):
-            master.detach().copy_(tensors[f"policy/{name}"])
-            if f"step/{name}" in tensors:
-                state["state"][index] = {k: tensors[f"{k}/{name}"].clone() for k in _ADAM_STATE}
-        self._adamw.load_state_dict(state)
+    @contextmanager
+    def loading(self, *, stepped: bool) -> Iterator[None]:
+        """Fill the tensors of `state` inside. Before the first step, there are no moments."""
+        for master in self._masters.values():
+            if not stepped:
+                self._adamw.state.pop(master, None)
+            elif not self._adamw.state.get(master):
+                moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
+                self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
+        yield
         self._round()
 
     def _narrow(self) -> list[tuple[Tensor, Tensor]]:

@@ -26,6 +26,13 @@ def hidden_states(policy: Policy, segments: Sequence[Segment], context: KeysValu
     return _run(policy, segments, PackedLayout(policy, segments, context))
 
 
+def hidden_states_after(policy: Policy, prompt: Segment, segments: Sequence[Segment]) -> Tensor:
+    """The same in one pass with their prompt, for a model that may not be cut short."""
+    layout = PromptLayout(policy, [prompt, *segments], {})
+    layout.hand_over()
+    return _run(policy, [prompt, *segments], layout)[len(prompt.ids) :]
+
+
 def keys_and_values(policy: Policy, segments: Sequence[Segment], context: KeysValues) -> KeysValues:
     """The keys and values of prompt segments. The last block computes nothing else."""
     layout = PromptLayout(policy, segments, context)
@@ -96,7 +103,7 @@ class PromptLayout(PackedLayout):
 
     def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
         super().__init__(policy, segments, context)
-        self._last_layer = len(policy.blocks) - 1
+        self._last_layer = len(policy.blocks) - 1 if policy.may_cut_short else None
         self._kept: KeysValues | None = {}
 
     def hand_over(self) -> KeysValues:

@@ -38,6 +38,9 @@ def overriding(forwards: Forwards) -> Iterator[None]:
 class Policy:
     """A transformers model, its parts, and the reference that it started as."""
 
+    may_cut_short = True
+    """Whether a forward pass may end inside a block, once it has all that it was run for."""
+
     def __init__(self, model: Any, *, training: bool, keep_reference: bool, kernels: bool) -> None:
         self.model = model
         self.switch_off_dropout()

@@ -31,6 +31,9 @@ Consumer = Callable[[Sequence[Target], Scores], None]
 
 
 class Scorer(Protocol):
+    @property
+    def wanted(self) -> Wanted: ...
+
     def score(self, groups: Sequence[TargetGroup], plan: LearningPlan, consume: Consumer) -> float:
         """Hand every target to `consume`, in any order, and complete the gradients.
 

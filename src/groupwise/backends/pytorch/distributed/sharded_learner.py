@@ -1,0 +1,123 @@
+"""The learner under FSDP2. Its files are those of a single process, so any count can resume."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from peft import PeftModel
+from safetensors import safe_open
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from groupwise.backends.learning import STATE_FILE, Measures
+from groupwise.backends.planner import Planner
+from groupwise.backends.pytorch.distributed.sharded_policy import ShardedPolicy
+from groupwise.backends.pytorch.learner import TorchLearner, save_adapter
+from groupwise.backends.pytorch.scoring import Scorer
+from groupwise.backends.tensor_files import plain_errors
+from groupwise.config import Config
+
+
+class ShardedLearner(TorchLearner):
+    """Its methods are collectives."""
+
+    _policy: ShardedPolicy
+
+    def __init__(
+        self,
+        policy: ShardedPolicy,
+        scorer: Scorer,
+        planner: Planner,
+        measures: Measures,
+        config: Config,
+    ) -> None:
+        super().__init__(policy, scorer, planner, measures, config)
+        for name, share in policy.trainable.items():  # FSDP2 then adds into the optimiser's own.
+            assert share.grad is not None
+            policy.wholes[name].grad = policy.whole(name, share.grad)
+
+    def advance(self, loss: float, learning_rate: float) -> float:
+        for gradient in self._optimizer.gradients:  # FSDP2 takes the ranks' mean.
+            gradient.mul_(dist.get_world_size())
+        return super().advance(loss, learning_rate)
+
+    def _whole_norm(self, own: Tensor) -> Tensor:
+        dist.all_reduce(squares := own.square())
+        return squares.sqrt()
+
+    def save_state(self, folder: Path) -> None:
+        if dist.get_rank():
+            self._save_tensors(folder)
+        else:
+            super().save_state(folder)
+
+    def _save_tensors(self, folder: Path) -> None:
+        """Each rank writes its shares, and rank 0 joins them. Nothing is a pickle."""
+        scratch = folder / "parts"
+        writer = dcp.HuggingFaceStorageWriter(
+            str(scratch), save_distributed=True, enable_consolidation=True
+        )
+        state = self._state()
+        # PyTorch's joining would write 0 for a tensor with no dimensions.
+        counts = {key: value[None] for key, value in state.items() if not value.ndim}
+        with _own_errors():
+            dcp.save(self._wholes(state) | counts, storage_writer=writer)
+        if not dist.get_rank():
+            (joined,) = scratch.glob("*.safetensors")
+            joined.rename(folder / STATE_FILE)
+            shutil.rmtree(scratch)
+
+    def _load_tensors(self, folder: Path) -> None:
+        with (
+            plain_errors(),
+            safe_open(folder / STATE_FILE, "pt") as file,
+            self._loading(set(file.keys())) as own,
+            _own_errors(),
+        ):
+            dcp.load(self._wholes(own), storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+            for key in (key for key, value in own.items() if not value.ndim):
+                own[key].fill_(file.get_tensor(key).item())
+
+    def _wholes(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """All but the step counts, which are not split."""
+        return {
+            key: self._policy.whole(key.partition("/")[2], value)
+            for key, value in state.items()
+            if value.ndim
+        }
+
+    def save_result(self, folder: Path) -> None:
+        policy, weights = self._policy, {}
+        is_adapter = isinstance(policy.model, PeftModel)
+        for name in policy.trainable if is_adapter else policy.wholes:
+            whole = policy.wholes[name].detach().full_tensor()
+            if not dist.get_rank():
+                weights[name] = whole.to("cpu", torch.float32 if is_adapter else policy.dtype)
+        if dist.get_rank():
+            return
+        with plain_errors():
+            if is_adapter:
+                save_adapter(policy.model, folder, weights)
+                return
+            with torch.device("meta"):
+                plain = AutoModelForCausalLM.from_config(policy.model.config, dtype=policy.dtype)
+            buffers = {name: value.cpu() for name, value in policy.model.named_buffers()}
+            plain.load_state_dict(weights | buffers, strict=False, assign=True)
+            plain.tie_weights()
+            plain.generation_config = policy.model.generation_config
+            plain.save_pretrained(folder)
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """Every rank gets all ranks' errors in one. The first is a full disk, say, or a bad file."""
+    try:
+        yield
+    except dcp.CheckpointException as errors:
+        error, _ = next(iter(errors.failures.values()))
+        with plain_errors():
+            raise error from errors

@@ -1,0 +1,98 @@
+"""A rank other than 0: does what rank 0 asks, and lives no longer than it does."""
+
+import logging
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any
+
+from groupwise.errors import UsageError
+from groupwise.ranks.links import Link
+from groupwise.ranks.placement import Placement
+from groupwise.ranks.team import Team, abandon
+
+REPORT_SECONDS = 0.2
+
+
+class _Cancelled(Exception):
+    """Rank 0 no longer wants the result."""
+
+
+class Follower(Team):
+    def __init__(self, place: Placement, link: Link) -> None:
+        super().__init__(place)
+        self._link = link
+        self._orders: SimpleQueue[tuple[str, Any]] = SimpleQueue()
+        self._cancelled, self._reported = False, 0.0
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def serve(self) -> Any:
+        """Returns the outcome that rank 0 ends with."""
+        with _warnings_to(self._link), _signals_left_to_leader():
+            while (order := self._orders.get())[0] == "call":
+                try:
+                    work, arguments, reports = self._unpack(order[1])
+                    result = work(*arguments, self._report) if reports else work(*arguments)
+                    self._link.send("done", self._pack(result))
+                except _Cancelled:
+                    self._link.send("done")
+                except Exception as error:
+                    self.tell(error)
+        return order[1]
+
+    def tell(self, error: Exception) -> None:
+        if isinstance(error, UsageError):
+            self._link.send("refused", str(error))
+        else:
+            self._link.send("failed", "".join(traceback.format_exception(error)).rstrip())
+
+    def _report(self, tokens: int, fraction: float) -> None:
+        if self._cancelled:
+            raise _Cancelled
+        if fraction == 1 or time.monotonic() - self._reported > REPORT_SECONDS:
+            self._reported = time.monotonic()
+            self._link.send("progress", (tokens, fraction))
+
+    def _listen(self) -> None:
+        kind = None
+        while kind != "end":
+            kind, content = self._link.receive()
+            if kind == "gone":
+                abandon("Rank 0 has gone: it was killed, or its host is lost.")
+            if kind == "failed":  # Rank 0 has said why, but only on its own host.
+                elsewhere = self.place.rank >= self.place.local_size and not self.place.local_rank
+                abandon(f"Rank 0 has ended the job. {content}" if elsewhere else None)
+            self._cancelled = kind == "cancel"
+            if not self._cancelled:
+                self._orders.put((kind, content))
+
+
+@contextmanager
+def _warnings_to(link: Link) -> Iterator[None]:
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            link.send("warning", record.getMessage())
+
+    logger = logging.getLogger("groupwise")
+    logger.addHandler(handler := Forward(logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def _signals_left_to_leader() -> Iterator[None]:
+    """A launcher signals every rank, and rank 0 may need the others for its checkpoint."""
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    # Not SIG_IGN, which the programs that this rank starts would inherit.
+    before = [signal.signal(number, lambda *_: None) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)

@@ -1,0 +1,35 @@
+"""Where this process stands among a job's ranks, and which work falls to each."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    """The ranks on this host."""
+    leader_host: str
+
+    @classmethod
+    def from_environment(cls) -> "Placement | None":
+        """As torchrun and accelerate launch set it. None for a process on its own."""
+        env = os.environ
+        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys() or int(env["WORLD_SIZE"]) < 2:
+            return None
+        local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+        return cls(int(env["RANK"]), int(env["WORLD_SIZE"]), *local, env["MASTER_ADDR"])
+
+
+def deal(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """The indices for each rank, in order. The costliest item goes first, to the least busy."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        rank = loads.index(min(loads))
+        shares[rank].append(index)
+        loads[rank] += costs[index]
+    return [sorted(share) for share in shares]
