@@ -16,7 +16,7 @@ def flops() -> float:
     """Operations a second in a large matrix product, on the device that Groupwise would use."""
     device = choose_device(ModelOptions())
     size = 1536 if device.type == "cpu" else 8192
-    matrix = torch.ones(size, size, device=device, dtype=choose_dtype(ModelOptions(), device))
+    matrix = torch.randn(size, size, device=device, dtype=choose_dtype(ModelOptions(), device))
     times = []
     for _ in range(20):
         start = time.perf_counter()

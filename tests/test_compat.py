@@ -95,7 +95,7 @@ def test_mlx_lm_loads_the_result_even_after_a_resume(cli, backend, tuning):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_adapter_in_either_format_is_tested_alone_and_trained_further(cli, backend):
-    flags = [*ONE_STEP, "--backend", backend]
+    flags = [*ONE_STEP, "--backend", backend, "--learning-rate", 0.1]
     succeed(cli("train", *flags))
 
     def score(*more):

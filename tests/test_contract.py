@@ -186,7 +186,7 @@ def test_a_result_loads_everywhere(backend, tuning, folders, tmp_path):
 
     in_mlx, _ = utils.load_model(tmp_path / sources["model"])
     if tuning != "full":
-        write_mlx(read_adapter(result), tmp_path, blocks=2)
+        write_mlx(read_adapter(result), tmp_path)
         utils.load_adapters(in_mlx, tmp_path)
         for name in BACKENDS:
             assert_scores_like(load(name, model, training=False, adapter=tmp_path), own)

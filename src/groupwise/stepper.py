@@ -11,6 +11,7 @@ from groupwise.algorithm.advantages import Rewards, group_advantages, mean
 from groupwise.algorithm.schedule import learning_rate
 from groupwise.algorithm.shaping import credit_to_go, overlong_penalty, step_advantages
 from groupwise.algorithm.targets import build_targets, per_token
+from groupwise.backends.model_config import add_older_terms
 from groupwise.config import Config
 from groupwise.data.prompts import check_vocabulary
 from groupwise.errors import UsageError
@@ -129,6 +130,7 @@ class Stepper:
 
     def save(self, folder: Path) -> None:
         self.learner.save_result(folder)
+        add_older_terms(folder)
         self.rollouts.codec.save_tokenizer(folder)
 
     def _penalties(self, groups: Sequence[Group]) -> tuple[list[list[float]], dict[str, Any]]:

@@ -117,21 +117,18 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
     (folder / CONFIG).write_text(json.dumps(config, indent=2), "utf-8")
 
 
-def write_mlx(adapter: Adapter, folder: Path, blocks: int) -> None:
-    """`blocks` is how many the model has, since mlx-lm counts the tuned ones from the last."""
-    places = [re.fullmatch(r".*?\.(\d+)\.(.+)", name) for name in adapter.layers]
-    first = min((int(place[1]) for place in places if place), default=0)
+def write_mlx(adapter: Adapter, folder: Path) -> None:
+    """Its keys are whole names, which suit any choice of blocks and not only the last ones."""
+    blocks = {found[0] for name in adapter.layers if (found := re.search(r"\.\d+\.", name))}
     config = {
         "model": adapter.base,
         "fine_tune_type": "dora" if adapter.is_dora else "lora",
-        "num_layers": blocks - first,
+        "num_layers": len(blocks),
         "lora_parameters": {
             "rank": adapter.rank,
             "scale": adapter.scale,
             "dropout": 0.0,
-            "keys": sorted(
-                {p[2] if p else name for name, p in zip(adapter.layers, places, strict=True)}
-            ),
+            "keys": sorted(adapter.layers),
         },
     }
     tensors = {name: value.T for name, value in _flat(adapter, _MLX_PARTS).items()}

@@ -1,16 +1,19 @@
 """Load one of mlx-lm's models, quantised and with an adapter if the options say so."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 from huggingface_hub import snapshot_download
 from mlx import nn
+from mlx.utils import tree_flatten
 from mlx_lm import utils
 from mlx_lm.models import cache
 
 from groupwise.backends.choosing import Unsuited
+from groupwise.backends.model_config import older_terms
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line
 
@@ -40,7 +43,7 @@ def load_model(options: ModelOptions) -> Loaded:
     name, folder = _fetch(options.model, ["*.json", "model*.safetensors"])
     try:
         settings = json.loads((folder / "config.json").read_text("utf-8"))
-        model, config = utils.load_model(folder, lazy=True, model_config=in_mlx_terms(settings))
+        model, config = utils.load_model(folder, lazy=True, model_config=older_terms(settings))
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise Unsuited(f"mlx-lm cannot load {name}: {first_line(error)}") from error
     _check_structure(model, config)
@@ -48,9 +51,9 @@ def load_model(options: ModelOptions) -> Loaded:
     dtype = {"float32": mx.float32, "bfloat16": mx.bfloat16}.get(
         options.dtype, mx.bfloat16 if on_gpu else mx.float32
     )
-    model.set_dtype(dtype)
-    if options.quantization != "none":
+    if options.quantization != "none":  # First, so that dtype has no bearing on the rounding.
         _quantize(model, config, options)
+    model.set_dtype(dtype)
     model.freeze()
     for block in model.layers:  # One at a time, so that the stored weights are never all held too.
         mx.eval(block.parameters())
@@ -59,6 +62,19 @@ def load_model(options: ModelOptions) -> Loaded:
     ends = [source.get("eos_token_id") for source in (settings, config)]
     stop_ids = frozenset(i for end in ends for i in ([end] if isinstance(end, int) else end or ()))
     return Loaded(model, config, folder, name, dtype, stop_ids)
+
+
+def save_model(loaded: Loaded, folder: Path) -> None:
+    """One that has neither an adapter nor quantised layers, in transformers' format."""
+    with (folder / "model.safetensors").open("wb") as file:  # Its errors are then OSErrors.
+        mx.save_safetensors(file, dict(tree_flatten(loaded.model.parameters())), {"format": "pt"})
+    config = json.loads((loaded.folder / "config.json").read_text("utf-8"))
+    for stale in ("torch_dtype", "quantization", "quantization_config"):
+        config.pop(stale, None)
+    config["dtype"] = loaded.dtype_name
+    (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
+    if (generation := loaded.folder / "generation_config.json").exists():
+        shutil.copyfile(generation, folder / generation.name)
 
 
 def adapter_folder(name: str) -> Path:
@@ -74,23 +90,6 @@ def _fetch(name: str, patterns: list[str]) -> tuple[str, Path]:
         raise UsageError(
             f"Cannot load {name}: {first_line(error)} Give a Hub name or a folder."
         ) from error
-
-
-def in_mlx_terms(config: dict[str, Any]) -> dict[str, Any]:
-    """What transformers 5 writes under new names, for which mlx-lm would take its own defaults."""
-    rope, older = config.get("rope_parameters") or {}, {}
-    if "sliding_attention" in rope:
-        older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-    rope = dict(rope.get("full_attention", rope))
-    for name in ("rope_theta", "partial_rotary_factor"):
-        if name in rope:
-            older[name] = rope.pop(name)
-    if rope.get("rope_type", "default") != "default":
-        older["rope_scaling"] = rope
-    kinds = config.get("layer_types") or []
-    if {"sliding_attention", "full_attention"} <= set(kinds):
-        older["sliding_window_pattern"] = kinds.index("full_attention") + 1
-    return older
 
 
 def _check_structure(model: Any, config: dict[str, Any]) -> None:

@@ -11,11 +11,14 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from groupwise.backends.pytorch.policy import Policy
 
 NAME = "groupwise"
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which plans anew for every shape, and here no two calls have the same."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,8 @@ def grouped_attention(policy: Policy) -> Iterator[None]:
     previous = policy.config._attn_implementation
     policy.config._attn_implementation = NAME
     try:
-        yield
+        with sdpa_kernel(_KERNELS):
+            yield
     finally:
         policy.config._attn_implementation = previous
 

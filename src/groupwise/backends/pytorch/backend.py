@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, cast
 
 from groupwise.backends.learning import Measures
 from groupwise.backends.planner import Footprint, Planner, usable
@@ -37,7 +37,7 @@ ALLOCATOR_SLACK = 0.25
 
 class TorchBackend:
     policy: Policy
-    learner_class = TorchLearner
+    learner_class: ClassVar[Any] = TorchLearner
 
     def __init__(self, config: Config, *, training: bool) -> None:
         # First, so that the memory it holds is counted.
@@ -93,7 +93,8 @@ class TorchBackend:
     def learner(self) -> TorchLearner:
         apart = not self.scorer.wanted.reference
         measures = Measures(self.logprobs, self._reference_logprobs, apart)
-        return self.learner_class(self.policy, self.scorer, self.planner, measures, self._config)
+        parts = self.policy, self.scorer, self.planner, measures, self._config
+        return cast(TorchLearner, self.learner_class(*parts))
 
     def logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
         self.policy.switch_off_dropout()

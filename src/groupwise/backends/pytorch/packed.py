@@ -17,6 +17,9 @@ from groupwise.backends.pytorch.attention import Variant, additive_mask, run_blo
 from groupwise.backends.pytorch.native.tree import tree_attention, tree_places
 from groupwise.backends.pytorch.policy import Policy, overriding
 
+CUDA_BUNDLE_TOKENS = 2048
+"""There, launching a call to attention costs more than the products that a mask discards."""
+
 KeysValues = dict[tuple[Segment, int], tuple[Tensor, Tensor]]
 """For a segment and a layer, keys and values of shape [1, kv heads, tokens, dim]."""
 
@@ -58,6 +61,7 @@ def _positions(segments: Sequence[Segment]) -> list[int]:
 class PackedLayout:
     def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
         self._segments, self._context, self._native = segments, context, policy.native
+        self._bundle_tokens = CUDA_BUNDLE_TOKENS if policy.device.type == "cuda" else BUNDLE_TOKENS
         self._bundles: dict[bool, list[Bundle]] = {}
 
     def attend(
@@ -78,7 +82,7 @@ class PackedLayout:
 
     def _bundled(self, as_trees: bool) -> list["Bundle"]:
         # The CPU kernel skips what a mask would discard, so it takes all siblings in one call.
-        limit = sys.maxsize if as_trees else BUNDLE_TOKENS
+        limit = sys.maxsize if as_trees else self._bundle_tokens
         if as_trees not in self._bundles:
             self._bundles[as_trees] = [
                 Bundle(part, as_trees)

@@ -7,10 +7,16 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from peft import PeftModel
 from safetensors import safe_open
 from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.hf_storage import (
+    HuggingFaceStorageReader,
+    HuggingFaceStorageWriter,
+)
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from transformers import AutoModelForCausalLM
 
 from groupwise.backends.learning import STATE_FILE, Measures
@@ -58,14 +64,14 @@ class ShardedLearner(TorchLearner):
     def _save_tensors(self, folder: Path) -> None:
         """Each rank writes its shares, and rank 0 joins them. Nothing is a pickle."""
         scratch = folder / "parts"
-        writer = dcp.HuggingFaceStorageWriter(
+        writer = HuggingFaceStorageWriter(
             str(scratch), save_distributed=True, enable_consolidation=True
         )
         state = self._state()
         # PyTorch's joining would write 0 for a tensor with no dimensions.
         counts = {key: value[None] for key, value in state.items() if not value.ndim}
         with _own_errors():
-            dcp.save(self._wholes(state) | counts, storage_writer=writer)
+            save(self._wholes(state) | counts, storage_writer=writer)
         if not dist.get_rank():
             (joined,) = scratch.glob("*.safetensors")
             joined.rename(folder / STATE_FILE)
@@ -78,7 +84,7 @@ class ShardedLearner(TorchLearner):
             self._loading(set(file.keys())) as own,
             _own_errors(),
         ):
-            dcp.load(self._wholes(own), storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+            load(self._wholes(own), storage_reader=HuggingFaceStorageReader(str(folder)))
             for key in (key for key, value in own.items() if not value.ndim):
                 own[key].fill_(file.get_tensor(key).item())
 
@@ -117,7 +123,7 @@ def _own_errors() -> Iterator[None]:
     """Every rank gets all ranks' errors in one. The first is a full disk, say, or a bad file."""
     try:
         yield
-    except dcp.CheckpointException as errors:
+    except CheckpointException as errors:
         error, _ = next(iter(errors.failures.values()))
         with plain_errors():
             raise error from errors

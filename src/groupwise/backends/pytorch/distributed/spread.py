@@ -97,7 +97,7 @@ class SpreadBackend:
 
     @property
     def version(self) -> int:
-        return self._learner.version
+        return self._own.policy.version
 
     def logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
         return _joined(self._leader.call(self._own.logprobs, self._dealt(groups)))
