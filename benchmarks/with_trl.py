@@ -60,6 +60,7 @@ def build(
     """A trainer with the recipe's algorithm settings, and TRL's slow defaults switched off."""
     completions = recipe["prompts_per_step"] * recipe["group_size"]
     gpu = torch.cuda.is_available()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # As Groupwise does: it plans for every new shape.
     arguments = GRPOConfig(
         output_dir=folder,
         model_init_kwargs={"dtype": "bfloat16" if gpu else "float32"},
