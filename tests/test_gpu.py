@@ -5,6 +5,9 @@ import random
 import pytest
 import torch
 
+from groupwise import Config
+from groupwise.backends.pytorch.backend import TorchBackend
+from groupwise.backends.pytorch.distributed.sharded import ShardedBackend
 from tests import tiny
 from tests.task import assert_learned, digits
 
@@ -51,3 +54,30 @@ def test_a_run_learns_across_a_resume(train, tuning):
     options = {"rewards": [digits], "group_size": 16, "beta": 0.001, "backend": "pytorch"}
     train(steps=10, tuning=tuning, **options)
     assert_learned(train(steps=30, resume=True, tuning=tuning, **options))
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs NCCL")
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+@dtypes
+def test_fsdp_on_one_gpu_learns_saves_and_loads(model_folder, tuning, dtype, tolerance, tmp_path):
+    def build(kind, **options):
+        return kind(Config(model=model_folder, tuning=tuning, beta=0.1, **options), training=True)
+
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=0, world_size=1)
+    try:
+        sharded, cpu = build(ShardedBackend, dtype=dtype), build(TorchBackend, device="cpu")
+        groups = tiny.random_groups(random.Random(0), (90, 140, 6), longest=260)
+        ours, theirs = (each.learner.step(groups, 1e-3) for each in (sharded, cpu))
+        assert ours.grad_norm == pytest.approx(theirs.grad_norm, rel=tolerance)
+        sampled = tiny.sample(sharded, [(5, 6, 7)])
+
+        sharded.learner.save_state(tmp_path)
+        sharded.learner.save_result(tmp_path / "result")
+        sharded.learner.step(groups, 1e-1)
+        for each in (sharded, cpu):
+            each.learner.load_state(tmp_path)
+        assert torch.equal(tiny.weights(sharded).cpu(), tiny.weights(cpu))
+        assert tiny.sample(sharded, [(5, 6, 7)]) == sampled
+    finally:
+        torch.distributed.destroy_process_group()

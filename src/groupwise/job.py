@@ -13,7 +13,9 @@ from groupwise.data.problems import wording
 from groupwise.data.prompts import Prompt
 from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget
+from groupwise.ranks.team import Team
 from groupwise.records import Problem, Shape
+from groupwise.rewards.custom import Context
 from groupwise.runs.folder import Run, is_run
 from groupwise.runs.trackers import require_trackers
 from groupwise.stepper import Stepper
@@ -24,9 +26,11 @@ log = logging.getLogger(__name__)
 class Job:
     """A loaded model, the problems that it can take, and the config with its length settled."""
 
-    def __init__(self, config: Config, problems: list[Problem], held_out: list[Problem]) -> None:
+    def __init__(
+        self, config: Config, problems: list[Problem], held_out: list[Problem], team: Team | None
+    ) -> None:
         _refuse_early(config, held_out)
-        self.stepper = stepper = Stepper(config)
+        self.stepper = stepper = Stepper(config, team)
         problems = stepper.rubric.pose(self._judgeable(problems), drop=True)
         held_out = stepper.rubric.pose(held_out, drop=True)
         self.prompts = stepper.rollouts.prompts(problems, drop_long=True)
@@ -55,6 +59,11 @@ class Job:
             )
         self._warn_of_limits()
         self.facts = self._describe()
+
+    def context(self) -> Context:
+        """What a reward function may know of the run as it now stands."""
+        epoch = self.curriculum.total / len(self.problems)
+        return Context(self.stepper.learner.version, self.config.steps, epoch)
 
     def _judgeable(self, problems: list[Problem]) -> list[Problem]:
         rubric = self.stepper.rubric

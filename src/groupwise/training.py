@@ -4,21 +4,21 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from groupwise.config import Config
 from groupwise.data.problems import fingerprint, training_problems
-from groupwise.errors import UsageError
+from groupwise.errors import RankFailure, UsageError
 from groupwise.evaluation import answer_budget, evaluate
+from groupwise.feed import Fed, feed
 from groupwise.job import Job
-from groupwise.logbook import sample_rows, score_figures
+from groupwise.joining import check_shared, on_all_ranks
+from groupwise.logbook import sample_rows
+from groupwise.ranks.leader import Leader
 from groupwise.recipe import configure
-from groupwise.records import Batch, Group
-from groupwise.rewards.custom import Context
-from groupwise.rewards.scores import Score, teaches_nothing
 from groupwise.runs import stopping
 from groupwise.runs.diagnoses import Diagnosis, diagnose, leak
 from groupwise.runs.display import Display
@@ -39,22 +39,28 @@ def train(recipe: str | os.PathLike[str] | Config | None = None, /, **options: A
     `recipe` is a YAML file, the name of a shipped recipe, or a `Config`. Keywords override it.
     """
     config = configure(recipe, options)
+    return Run(on_all_ranks(config, partial(_lead, config)))
+
+
+def _lead(config: Config, team: Leader | None) -> Path:
     with Display() as display:
         problems, held_out = training_problems(config)
         writer = RunWriter(config, fingerprint(problems, held_out))
         display.phase("Loading the model")
-        job = Job(config, problems, held_out)
+        job = Job(config, problems, held_out, team)
         display.facts(**job.facts, Output=str(writer.run.path))
         with writer.open(job.config) as run:
+            if team and config.sharding == "fsdp":
+                check_shared(team, run.path / "run.json")
             try:
                 Loop(job, writer, display).run()
-            except (KeyboardInterrupt, UsageError):
-                display.facts(Resume=resume_command(run))
+            except (KeyboardInterrupt, UsageError, RankFailure):
+                display.facts(Resume=resume_command(run, launched=team is not None))
                 raise
         display.conclude(run)
     if run.summary["stopped"] and (runaway := stopping.runaway(run.metrics, job.config)):
         raise UsageError(runaway)
-    return run
+    return run.path
 
 
 class Loop:
@@ -67,6 +73,7 @@ class Loop:
         self._batch = writer.restore(self._learner)
         self._metrics, self._evaluations = writer.run.metrics, writer.run.evaluations
         job.curriculum.restore(self._metrics)
+        self._feed = feed(job, self._metrics, display)
         self._trackers = Trackers(job.config, writer.run.path, self._learner.version)
         self._said: set[str] = set()
 
@@ -77,8 +84,8 @@ class Loop:
         with self._trackers, self._interrupts:
             try:
                 stopped = self._train()
-            except (KeyboardInterrupt, UsageError):  # The second may be a reward that failed.
-                if self._interrupts.whole:
+            except (KeyboardInterrupt, UsageError, RankFailure):  # Such as a reward that failed.
+                if self._interrupts.whole and self._learner.version == len(self._metrics):
                     self._checkpoint()
                     self._display.facts(Saved=f"a checkpoint after step {self._learner.version}")
                 raise
@@ -106,9 +113,9 @@ class Loop:
         return stopped
 
     def _step(self) -> None:
-        display, seconds = self._display, defaultdict[str, float](float)
-        started = time.perf_counter()
-        batch, rows = (self._batch, []) if self._batch else self._new_batch(seconds)
+        display, started = self._display, time.perf_counter()
+        reused = self._batch and Fed(self._batch, [], defaultdict(float))
+        batch, rows, seconds = reused or next(self._feed)
 
         progress = self._interrupts.yielding(display.phase("Learning"))
         with self._interrupts.deferred():  # The weights and the logs move on together.
@@ -132,30 +139,6 @@ class Loop:
         self._trackers.log("train", metrics, rows)
         display.step(metrics)
 
-    def _new_batch(self, seconds: dict[str, float]) -> tuple[Batch, list[dict[str, Any]]]:
-        """Sample and score a batch. Returns it with its rows for samples.jsonl."""
-        config, stepper, display = self._config, self._stepper, self._display
-        groups: list[Group] = []
-        scores: list[list[Score]] = []
-        curriculum = self._job.curriculum
-        if change := curriculum.advance(self._metrics):
-            display.say(change, "cyan")
-        context, missing = self._context(), config.groups_per_step
-        for _ in range(1 + config.dynamic_sampling * config.dynamic_sampling_rounds):
-            problems = curriculum.draw(missing)
-            with _timed(seconds, "sample"):
-                more = stepper.sample(problems, display.phase("Sampling"))
-            display.phase("Scoring")
-            with _timed(seconds, "score"):
-                judged = stepper.rubric.score(more, replace(context, columns={}))
-            groups, scores = groups + more, scores + judged
-            if not (missing := sum(map(teaches_nothing, judged))):
-                break
-        with _timed(seconds, "weigh"):
-            batch = stepper.weigh(groups, scores)
-        batch.figures.update(score_figures(groups, scores, context) | curriculum.figures())
-        return batch, sample_rows(self._learner.version + 1, groups, scores, batch.advantages)
-
     def _evaluate(self) -> None:
         """Unless this step has been evaluated already, as a resumed one may have."""
         job, step, started = self._job, self._learner.version, time.perf_counter()
@@ -166,7 +149,7 @@ class Loop:
             self._stepper.rubric,
             job.held_out,
             answer_budget(self._config),
-            context=self._context(),
+            context=job.context(),
             progress=self._display.phase("Evaluating"),
         )
         figures = {"step": step, **result.figures(), "leaked": job.leaked}
@@ -191,17 +174,6 @@ class Loop:
         with self._interrupts.deferred():
             self._writer.checkpoint(self._learner, self._batch)
 
-    def _context(self) -> Context:
-        epoch = self._job.curriculum.total / len(self._job.problems)
-        return Context(self._learner.version, self._config.steps, epoch)
-
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-@contextmanager
-def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
-    started = time.perf_counter()
-    yield
-    seconds[phase] += time.perf_counter() - started

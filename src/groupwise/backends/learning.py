@@ -17,7 +17,7 @@ import numpy.typing as npt
 from groupwise.algorithm.objective import Array, Tokens
 from groupwise.backends.packing import shape_of_targets
 from groupwise.backends.planner import LearningPlan, Planner
-from groupwise.config import Config, ObjectiveOptions
+from groupwise.config import Config
 from groupwise.protocols import Progress, no_progress
 from groupwise.records import Logprobs, Target, TargetGroup, Update
 
@@ -110,23 +110,18 @@ class BaseLearner(ABC):
     def step(
         self, groups: Sequence[TargetGroup], learning_rate: float, progress: Progress = no_progress
     ) -> Update:
-        totals, reference_seconds, logprobs = self.accumulate(groups, progress)
+        found = self.accumulate(groups, progress)
+        return as_update(
+            groups, found, self.advance(found.totals.loss, learning_rate), self._config
+        )
+
+    def advance(self, loss: float, learning_rate: float) -> float:
+        """Step along the gradients, if they and the loss are finite. Returns their norm."""
         norm = self._stepping.clip()
-        finite = math.isfinite(norm + totals.loss)
-        if finite:
+        if math.isfinite(norm + loss):
             self._stepping.step(learning_rate)
         self._versioned.version += 1
-        live = sum(weight != 0 for g in groups for t in g.targets for weight in t.weights)
-        return Update(
-            loss=totals.loss,
-            policy_loss=totals.policy,
-            kl=totals.kl / live if self._config.kl_in_loss and live else None,
-            clipped=totals.clipped / max(1, live),
-            grad_norm=norm,
-            skipped=not finite,
-            reference_seconds=reference_seconds,
-            logprobs=logprobs,
-        )
+        return norm
 
     def accumulate(
         self, groups: Sequence[TargetGroup], progress: Progress = no_progress
@@ -140,8 +135,8 @@ class BaseLearner(ABC):
             started = time.perf_counter()
             groups = _noted(groups, "reference_logprobs", measures.reference)
             seconds = time.perf_counter() - started
-        reused = any(target.old_logprobs for group in groups for target in group.targets)
-        if config.lora_dropout and (config.kl_in_loss or reused):
+        compared = any(t.old_logprobs or t.sampler_logprobs for g in groups for t in g.targets)
+        if config.lora_dropout and (config.kl_in_loss or compared):
             groups = _noted(groups, "exact_logprobs", measures.policy)
         backward = partial(self._backward, groups, progress)
         found = self._planner.attempt(self._planner.learning, shape_of_targets(groups), backward)
@@ -159,6 +154,23 @@ class BaseLearner(ABC):
         self._versioned.version = json.loads((folder / "learner.json").read_text())["version"]
 
 
+def as_update(
+    groups: Sequence[TargetGroup], found: Accumulated, norm: float, config: Config
+) -> Update:
+    totals = found.totals
+    live = sum(weight != 0 for g in groups for target in g.targets for weight in target.weights)
+    return Update(
+        loss=totals.loss,
+        policy_loss=totals.policy,
+        kl=totals.kl / live if config.kl_in_loss and live else None,
+        clipped=totals.clipped / max(1, live),
+        grad_norm=norm,
+        skipped=not math.isfinite(norm + totals.loss),
+        reference_seconds=found.reference_seconds,
+        logprobs=found.logprobs,
+    )
+
+
 def _noted(groups: Sequence[TargetGroup], field: str, measure: Measure) -> list[TargetGroup]:
     """The groups, with what `measure` finds in that field of each target."""
     found = measure(groups)
@@ -173,7 +185,7 @@ def _noted(groups: Sequence[TargetGroup], field: str, measure: Measure) -> list[
 def objective_inputs(
     targets: Sequence[Target],
     scores: Scores,
-    options: ObjectiveOptions,
+    options: Config,
     floats: Callable[[list[float]], Array],
     stop_gradient: Callable[[Array], Array],
 ) -> Tokens:
@@ -188,7 +200,7 @@ def objective_inputs(
         logprobs = joined(t.exact_logprobs for t in targets) + (logprobs - stop_gradient(logprobs))
     if targets[0].reference_logprobs:
         reference = joined(target.reference_logprobs for target in targets)
-    membership = None
+    membership, served = None, all(target.sampler_logprobs for target in targets)
     if options.ratio_level != "token":
         owners = joined([number] * len(target.ids) for number, target in enumerate(targets))
         membership = owners == floats([*map(float, range(len(targets)))])[:, None]
@@ -201,6 +213,8 @@ def objective_inputs(
         weights=joined(target.weights for target in targets),
         membership=membership,
         entropies=entropies,
+        sampler_logprobs=joined(t.sampler_logprobs for t in targets) if served else None,
+        importance_cap=options.importance_cap,
     )
 
 

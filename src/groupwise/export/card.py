@@ -10,8 +10,8 @@ import yaml
 
 from groupwise import __version__
 from groupwise.config import Config
+from groupwise.errors import printable
 from groupwise.export.source import Source
-from groupwise.runs.display import printable
 from groupwise.runs.summary import describe_evaluation
 
 _PLACES = ("model", "tokenizer", "adapter", "data", "eval_data", "rewards")

@@ -17,6 +17,9 @@ from groupwise.backends.pytorch.attention import Variant, additive_mask, run_blo
 from groupwise.backends.pytorch.native.tree import tree_attention, tree_places
 from groupwise.backends.pytorch.policy import Policy, overriding
 
+CUDA_BUNDLE_TOKENS = 2048
+"""There, launching a call to attention costs more than the products that a mask discards."""
+
 KeysValues = dict[tuple[Segment, int], tuple[Tensor, Tensor]]
 """For a segment and a layer, keys and values of shape [1, kv heads, tokens, dim]."""
 
@@ -24,6 +27,13 @@ KeysValues = dict[tuple[Segment, int], tuple[Tensor, Tensor]]
 def hidden_states(policy: Policy, segments: Sequence[Segment], context: KeysValues) -> Tensor:
     """The head's input [tokens, hidden] for completion segments."""
     return _run(policy, segments, PackedLayout(policy, segments, context))
+
+
+def hidden_states_after(policy: Policy, prompt: Segment, segments: Sequence[Segment]) -> Tensor:
+    """The same in one pass with their prompt, for a model that may not be cut short."""
+    layout = PromptLayout(policy, [prompt, *segments], {})
+    layout.hand_over()
+    return _run(policy, [prompt, *segments], layout)[len(prompt.ids) :]
 
 
 def keys_and_values(policy: Policy, segments: Sequence[Segment], context: KeysValues) -> KeysValues:
@@ -51,6 +61,7 @@ def _positions(segments: Sequence[Segment]) -> list[int]:
 class PackedLayout:
     def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
         self._segments, self._context, self._native = segments, context, policy.native
+        self._bundle_tokens = CUDA_BUNDLE_TOKENS if policy.device.type == "cuda" else BUNDLE_TOKENS
         self._bundles: dict[bool, list[Bundle]] = {}
 
     def attend(
@@ -71,7 +82,7 @@ class PackedLayout:
 
     def _bundled(self, as_trees: bool) -> list["Bundle"]:
         # The CPU kernel skips what a mask would discard, so it takes all siblings in one call.
-        limit = sys.maxsize if as_trees else BUNDLE_TOKENS
+        limit = sys.maxsize if as_trees else self._bundle_tokens
         if as_trees not in self._bundles:
             self._bundles[as_trees] = [
                 Bundle(part, as_trees)
@@ -96,7 +107,7 @@ class PromptLayout(PackedLayout):
 
     def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
         super().__init__(policy, segments, context)
-        self._last_layer = len(policy.blocks) - 1
+        self._last_layer = len(policy.blocks) - 1 if policy.may_cut_short else None
         self._kept: KeysValues | None = {}
 
     def hand_over(self) -> KeysValues:
