@@ -25,6 +25,7 @@ from groupwise.data.files import read_file
 from groupwise.data.problems import to_messages, to_problem
 from groupwise.errors import UsageError, printable
 from groupwise.evaluation import answer_budget
+from groupwise.ranks.placement import Placement
 from groupwise.recipe import shipped_recipes
 from groupwise.records import Completion, Group
 from groupwise.rewards.naming import task_instruction
@@ -41,7 +42,8 @@ def train(argv: Sequence[str]) -> None:
     with respelled(plan.spellings):
         if plan.trains:
             training.train(plan.config)
-        if plan.test:
+        place = Placement.from_environment()
+        if plan.test and not (place and place.rank):
             print(f"Test    {describe_test(plan.test())}")
 
 
