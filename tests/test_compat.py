@@ -309,7 +309,7 @@ def test_the_openr1_snippet():
         ("-c typo.yaml", "Did you mean 'lora_parameters.rank'"),
         ("rl.yml", "Give tokenizer_path"),
         ("rl.yml rl.num_generation=4", "Did you mean 'rl.num_generations'"),
-        ("rl.yml sampler_devices_fraction=0.5", "sampler_devices_fraction cannot be '0.5'"),
+        ("rl.yml model=M sampler_devices_fraction=0.5", "so they overlap"),
         ("rl.yml load_parameters_path=ckpt/0/items", "as model=FOLDER"),
         ("rl.yml reward_exact_format_match=1", "fixed at 3.0"),
         ("rl.yml model=M num_generations=1", "num_generations is 1, but GRPO"),

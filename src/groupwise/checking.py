@@ -9,6 +9,7 @@ from groupwise.config import Config
 from groupwise.data.problems import training_problems
 from groupwise.evaluation import answer_budget, evaluate
 from groupwise.job import Job
+from groupwise.launching import launch, split_for
 from groupwise.logbook import sample_rows, score_figures
 from groupwise.records import Advantage, Batch
 from groupwise.rewards.custom import Context
@@ -22,6 +23,9 @@ TIMED_ANSWERS = 32
 
 
 def check(config: Config) -> None:
+    if split := split_for(config):
+        launch("check", config, split)
+        return
     with Display() as display:
         problems, held_out = training_problems(config)
         display.phase("Loading the model")

@@ -43,9 +43,10 @@ def feed(job: Job, metrics: Sequence[dict[str, Any]], display: Display) -> Itera
         scores: list[list[Score]] = []
         missing = 0
         for _ in range(1 + config.dynamic_sampling * config.dynamic_sampling_rounds):
+            progress = display.phase("Sampling")
             with _timed(seconds, "sample"):
                 pending = stepper.start(curriculum.draw(missing)) if missing else ahead or ask()
-                more = pending(display.phase("Sampling"))
+                more = pending(progress)
             display.phase("Scoring")
             with _timed(seconds, "score"):
                 judged = stepper.rubric.score(more, replace(context, columns={}))

@@ -36,6 +36,9 @@ class Sampler(Protocol):
     def start(self, requests: Sequence[Request], sampling: Sampling) -> Pending:
         """The same, to be collected later. Only a server works on them in the meantime."""
 
+    def close(self) -> None:
+        """Give back whatever it holds outside this process."""
+
 
 class Learner(Protocol):
     @property

@@ -5,6 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import closing
 from typing import Any
 
 from groupwise.config import Config
@@ -13,6 +14,7 @@ from groupwise.errors import UsageError
 from groupwise.evaluation import answer_budget, evaluate
 from groupwise.feed import Fed, feed
 from groupwise.job import Job
+from groupwise.launching import launch, split_for
 from groupwise.logbook import sample_rows
 from groupwise.recipe import configure
 from groupwise.runs import stopping
@@ -35,13 +37,15 @@ def train(recipe: str | os.PathLike[str] | Config | None = None, /, **options: A
     `recipe` is a YAML file, the name of a shipped recipe, or a `Config`. Keywords override it.
     """
     config = configure(recipe, options)
+    if split := split_for(config):
+        return launch("train", config, split)
     with Display() as display:
         problems, held_out = training_problems(config)
         writer = RunWriter(config, fingerprint(problems, held_out))
         display.phase("Loading the model")
         job = Job(config, problems, held_out)
         display.facts(**job.facts, Output=str(writer.run.path))
-        with writer.open(job.config) as run:
+        with writer.open(job.config) as run, closing(job.stepper.rollouts.backend.sampler):
             try:
                 Loop(job, writer, display).run()
             except (KeyboardInterrupt, UsageError):

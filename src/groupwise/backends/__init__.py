@@ -12,6 +12,15 @@ log = logging.getLogger(__name__)
 
 def load_backend(config: Config, *, training: bool) -> Backend:
     """Load the model. Without `training` it gets no new adapter, and cannot learn."""
+    if not (training and config.uses_servers):
+        return _load_here(config, training)
+    from groupwise.backends.vllm.backend import ServedBackend, connect  # httpx is slow to import.
+
+    servers = connect(config)  # First, since the model may take minutes.
+    return ServedBackend(_load_here(config, training), servers, config)
+
+
+def _load_here(config: Config, training: bool) -> Backend:
     if prefers_mlx(config):
         try:
             return _load_mlx(config, training)
@@ -38,3 +47,10 @@ def load_classifier(name: str, label: str | None, options: ModelOptions) -> Clas
     from groupwise.backends.pytorch.classifier import TorchClassifier
 
     return TorchClassifier(name, label, options)
+
+
+def count_gpus() -> int:
+    """The CUDA devices that this process may use."""
+    from groupwise.backends.pytorch.device import count_gpus
+
+    return count_gpus()

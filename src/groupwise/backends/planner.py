@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
-from groupwise.config import MemoryOptions
+from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.records import Shape
 
@@ -129,7 +129,7 @@ class Planner:
         footprint: Footprint,
         appetite: Appetite,
         limit: int,
-        options: MemoryOptions,
+        options: Config,
         memory: Memory,
     ) -> None:
         self.footprint, self.limit = footprint, limit
@@ -151,16 +151,22 @@ class Planner:
 
     def peak(self, training: Shape, evaluation: Shape | None = None) -> int:
         """The most memory that such steps are predicted to hold."""
-        phases = [self.sampling(training, to_learn=True).memory, self.learning(training).memory]
-        if evaluation:
-            phases.append(self.sampling(evaluation).memory)
-        return self.footprint.resident + max(phases)
+        return self.footprint.resident + max(p.memory for p in self._phases(training, evaluation))
 
     def describe(self, training: Shape, evaluation: Shape | None = None) -> str:
+        step = "; ".join(map(str, self._phases(training)))
         return (
-            f"up to {gigabytes(self.peak(training, evaluation))} of {gigabytes(self.limit)}; "
-            f"{self.sampling(training, to_learn=True)}; {self.learning(training)}"
+            f"up to {gigabytes(self.peak(training, evaluation))} of {gigabytes(self.limit)}; {step}"
         )
+
+    def _phases(
+        self, training: Shape, evaluation: Shape | None = None
+    ) -> list[SamplingPlan | LearningPlan]:
+        if self._options.uses_servers:  # They sample, in memory of their own.
+            return [self.learning(training)]
+        phases: list[SamplingPlan | LearningPlan]
+        phases = [self.sampling(training, to_learn=True), self.learning(training)]
+        return [*phases, self.sampling(evaluation)] if evaluation else phases
 
     def attempt(
         self, choose: Callable[[Shape], Plan], shape: Shape, work: Callable[[Plan], Result]

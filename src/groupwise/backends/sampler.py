@@ -36,6 +36,9 @@ class LocalSampler:
     def start(self, requests: Sequence[Request], sampling: Sampling) -> Pending:
         return partial(self.sample, requests, sampling)
 
+    def close(self) -> None:
+        """It holds nothing outside this process."""
+
     def sample(
         self, requests: Sequence[Request], sampling: Sampling, progress: Progress = no_progress
     ) -> list[list[Completion]]:

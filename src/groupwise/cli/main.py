@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from groupwise import __version__
+from groupwise import __version__, launched
 from groupwise.cli import SUMMARIES
 from groupwise.errors import UsageError, suggestion
 
@@ -28,13 +28,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             hint = suggestion(name, SUMMARIES) or f" Choose from {', '.join(SUMMARIES)}."
             raise UsageError(f"There is no command {name!r}.{hint}")
-    except UsageError as error:
+    except (UsageError, ChildProcessError) as error:
         from groupwise.runs.display import printable
 
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        return 2
+        if launched.folder():  # The launcher raises it again, to its own caller.
+            launched.leave_error(str(error))
+        else:
+            print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        if not launched.folder():
+            print("Interrupted.", file=sys.stderr)
         return 1
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

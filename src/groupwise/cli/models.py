@@ -9,6 +9,7 @@ from groupwise.config import (
     PromptOptions,
     RewardOptions,
     SamplingOptions,
+    ScaleOptions,
     TagOptions,
 )
 from groupwise.errors import UsageError
@@ -49,6 +50,7 @@ def sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
         result = getattr(run, kind) if whole else run.best
         # Where and how it was trained has no bearing on running it now.
         here = defaults("device", "dtype", "memory_limit", "tuning", "sandbox", "api_key_env")
+        here |= defaults(*ScaleOptions.model_fields)
         if run.config.quantization == "none":
             here |= defaults("backend")
         base = run.config.replace(**{kind: result}, tokenizer=result, **here)

@@ -1,7 +1,6 @@
-"""HTTP to an OpenAI-compatible server: patient with its troubles, and silent about its key."""
+"""HTTP to an OpenAI-compatible server, patient with its troubles."""
 
 import logging
-import os
 import time
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import httpx
 
 from groupwise.config import AssistantOptions
+from groupwise.connection import Connection
 from groupwise.errors import GraderError, UsageError, first_line
 
 log = logging.getLogger(__name__)
@@ -25,16 +25,7 @@ class Client:
     """Safe to share among threads."""
 
     def __init__(self, url: str, options: AssistantOptions) -> None:
-        self._url, self._variable = url, options.api_key_env
-        self._key = os.environ.get(options.api_key_env, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UsageError(f"{self._variable} has characters that no key has. Set it again.")
-        self._http = httpx.Client(
-            base_url=url,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(options.server_timeout, connect=10),
-            limits=httpx.Limits(max_connections=options.server_concurrency),
-        )
+        self._url, self._connection = url, Connection(url, options)
         self._refused: set[str] = set()
 
     def request(self, path: str, body: dict[str, Any] | None = None, tries: int = TRIES) -> Any:
@@ -44,13 +35,13 @@ class Client:
             sent = body and {key: value for key, value in body.items() if key not in self._refused}
             wait = FIRST_WAIT * 2**failures
             try:
-                reply = self._http.request("POST" if body else "GET", path, json=sent)
+                reply = self._connection.http.request("POST" if body else "GET", path, json=sent)
                 if reply.is_success:
                     return reply.json()
             except (httpx.HTTPError, ValueError) as error:
-                trouble = f"failed: {self._safe(first_line(error))}"
+                trouble = f"failed: {self._connection.quote(first_line(error))}"
             else:
-                trouble = f"answered {reply.status_code}: {self._safe(reply.text)}"
+                trouble = f"answered {reply.status_code}: {self._connection.quote(reply.text)}"
                 if self._drops_a_field(reply, sent or {}):
                     continue
                 if reply.status_code not in _PASSING:
@@ -73,14 +64,10 @@ class Client:
     def _refusal(self, status: int, trouble: str) -> Exception:
         fact = f"The server at {self._url} {trouble}"
         if status in (401, 403):
-            return UsageError(f"{fact} Put its key in the environment variable {self._variable}.")
+            return UsageError(f"{fact} {self._connection.key_remedy}")
         if status in (404, 405) or status < 400:
             return UsageError(f"{fact} Check the model's name, and that the URL ends with /v1.")
         return GraderError(fact)  # Such as one prompt that is too long.
-
-    def _safe(self, text: str) -> str:
-        """Some servers quote the key that they were sent."""
-        return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
 
 
 def _retry_after(reply: httpx.Response) -> float:

@@ -31,6 +31,10 @@ def choose_device(options: ModelOptions) -> torch.device:
     return torch.device(options.device)
 
 
+def count_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def choose_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
     if options.dtype != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}[options.dtype]

@@ -1,0 +1,15 @@
+"""Sampling on vLLM servers, which are given each version of the policy as it is learned."""
+
+from groupwise.config import Config
+from groupwise.errors import UsageError
+
+
+def refuse_unservable(config: Config) -> None:
+    remedy = "or sample in the trainer, without sampler_urls and the devices' fractions"
+    if config.tuning == "dora":
+        raise UsageError(f"vLLM cannot run a DoRA adapter. Use tuning=lora, {remedy}.")
+    if config.quantization != "none":
+        raise UsageError(
+            "A vLLM server would not have the base as the trainer quantises it, so it would sample "
+            f"from another model. Leave quantization unset, {remedy}."
+        )

@@ -1,0 +1,68 @@
+"""Whether a server writes with the learner's model: a few tokens, scored by both."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from groupwise.backends.learning import Measure
+from groupwise.backends.scheduling import Draft
+from groupwise.errors import UsageError
+from groupwise.records import Request, Sampling, Target, TargetGroup, TokenIds
+
+PROMPT_TOKENS, NEW_TOKENS, COMPLETIONS = 64, 16, 4
+
+TOLERANCE = 0.15
+"""For the mean gap in log-probability, at temperature 1. Either side may round to bfloat16."""
+
+
+def question(like: Request, temperature: float) -> tuple[Request, Sampling]:
+    """The opening of a real prompt, so that the server has it cached if its cache is stale."""
+    request = Request(like.prompt_ids[:PROMPT_TOKENS], min(like.max_tokens, NEW_TOKENS), (0,))
+    return request, Sampling(COMPLETIONS, temperature, lambda ids: False)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """It outlasts the learner's version, so a restarted server can be checked from any thread."""
+
+    request: Request
+    sampling: Sampling
+    expected: dict[TokenIds, float]
+    """The learner's log-probability of the last token, for each beginning of a completion."""
+
+    @classmethod
+    def of(cls, drafts: Sequence[Draft], measure: Measure, vocabulary: int) -> Self:
+        request, sampling = drafts[0].request, drafts[0].sampling
+        # Another model may write tokens that ours lacks.
+        written = sorted({tuple(draft.ids) for draft in drafts if max(draft.ids) < vocabulary})
+        group = TargetGroup(request.prompt_ids, tuple(Target(ids, (), ()) for ids in written))
+        found = measure([group]) if written else {}
+        expected = {
+            beginning: logprob
+            for (_, ids), logprobs in found.items()
+            for beginning, logprob in zip(_beginnings(ids), logprobs, strict=True)
+        }
+        return cls(request, sampling, expected)
+
+    def check(self, drafts: Sequence[Draft], url: str) -> None:
+        gaps = [
+            abs(self.expected[beginning] - logprob)
+            for draft in drafts
+            for beginning, logprob in zip(_beginnings(draft.ids), draft.logprobs, strict=True)
+            if beginning in self.expected
+        ]
+        # A low temperature magnifies rounding.
+        if gaps and statistics.fmean(gaps) <= TOLERANCE / min(1, self.sampling.temperature):
+            return
+        fault = "it writes other tokens"
+        if gaps:
+            fault = f"its log-probabilities are off by {statistics.fmean(gaps):.2f} on average"
+        raise UsageError(
+            f"The server at {url} does not have the trainer's model: {fault}. Start it afresh with "
+            "the same --model and --dtype, and no --quantization."
+        )
+
+
+def _beginnings(ids: Sequence[int]) -> Iterator[TokenIds]:
+    return (tuple(ids[:end]) for end in range(1, len(ids) + 1))

@@ -1,0 +1,168 @@
+"""One server, kept on the published weights through its restarts."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from groupwise.backends.scheduling import Draft
+from groupwise.backends.vllm.api import Api, Away, Refused
+from groupwise.backends.vllm.completions import Watch, complete
+from groupwise.backends.vllm.probe import Probe
+from groupwise.backends.vllm.weights import Adapters, FullWeights, Weights, new_stamp
+from groupwise.config import Config
+from groupwise.errors import UsageError
+from groupwise.records import Request, Sampling
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Publication:
+    """A version of the policy, in a folder that the servers read."""
+
+    version: int
+    folder: Path
+    probe: Probe | None = None
+    """None until the learner has scored one."""
+
+
+class Server:
+    """Making one checks how it was started. Safe to share among threads."""
+
+    def __init__(self, url: str, config: Config) -> None:
+        self._api, self._config = Api(url, config), config
+        self.url = self._api.url
+        self._weights: Weights = (FullWeights if config.tuning == "full" else Adapters)(self._api)
+        self._lock = threading.Lock()
+        self._stamp: str | None = None
+        self._loaded: Path | None = None
+        self._missed = False
+        try:
+            self._base, self.context_length = self._listing()
+            self.reports_processed = self._check_flags()
+            """Whether its log-probabilities come after temperature, top-k and top-p."""
+            self.would_be_overwritten = self._weights.would_overwrite()
+        except Away as trouble:
+            raise UsageError(
+                f"The server at {self.url} is not serving: {trouble}. Check that it has finished "
+                "starting, and its URL."
+            ) from None
+
+    def write(
+        self, weights: Publication | None, request: Request, sampling: Sampling, watch: Watch
+    ) -> list[Draft]:
+        """Completions from these weights and no others or, with None, from the server's own."""
+        deadline = None
+        while True:
+            try:
+                drafts = self._write_once(weights, request, sampling, watch)
+            except Away as trouble:
+                deadline = deadline or time.monotonic() + self._config.server_timeout
+                self._bear(trouble, deadline)
+                watch([])
+            else:
+                self._missed = False
+                return drafts
+
+    def close(self) -> None:
+        self._api.hurry()
+        with suppress(Away, UsageError):
+            if self._stamp:
+                self._weights.unload(self._stamp)
+        self._api.close()
+
+    def _write_once(
+        self, weights: Publication | None, request: Request, sampling: Sampling, watch: Watch
+    ) -> list[Draft]:
+        if weights is None:
+            return complete(self._api, self._base, request, sampling, watch)
+        with self._lock:
+            stamp = self._provide(weights)
+        try:
+            drafts = complete(self._api, self._model(stamp), request, sampling, watch)
+        except Refused:
+            self._confirm(stamp)  # It may only have forgotten the adapter.
+            raise
+        self._confirm(stamp)  # A restarted server answers from its base weights without a word.
+        return drafts
+
+    def _provide(self, weights: Publication) -> str:
+        """Have the server hold these weights, and return their stamp."""
+        if self._stamp and self._loaded and not self._weights.holds(self._stamp):
+            self._check_restarted()
+            self._stamp = self._loaded = None
+            log.warning("The server at %s was restarted, and is given the weights again.", self.url)
+        if self._stamp is None or self._loaded != weights.folder:
+            if self._stamp:
+                self._weights.unload(self._stamp)
+            self._stamp, self._loaded = new_stamp(), None
+            self._weights.load(weights.folder, self._stamp)
+            if probe := weights.probe:
+                model = self._model(self._stamp)
+                drafts = complete(self._api, model, probe.request, probe.sampling, _unwatched)
+                self._confirm(self._stamp)
+                probe.check(drafts, self.url)
+            self._loaded = weights.folder
+        return self._stamp
+
+    def _model(self, stamp: str) -> str:
+        return self._weights.model_name(self._base, stamp)
+
+    def _confirm(self, stamp: str) -> None:
+        if not self._weights.holds(stamp):
+            raise Away("it has lost the weights that it was given")
+
+    def _bear(self, trouble: Away, deadline: float) -> None:
+        patience = self._config.server_timeout
+        if time.monotonic() >= deadline:
+            raise UsageError(
+                f"The server at {self.url} has not served for {patience:g} seconds: {trouble}. "
+                "Start it again and resume the run, or raise server_timeout."
+            ) from None
+        if not self._missed:
+            self._missed = True
+            log.warning(
+                "The server at %s is not serving: %s. Waiting up to %g seconds for it.",
+                *(self.url, trouble, patience),
+            )
+        time.sleep(RETRY_SECONDS)
+
+    def _listing(self) -> tuple[str, int]:
+        """The name of its model, and the longest sequence that it takes."""
+        try:
+            base = next(m for m in self._api.get("v1/models")["data"] if not m.get("parent"))
+            return str(base["id"]), int(base["max_model_len"])
+        except (Refused, AttributeError, LookupError, StopIteration, TypeError):
+            raise self._api.stranger("lists no model as vLLM does") from None
+
+    def _check_flags(self) -> bool:
+        self._weights.check()
+        # Among the one likeliest token, that token is certain: only processed values show it.
+        sampling = Sampling(1, 1.0, lambda ids: False, top_k=1)
+        request = Request((1, 0), 1, (0,))
+        (draft,) = complete(self._api, self._base, request, sampling, _unwatched)
+        processed = draft.logprobs == [0]
+        if self._config.temperature != 1 and not processed:
+            raise UsageError(
+                f"The server at {self.url} reports log-probabilities before temperature, which is "
+                f"{self._config.temperature:g}. Start it with --logprobs-mode processed_logprobs."
+            )
+        return processed
+
+    def _check_restarted(self) -> None:
+        self._base, context_length = self._listing()
+        if context_length < self.context_length:
+            raise UsageError(
+                f"The server at {self.url} came back with room for {context_length} tokens. Start "
+                f"it with --max-model-len {self.context_length}, as before, or resume the run."
+            )
+        self._check_flags()
+
+
+def _unwatched(drafts: list[Draft]) -> None:
+    """The `Watch` of a few tokens."""

@@ -1,0 +1,26 @@
+"""What a launcher and the trainer that it starts tell each other, through a scratch folder.
+
+The servers' URLs go this way and not in the recipe, so a run's config.yaml stays good for a resume.
+"""
+
+import os
+from pathlib import Path
+
+VARIABLE = "GROUPWISE_LAUNCH"
+URLS = "urls"
+ERROR = "error"
+
+
+def folder() -> Path | None:
+    """The launcher's, if one started this process."""
+    return Path(name) if (name := os.environ.get(VARIABLE)) else None
+
+
+def server_urls() -> list[str]:
+    return (shared / URLS).read_text().split() if (shared := folder()) else []
+
+
+def leave_error(message: str) -> None:
+    """Of several ranks' errors the first stays, since the others follow from it."""
+    if (shared := folder()) and shared.exists() and not (shared / ERROR).exists():
+        (shared / ERROR).write_text(message, "utf-8", "backslashreplace")

@@ -1,0 +1,109 @@
+"""Start the servers, wait for them, run the trainer, and stop them all whatever happens."""
+
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import yaml
+
+from groupwise import launched
+from groupwise.backends.vllm import refuse_unservable
+from groupwise.config import Config
+from groupwise.data.problems import fingerprint, training_problems
+from groupwise.errors import UsageError
+from groupwise.launching import programs
+from groupwise.launching.child import Child
+from groupwise.launching.split import Split
+from groupwise.recipe import IN_MEMORY, as_recipe
+from groupwise.runs.display import Display
+from groupwise.runs.folder import Run
+from groupwise.runs.interrupts import Interrupts
+from groupwise.runs.writer import RunWriter
+
+POLL_SECONDS = 0.2
+SERVER_GRACE, TRAINER_GRACE = 10.0, 600.0
+"""Seconds to stop in. The trainer has a checkpoint to write."""
+
+
+def launch(command: str, config: Config, split: Split) -> Run:
+    """Run `groupwise COMMAND` on the trainer's devices. Returns the run that `train` fills."""
+    _refuse_objects(config)
+    if split.sampler:
+        refuse_unservable(config)
+    planned = programs.servers(config, split)
+    with ExitStack() as stack:
+        stack.enter_context(Interrupts())
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="groupwise-")))
+        with Display() as display:
+            problems = training_problems(config)  # Mistakes show now, not after vLLM has started.
+            if command == "train":
+                config = config.replace(output=RunWriter(config, fingerprint(*problems)).run.path)
+            display.facts(Devices=str(split))
+            servers = {
+                url: stack.enter_context(Child(each, grace=SERVER_GRACE, log=scratch / f"{i}.log"))
+                for i, (url, each) in enumerate(planned.items())
+            }
+            _await_health(servers, display)
+        (scratch / launched.URLS).write_text("\n".join(servers))
+        program = programs.trainer(command, _write_recipe(config, scratch), split)
+        with Child(program, grace=TRAINER_GRACE) as trainer:
+            while trainer.status is None:
+                if death := _death(servers):
+                    raise ChildProcessError(f"The run was stopped, since {death}")
+                time.sleep(POLL_SECONDS)
+        if (error := scratch / launched.ERROR).exists():  # torchrun turns every status into 1.
+            raise UsageError(error.read_text("utf-8"))
+        if trainer.status:
+            raise ChildProcessError(f"The trainer ended with status {trainer.status}.")
+    return Run(config.output or "")
+
+
+def _refuse_objects(config: Config) -> None:
+    sources = ("model", "tokenizer", "reference_model", "data", "eval_data")
+    loaded = [name for name in sources if not isinstance(getattr(config, name), str | None)]
+    if any(reward.startswith(IN_MEMORY) for reward in as_recipe(config)["rewards"]):
+        loaded.append("rewards")
+    if loaded:
+        raise UsageError(
+            f"With the devices' fractions the trainer is another process, which cannot be handed "
+            f"{loaded[0]} as a Python object. Give a name, a path or, for a reward, file.py:name."
+        )
+    if config.model is None:
+        raise UsageError("There is no model. Give model: a Hub name or a folder.")
+
+
+def _await_health(servers: Mapping[str, Child], display: Display) -> None:
+    """For as long as they live: a first start may download a large model."""
+    progress = display.phase("Starting vLLM")
+    for ready, url in enumerate(servers):
+        while not _is_healthy(url):
+            if death := _death(servers):
+                raise UsageError(f"While starting, {death}\nAdd any flag it needs to vllm_command.")
+            progress(0, ready / len(servers))
+            time.sleep(POLL_SECONDS)
+
+
+def _is_healthy(url: str) -> bool:
+    import httpx  # Takes a while to import.
+
+    try:
+        return httpx.get(f"{url}/health", trust_env=False, verify=False).is_success
+    except httpx.HTTPError:
+        return False
+
+
+def _death(servers: Mapping[str, Child]) -> str | None:
+    for server in servers.values():
+        if server.status is not None:
+            return f"vLLM ended with status {server.status}. Its log ends:\n{server.last_words()}"
+    return None
+
+
+def _write_recipe(config: Config, folder: Path) -> Path:
+    recipe = as_recipe(config)
+    del recipe["steps" if config.epochs else "epochs"]  # A recipe gives only one of them.
+    path = folder / "recipe.yaml"
+    path.write_text(yaml.safe_dump(recipe), "utf-8")
+    return path
