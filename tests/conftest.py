@@ -42,6 +42,16 @@ def model_folder(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def uniform_folder(tmp_path_factory):
+    """A model that finds every token equally likely, as the mock of vLLM does."""
+    folder, model = tmp_path_factory.mktemp("uniform"), tiny.model(num_hidden_layers=1)
+    model.lm_head.weight.data.zero_()
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture(autouse=True)
 def _work_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

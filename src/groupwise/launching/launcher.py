@@ -3,8 +3,10 @@
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import yaml
 
@@ -53,9 +55,9 @@ def launch(command: str, config: Config, split: Split) -> Run:
                 if death := _death(servers):
                     raise ChildProcessError(f"The run was stopped, since {death}")
                 time.sleep(POLL_SECONDS)
-        if (error := scratch / launched.ERROR).exists():  # torchrun turns every status into 1.
-            raise UsageError(error.read_text("utf-8"))
         if trainer.status:
+            if (error := scratch / launched.ERROR).exists():  # torchrun turns a 2 into 1.
+                raise UsageError(error.read_text("utf-8"))
             raise ChildProcessError(f"The trainer ended with status {trainer.status}.")
     return Run(config.output or "")
 
@@ -86,11 +88,11 @@ def _await_health(servers: Mapping[str, Child], display: Display) -> None:
 
 
 def _is_healthy(url: str) -> bool:
-    import httpx  # Takes a while to import.
-
     try:
-        return httpx.get(f"{url}/health", trust_env=False, verify=False).is_success
-    except httpx.HTTPError:
+        with closing(HTTPConnection(urlsplit(url).netloc, timeout=5)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+    except (OSError, HTTPException):
         return False
 
 

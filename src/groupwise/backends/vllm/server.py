@@ -65,6 +65,8 @@ class Server:
                 deadline = deadline or time.monotonic() + self._config.server_timeout
                 self._bear(trouble, deadline)
                 watch([])
+            except Refused as refusal:
+                raise UsageError(f"{refusal} Start it with the trainer's --model.") from None
             else:
                 self._missed = False
                 return drafts
