@@ -18,12 +18,14 @@ class Connection:
         self._key = os.environ.get(variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UsageError(f"{variable} has characters that no key has. Set it again.")
+        remote = not _is_plain_loopback(url)
         self.http = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx.Timeout(options.server_timeout, connect=10),
             limits=httpx.Limits(),
-            trust_env=not _is_here(url),  # A cluster's proxy cannot reach this host's loopback.
+            trust_env=remote,  # A cluster's proxy cannot reach this host's loopback.
+            verify=remote,  # Nor has plain HTTP a use for certificates, which are slow to load.
         )
 
     def quote(self, text: str) -> str:
@@ -31,6 +33,6 @@ class Connection:
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
 
 
-def _is_here(url: str) -> bool:
+def _is_plain_loopback(url: str) -> bool:
     parts = urlsplit(url)
     return parts.scheme == "http" and parts.hostname in ("localhost", "127.0.0.1", "::1")
