@@ -11,6 +11,7 @@ from groupwise.data.problems import training_problems
 from groupwise.evaluation import answer_budget, evaluate
 from groupwise.job import Job
 from groupwise.joining import on_all_ranks
+from groupwise.launching import launch, split_for
 from groupwise.logbook import sample_rows, score_figures
 from groupwise.ranks.leader import Leader
 from groupwise.records import Advantage, Batch
@@ -25,7 +26,10 @@ TIMED_ANSWERS = 32
 
 
 def check(config: Config) -> None:
-    on_all_ranks(config, partial(_lead, config))
+    if split := split_for(config):
+        launch("check", config, split)
+    else:
+        on_all_ranks(config, partial(_lead, config))
 
 
 def _lead(config: Config, team: Leader | None) -> None:

@@ -5,10 +5,12 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from groupwise import launched
 from groupwise.config import Config
 from groupwise.data.problems import fingerprint, training_problems
 from groupwise.errors import RankFailure, UsageError
@@ -16,6 +18,7 @@ from groupwise.evaluation import answer_budget, evaluate
 from groupwise.feed import Fed, feed
 from groupwise.job import Job
 from groupwise.joining import check_shared, on_all_ranks
+from groupwise.launching import launch, split_for
 from groupwise.logbook import sample_rows
 from groupwise.ranks.leader import Leader
 from groupwise.recipe import configure
@@ -39,6 +42,8 @@ def train(recipe: str | os.PathLike[str] | Config | None = None, /, **options: A
     `recipe` is a YAML file, the name of a shipped recipe, or a `Config`. Keywords override it.
     """
     config = configure(recipe, options)
+    if split := split_for(config):
+        return launch("train", config, split)
     return Run(on_all_ranks(config, partial(_lead, config)))
 
 
@@ -49,13 +54,15 @@ def _lead(config: Config, team: Leader | None) -> Path:
         display.phase("Loading the model")
         job = Job(config, problems, held_out, team)
         display.facts(**job.facts, Output=str(writer.run.path))
-        with writer.open(job.config) as run:
+        with writer.open(job.config) as run, closing(job.stepper.rollouts.backend.sampler):
             if team and config.sharding == "fsdp":
                 check_shared(team, run.path / "run.json")
             try:
                 Loop(job, writer, display).run()
             except (KeyboardInterrupt, UsageError, RankFailure):
-                display.facts(Resume=resume_command(run, launched=team is not None))
+                display.facts(
+                    Resume=resume_command(run, under_torchrun=bool(team) and not launched.folder())
+                )
                 raise
         display.conclude(run)
     if run.summary["stopped"] and (runaway := stopping.runaway(run.metrics, job.config)):

@@ -14,6 +14,15 @@ log = logging.getLogger(__name__)
 
 def load_backend(config: Config, *, training: bool, team: Team | None = None) -> Backend:
     """Load the model. Without `training` it gets no new adapter, and cannot learn."""
+    if not (training and config.uses_servers) or (team and team.place.rank):
+        return _load_on(team, config, training)
+    from groupwise.backends.vllm.backend import ServedBackend, connect  # httpx is slow to import.
+
+    servers = connect(config)  # First, since the model may take minutes.
+    return ServedBackend(_load_on(team, config, training), servers, config)
+
+
+def _load_on(team: Team | None, config: Config, training: bool) -> Backend:
     if team:
         from groupwise.backends.pytorch.distributed.spread import SpreadBackend
 
@@ -57,3 +66,10 @@ def load_classifier(name: str, label: str | None, options: ModelOptions) -> Clas
     from groupwise.backends.pytorch.classifier import TorchClassifier
 
     return TorchClassifier(name, label, options)
+
+
+def count_gpus() -> int:
+    """The CUDA devices that this process may use."""
+    from groupwise.backends.pytorch.device import count_gpus
+
+    return count_gpus()

@@ -97,9 +97,9 @@ def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
 
 
-def resume_command(run: Run, *, launched: bool = False) -> str:
+def resume_command(run: Run, *, under_torchrun: bool = False) -> str:
     command = shlex.join(["groupwise", "train", str(run.path / "config.yaml"), "--resume"])
-    return f"torchrun ... -m {command}" if launched else command
+    return f"torchrun ... -m {command}" if under_torchrun else command
 
 
 def read_log(run: Run, log: Log) -> Iterator[dict[str, Any]]:

@@ -95,6 +95,9 @@ class SpreadBackend:
             progress=progress,
         )
 
+    def close(self) -> None:
+        """The ranks are let go by whoever joined them."""
+
     @property
     def version(self) -> int:
         return self._own.policy.version
