@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from groupwise import Config, Run, Trainer, UsageError
 from groupwise.launching.child import Child
 from groupwise.launching.programs import Program
-from tests import task, tiny
+from tests import ranks, task, tiny
 from tests.task import ROWS, assert_learned, digits
 
 pytestmark = [
@@ -148,6 +148,18 @@ def test_reward_rises_and_the_server_has_each_version(served, server, tuning):
     assert max(gaps) < 1e-3
     assert len(server.http.get("v1/models").json()["data"]) == 1
     assert not list(run.path.glob(".published*"))
+
+
+@pytest.mark.parametrize(("sharding", "tuning"), [("none", "lora"), ("fsdp", "full")])
+def test_two_ranks_learn_from_the_server(server, model, jsonl, sharding, tuning):
+    options = {"model": model, "data": jsonl("rows.jsonl", ROWS), "sampler_urls": server.url}
+    options |= {"rewards": f"{task.__file__}:digits", "max_completion_length": 4, "steps": 12}
+    options |= {"prompts_per_step": 4, "learning_rate": RATES[tuning], "device": "cpu"}
+    recipe = ranks.recipe("run", **options, sharding=sharding, tuning=tuning)
+    status, said = ranks.finish([*ranks.torchrun(), "-m", "groupwise", "train", recipe])
+    assert status == 0, said
+    assert_learned(run := Run("run"))
+    assert max(step["mismatch_max"] or 0 for step in run.metrics) < 1e-3
 
 
 def test_reward_rises_with_overlap(served):

@@ -15,7 +15,7 @@ class UsageError(ValueError):
     """A mistake in a recipe, flag, file or call. The message names the cause and the remedy."""
 
 
-class RankFailure(Exception):
+class JobFailure(Exception):
     """Another process of the same job has failed or gone. The message says which, and why."""
 
 

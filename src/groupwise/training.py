@@ -13,7 +13,7 @@ from typing import Any
 from groupwise import launched
 from groupwise.config import Config
 from groupwise.data.problems import fingerprint, training_problems
-from groupwise.errors import RankFailure, UsageError
+from groupwise.errors import JobFailure, UsageError
 from groupwise.evaluation import answer_budget, evaluate
 from groupwise.feed import Fed, feed
 from groupwise.job import Job
@@ -59,7 +59,7 @@ def _lead(config: Config, team: Leader | None) -> Path:
                 check_shared(team, run.path / "run.json")
             try:
                 Loop(job, writer, display).run()
-            except (KeyboardInterrupt, UsageError, RankFailure):
+            except (KeyboardInterrupt, UsageError, JobFailure):
                 display.facts(
                     Resume=resume_command(run, under_torchrun=bool(team) and not launched.folder())
                 )
@@ -91,7 +91,7 @@ class Loop:
         with self._trackers, self._interrupts:
             try:
                 stopped = self._train()
-            except (KeyboardInterrupt, UsageError, RankFailure):  # Such as a reward that failed.
+            except (KeyboardInterrupt, UsageError, JobFailure):  # Such as a reward that failed.
                 if self._interrupts.whole and self._learner.version == len(self._metrics):
                     self._checkpoint()
                     self._display.facts(Saved=f"a checkpoint after step {self._learner.version}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from groupwise import __version__, launched
 from groupwise.cli import SUMMARIES
-from groupwise.errors import RankFailure, UsageError, printable, suggestion
+from groupwise.errors import JobFailure, UsageError, printable, suggestion
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             hint = suggestion(name, SUMMARIES) or f" Choose from {', '.join(SUMMARIES)}."
             raise UsageError(f"There is no command {name!r}.{hint}")
-    except (UsageError, RankFailure, ChildProcessError) as error:
+    except (UsageError, JobFailure) as error:
         if launched.folder():  # The launcher raises it again, to its own caller.
             launched.leave_error(str(error))
         else:

@@ -14,7 +14,7 @@ from groupwise import launched
 from groupwise.backends.vllm import refuse_unservable
 from groupwise.config import Config
 from groupwise.data.problems import fingerprint, training_problems
-from groupwise.errors import UsageError
+from groupwise.errors import JobFailure, UsageError
 from groupwise.launching import programs
 from groupwise.launching.child import Child
 from groupwise.launching.split import Split
@@ -53,12 +53,12 @@ def launch(command: str, config: Config, split: Split) -> Run:
         with Child(program, grace=TRAINER_GRACE) as trainer:
             while trainer.status is None:
                 if death := _death(servers):
-                    raise ChildProcessError(f"The run was stopped, since {death}")
+                    raise JobFailure(f"The run was stopped, since {death}")
                 time.sleep(POLL_SECONDS)
         if trainer.status:
             if (error := scratch / launched.ERROR).exists():  # torchrun turns a 2 into 1.
                 raise UsageError(error.read_text("utf-8"))
-            raise ChildProcessError(f"The trainer ended with status {trainer.status}.")
+            raise JobFailure(f"The trainer ended with status {trainer.status}.")
     return Run(config.output or "")
 
 

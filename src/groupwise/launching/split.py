@@ -45,6 +45,8 @@ def split_for(config: Config) -> Split | None:
     if config.sampler_urls:
         raise UsageError(f"{_BOTH} decide who samples, and so does sampler_urls. Give only one.")
     if "LOCAL_RANK" in os.environ:
+        if trainer == sampler == 1:  # The ranks that torchrun has started share their devices.
+            return None
         raise UsageError(
             f"{_BOTH} start the ranks, but torchrun has already. Run groupwise by itself, or set "
             "both to null."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
-from groupwise.errors import RankFailure, UsageError
+from groupwise.errors import JobFailure, UsageError
 from groupwise.protocols import Progress
 from groupwise.ranks.links import Link
 from groupwise.ranks.placement import Placement, deal
@@ -30,7 +30,7 @@ class Leader(Team):
         self._results: dict[int, bytes] = {}
         self._progress: dict[int, tuple[int, float]] = {}
         self._failure: Exception | None = None
-        self._broken: RankFailure | None = None
+        self._broken: JobFailure | None = None
         """Why no further call can succeed."""
         self._unnoticed: threading.Timer | None = None
         self._stopping = False
@@ -110,9 +110,7 @@ class Leader(Team):
         for link in self._links.values():
             link.send("cancel")
         if not (self._broken or self._all_idle(GRACE_SECONDS)):
-            self._broken = RankFailure(
-                f"The other ranks are stuck, after this on rank 0: {error!r}"
-            )
+            self._broken = JobFailure(f"The other ranks are stuck, after this on rank 0: {error!r}")
         elif self._broken and self._broken is not error:
             raise self._broken from error
         self._failure, self._stopping = None, False
@@ -139,10 +137,10 @@ class Leader(Team):
         elif kind == "refused":
             self._fail(UsageError(f"Rank {rank}: {content}"))
         elif kind == "failed":
-            self._fail(RankFailure(f"Rank {rank} failed:\n{content}"))
+            self._fail(JobFailure(f"Rank {rank} failed:\n{content}"))
         elif kind == "gone" and not self._broken:
             cause = self._failure or f"Rank {rank} has gone: it was killed, or its host is lost."
-            self._broken = RankFailure(str(cause))
+            self._broken = JobFailure(str(cause))
             self._fail(self._broken)
         with self._changed:
             self._busy.discard(rank)

@@ -13,7 +13,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-from groupwise.errors import RankFailure, first_line
+from groupwise.errors import JobFailure, first_line
 from groupwise.ranks.placement import Placement
 
 CONNECT_SECONDS = 60
@@ -77,7 +77,7 @@ def connect(place: Placement, broadcast: Broadcast) -> list[Link]:
             _, key = broadcast((door.getsockname()[1], secrets.token_bytes(32)))
             return _admit(door, key, place.size - 1)
     except (OSError, EOFError) as error:
-        raise RankFailure(
+        raise JobFailure(
             f"The ranks cannot reach rank 0 at {place.leader_host}: {first_line(error)}. Let the "
             "hosts connect to each other on any port, over IPv4."
         ) from error
