@@ -168,6 +168,7 @@ def test_a_separate_reference_is_measured(backend, folders):
 
 @each_backend
 @pytest.mark.parametrize("tuning", ["lora", "dora", "full"])
+@pytest.mark.slow
 def test_a_result_loads_everywhere(backend, tuning, folders, tmp_path):
     import mlx.core as mx
     from mlx_lm import utils
@@ -210,11 +211,13 @@ def test_options_that_cannot_apply_are_refused(backend, folders):
 
 
 @each_backend
+@pytest.mark.slow
 def test_reward_rises(backend, train):
     assert_learned(train(backend=backend, rewards=[digits], steps=24, group_size=16, beta=0.001))
 
 
 @each_backend
+@pytest.mark.slow
 def test_a_resume_is_exact_and_may_change_back_end(backend, train):
     other = BACKENDS[BACKENDS.index(backend) - 1]
     options = {"beta": 0.1, "updates_per_batch": 2, "dtype": "float32", "learning_rate": 1e-3}

@@ -15,7 +15,6 @@ from groupwise.algorithm.targets import build_targets
 from groupwise.backends.planner import LearningPlan
 from groupwise.backends.pytorch.backend import TorchBackend
 from groupwise.backends.pytorch.head import Head
-from groupwise.backends.pytorch.learner import Totals
 from groupwise.records import TargetGroup
 from tests import tiny
 
@@ -214,15 +213,15 @@ def test_rollouts_never_touch_the_base_weights(dtype):
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
 
 
-def test_small_updates_add_up_under_bfloat16(monkeypatch):
+def test_small_updates_add_up_under_bfloat16():
     backend = tiny.backend(dtype="bfloat16", lora_layers=1, lora_targets="q_proj", max_grad_norm=0)
     learner = backend.learner
     for parameter in backend.policy.trainable.values():
         parameter.data.fill_(1.0)
         parameter.grad.fill_(1.0)
-    monkeypatch.setattr(learner, "accumulate", lambda *_: (Totals(), 0.0, {}))
+
     for _ in range(1000):
-        learner.step([], learning_rate=1e-6)
+        learner.advance(0.0, learning_rate=1e-6)
     assert backend.policy.dtype == torch.bfloat16
     assert tiny.weights(backend).mean().item() == pytest.approx(0.999, abs=5e-5)
 
@@ -244,6 +243,7 @@ class PeakTensors(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_the_heads_memory_is_set_by_its_chunk_backward_included():
     vocabulary = 151_936
     backend = tiny.backend(

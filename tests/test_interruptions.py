@@ -75,7 +75,7 @@ def interrupt(options, owner, name, on_call, signals):
         (Decoder, "step", 9, signal.SIGTERM, 1),
         (Rubric, "score", 4, signal.SIGINT, 2),
         (learner.TorchLearner, "accumulate", 4, signal.SIGTERM, 3),
-        (torch.nn.utils, "clip_grad_norm_", 3, signal.SIGINT, 3),
+        (torch.nn.utils, "clip_grads_with_norm_", 3, signal.SIGINT, 3),
         (RunWriter, "append", 4, signal.SIGTERM, 1),
         (learner, "save_file", 1, signal.SIGINT, 4),
     ],
@@ -194,6 +194,7 @@ def test_twenty_kills_change_nothing(options):
     assert checkpoints() == ["step-000042"]
 
 
+@pytest.mark.slow
 def test_a_reward_that_hangs_does_not_outlast_sigterm(options):
     process, _heard = start(0, options)
     family = psutil.Process(process.pid).children(recursive=True)

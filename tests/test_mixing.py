@@ -61,6 +61,7 @@ def test_stages_by_pass_rate():
         Curriculum(problems([2]), options)
 
 
+@pytest.mark.slow
 def test_six_tasks_with_a_curriculum_survive_a_resume(train, cli, jsonl, serve, capsys):
     cli("data", "prepare", jsonl("plain.jsonl", map(worked, range(10))), "--output", "rows.jsonl")
     cli("data", "split", "rows.jsonl", "--output", "data")

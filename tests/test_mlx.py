@@ -73,6 +73,7 @@ def peak_of_step(built, groups):
     return mx.get_peak_memory() - before
 
 
+@pytest.mark.slow
 def test_whole_logits_never_exist():
     built = load(saved(vocab_size=20_000, hidden_size=8), entropy_bonus=0.01)
     built.planner._appetite = replace(built.planner._appetite, head_chunk=2**18)
@@ -80,6 +81,7 @@ def test_whole_logits_never_exist():
     assert many - few < (4 * 64 * 20_000 * 4) / 5
 
 
+@pytest.mark.slow
 def test_the_plan_bounds_memory_and_checkpointing_lowers_it():
     model, groups, peaks = saved(num_hidden_layers=8), one_group(100, 60, 4), []
     for options in ({}, {"gradient_checkpointing": True}):
@@ -90,6 +92,7 @@ def test_the_plan_bounds_memory_and_checkpointing_lowers_it():
 
 
 @pytest.mark.parametrize(("quantization", "tuning"), [("4bit", "lora"), ("8bit", "dora")])
+@pytest.mark.slow
 def test_a_quantised_base_learns_and_stays_with_mlx(train, quantization, tuning):
     options = {"model": saved(**WIDE), "quantization": quantization, "tuning": tuning}
     options |= {"rewards": [digits], "steps": 20, "group_size": 16, "eval_data": None}
@@ -164,6 +167,7 @@ def test_a_model_that_mlx_cannot_run_is_named(kind, reason, mac, caplog):
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["quantised-on-loading", "stored-quantised"])
+@pytest.mark.slow
 def test_a_quantised_run_exports_with_the_weights_that_it_had(stored, train, cli, tmp_path):
     options = {"model": saved(**WIDE), "backend": "mlx", "quantization": "4bit"}
     if stored:

@@ -64,6 +64,7 @@ def test_a_sequences_ratio_is_the_geometric_mean_of_its_live_tokens():
 
 
 @pytest.mark.parametrize("algorithm", PRESETS)
+@pytest.mark.slow
 def test_each_preset_raises_reward(train, algorithm):
     options = {"rewards": [digits], "eval_data": None, "group_size": 16, "beta": 0.001}
     # The weight lifts the task above DAPO's penalty for using all four tokens.

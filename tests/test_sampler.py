@@ -59,6 +59,7 @@ def some_prompts(lengths=(9, 14, 6, 5, 20, 11), shared=4):
     merged=st.booleans(),
     level=st.booleans(),
 )
+@pytest.mark.slow
 def test_the_plan_never_changes_a_sample(
     backend, lengths, shared, width, slots, burst, merged, level
 ):

@@ -87,6 +87,7 @@ def test_a_head_with_a_bias_in_many_slices():
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
+@pytest.mark.slow
 def test_each_kind_raises_reward_and_its_result_loads(train, cli, jsonl, options, caplog):
     held_out = jsonl("held.jsonl", HELD_OUT)
     run = train(
