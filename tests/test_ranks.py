@@ -1,7 +1,9 @@
 """Jobs of two real processes under torchrun, against the same job in one."""
 
+import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -124,7 +126,7 @@ def test_a_fault_on_one_rank_ends_the_job_and_the_run_resumes(sharding, options)
             assert "a checkpoint after step 1" in said
 
     Path("struck").unlink()
-    Path("fault").write_text("1 4 3")
+    Path("fault").write_text("1 4 600")
     with started([*torchrun(), *command], "log") as job:
         wait_for("struck")
         job.send_signal(signal.SIGTERM)
@@ -220,3 +222,47 @@ def test_a_host_that_falls_silent_ends_the_job_on_both(hosts, options):
     assert "Rank 1 has gone" in Path("log").read_text()
     assert "a checkpoint after step 3" in Path("log").read_text()
     assert "Rank 0 has gone" in Path("other-log").read_text()
+
+
+ODD = """
+import os, signal, sys, groupwise
+from torch.distributed.tensor import DTensor
+
+rank, gather = int(os.environ["RANK"]), DTensor.full_tensor
+assert groupwise.train("untied.yaml").metrics
+
+def interrupted(tensor):
+    if not rank:
+        DTensor.full_tensor = gather
+        signal.raise_signal(signal.SIGTERM)
+    return gather(tensor)
+
+DTensor.full_tensor = interrupted
+groupwise.train("interrupted.yaml")
+"""
+
+
+@pytest.mark.slow
+def test_three_sharded_ranks_keep_a_head_of_its_own_and_finish_a_gather(options):
+    """The config says tied, but the file has another head, so transformers leaves it untied."""
+    shutil.copytree(options["model"], "untied-base")
+    config = json.loads(Path("untied-base/config.json").read_text())
+    Path("untied-base/config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    options |= {"model": "untied-base", "tuning": "full", "steps": 2}
+    for name in ("untied", "interrupted"):
+        recipe(name, **options, sharding="fsdp")
+    Path("odd.py").write_text(ODD)
+    _, said = finish([*torchrun(3), "odd.py"])
+    assert_same_result(Run("untied"), groupwise.train(**options, output="alone"))
+    assert "KeyboardInterrupt" in said
+    assert "stuck" not in said
+
+
+@pytest.mark.slow
+def test_ranks_with_other_recipes_are_refused(options):
+    script = "import os, groupwise\ngroupwise.train('run.yaml', reward_weights=os.environ['RANK'])"
+    Path("differ.py").write_text(script)
+    recipe("run", **options)
+    status, said = finish([*torchrun(), "differ.py"])
+    assert status != 0
+    assert "Rank 1: reward_weights is [1.0] here, but [0.0] on rank 0" in said

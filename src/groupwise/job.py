@@ -103,6 +103,9 @@ class Job:
                 )
         if config.patience and config.patience > (config.steps - 1) // config.eval_every:
             log.warning("The run will end before patience can stop it. Lower eval_every.")
+        if not (config.uses_servers or config.judge_url or config.auxiliary_url):
+            for name in config.differing("api_key_env", "server_concurrency", "server_timeout"):
+                log.warning("%s has no effect: this run uses no server.", name)
         if not self.held_out:
             log.warning("Without eval_data, this run cannot tell whether the model improves.")
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from groupwise.config import Config, MemoryOptions, choices
+from groupwise.config import Config, MemoryOptions
 from groupwise.errors import UsageError
 from groupwise.ranks.follower import Follower
 from groupwise.ranks.leader import Leader
 from groupwise.ranks.links import connect
 from groupwise.ranks.placement import Placement
+from groupwise.recipe import PATH_OPTIONS, as_recipe
 from groupwise.stepper import Stepper
 
 
@@ -53,7 +54,7 @@ def _follow(follower: Follower, config: Config, leaders: dict[str, Any]) -> Any:
     logging.getLogger("groupwise").addHandler(logging.NullHandler())
     try:
         for name, value in _settings(config).items():
-            if value != (theirs := leaders.get(name, "set")):
+            if value != (theirs := leaders.get(name)):
                 raise UsageError(
                     f"{name} is {value!r} here, but {theirs!r} on rank 0. Give every host "
                     "the same recipe."
@@ -65,13 +66,11 @@ def _follow(follower: Follower, config: Config, leaders: dict[str, Any]) -> Any:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    """The numbers and choices that decide the result. Paths may differ between hosts."""
-    return {
-        name: value
-        for name, value in config
-        if name not in MemoryOptions.model_fields
-        if isinstance(value, int | float | None) or choices(Config.model_fields[name])
-    }
+    """What decides the result. Paths may differ between hosts, so only their presence counts."""
+    recipe = as_recipe(config)
+    recipe |= {name: recipe[name] and "set" for name in PATH_OPTIONS}
+    recipe["rewards"] = [os.path.basename(reward) for reward in recipe["rewards"]]
+    return {name: value for name, value in recipe.items() if name not in MemoryOptions.model_fields}
 
 
 def _refuse_early(config: Config) -> None:

@@ -18,6 +18,11 @@ from groupwise.textfiles import read_text
 IN_MEMORY = "<given in Python>"
 """Stands in a saved recipe for an object that a file cannot hold."""
 
+PATH_OPTIONS = (
+    *("model", "reference_model", "judge_model", "auxiliary_model", "embedding_model"),
+    *("tokenizer", "adapter", "data", "eval_data", "output"),
+)
+
 
 class _Loader(yaml.SafeLoader):
     """Refuses a key given twice, where YAML would silently keep the second."""
@@ -86,8 +91,7 @@ def _find(path: Path) -> Path:
 def as_recipe(config: Config) -> dict[str, Any]:
     """Every option as plain data, with paths that hold from any folder."""
     options = {name: getattr(config, name) for part in SECTIONS for name in part.model_fields}
-    models = ("model", "reference_model", "judge_model", "auxiliary_model", "embedding_model")
-    for name in (*models, "tokenizer", "adapter", "data", "eval_data", "output"):
+    for name in PATH_OPTIONS:
         value = options[name]
         if value is not None and not isinstance(value, str):
             value = getattr(value, "name_or_path", None) or IN_MEMORY

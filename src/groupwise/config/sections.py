@@ -229,7 +229,7 @@ class AssistantOptions(Section):
     api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "GROUPWISE_API_KEY"
     """The environment variable that holds the servers' key, if they need one."""
     server_concurrency: PositiveInt = 8
-    """Requests that a server is sent at once."""
+    """Requests that a server is sent at once. Each rank sends this many to a judge."""
     server_timeout: PositiveFloat = 300.0
     """Seconds to wait for a server's reply."""
 

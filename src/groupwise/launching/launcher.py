@@ -17,6 +17,7 @@ from groupwise.data.problems import fingerprint, training_problems
 from groupwise.errors import JobFailure, UsageError
 from groupwise.launching import programs
 from groupwise.launching.child import Child
+from groupwise.launching.programs import SERVER_GRACE, TRAINER_GRACE
 from groupwise.launching.split import Split
 from groupwise.recipe import IN_MEMORY, as_recipe
 from groupwise.runs.display import Display
@@ -25,8 +26,6 @@ from groupwise.runs.interrupts import Interrupts
 from groupwise.runs.writer import RunWriter
 
 POLL_SECONDS = 0.2
-SERVER_GRACE, TRAINER_GRACE = 10.0, 600.0
-"""Seconds to stop in. The trainer has a checkpoint to write."""
 
 
 def launch(command: str, config: Config, split: Split) -> Run:

@@ -15,6 +15,8 @@ from groupwise.errors import UsageError
 from groupwise.launching.split import Kind, Split
 
 HOST = "127.0.0.1"
+SERVER_GRACE, TRAINER_GRACE = 10, 600
+"""Seconds to stop in. The trainer has a checkpoint to write."""
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The limits that vLLM can be started with."""
 
@@ -37,6 +39,7 @@ def trainer(command: str, recipe: Path, split: Split) -> Program:
         meeting = [f"--master-addr={HOST}", f"--master-port={_free_ports(1)[0]}"]
         words = ["-m", "torch.distributed.run", *ranks, *meeting, *words]
     environment = {launched.VARIABLE: str(recipe.parent)}
+    environment["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(TRAINER_GRACE)  # Or torchrun allows 30.
     return _placed([sys.executable, *words], environment, split.kind, split.trainer)
 
 

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any
@@ -18,31 +18,46 @@ from groupwise.ranks.team import Team, abandon
 REPORT_SECONDS = 0.2
 
 
-class _Cancelled(Exception):
+class _Cancelled(BaseException):
     """Rank 0 no longer wants the result."""
 
 
 class Follower(Team):
     def __init__(self, place: Placement, link: Link) -> None:
         super().__init__(place)
-        self._link = link
+        self._link, self._server = link, threading.get_ident()
         self._orders: SimpleQueue[tuple[str, Any]] = SimpleQueue()
-        self._cancelled, self._reported = False, 0.0
+        self._cancelled = self._interruptible = False
+        self._reported = 0.0
         threading.Thread(target=self._listen, daemon=True).start()
 
     def serve(self) -> Any:
         """Returns the outcome that rank 0 ends with."""
-        with _warnings_to(self._link), _signals_left_to_leader():
+        with _warnings_to(self._link), _signals_to(self._on_signal):
             while (order := self._orders.get())[0] == "call":
                 try:
-                    work, arguments, reports = self._unpack(order[1])
-                    result = work(*arguments, self._report) if reports else work(*arguments)
-                    self._link.send("done", self._pack(result))
+                    self._link.send("done", self._pack(self._do(*self._unpack(order[1]))))
                 except _Cancelled:
                     self._link.send("done")
                 except Exception as error:
                     self.tell(error)
         return order[1]
+
+    def _do(
+        self, work: Callable[..., Any], arguments: Sequence[Any], reports: bool, interruptible: bool
+    ) -> Any:
+        try:
+            self._interruptible = interruptible
+            self._on_signal()
+            return work(*arguments, self._report) if reports else work(*arguments)
+        finally:
+            self._interruptible = False
+
+    def _on_signal(self, *_: object) -> None:
+        """A launcher signals every rank, but rank 0 may yet need this one for its checkpoint."""
+        if self._cancelled and self._interruptible:
+            self._interruptible = False
+            raise _Cancelled
 
     def tell(self, error: Exception) -> None:
         if isinstance(error, UsageError):
@@ -69,6 +84,8 @@ class Follower(Team):
             self._cancelled = kind == "cancel"
             if not self._cancelled:
                 self._orders.put((kind, content))
+            elif self._interruptible:
+                signal.pthread_kill(self._server, signal.SIGINT)
 
 
 @contextmanager
@@ -86,11 +103,9 @@ def _warnings_to(link: Link) -> Iterator[None]:
 
 
 @contextmanager
-def _signals_left_to_leader() -> Iterator[None]:
-    """A launcher signals every rank, and rank 0 may need the others for its checkpoint."""
+def _signals_to(receive: Callable[..., None]) -> Iterator[None]:
     numbers = (signal.SIGINT, signal.SIGTERM)
-    # Not SIG_IGN, which the programs that this rank starts would inherit.
-    before = [signal.signal(number, lambda *_: None) for number in numbers]
+    before = [signal.signal(number, receive) for number in numbers]
     try:
         yield
     finally:

@@ -41,14 +41,19 @@ class Leader(Team):
         work: Callable[..., R],
         arguments: Sequence[tuple[Any, ...]] | None = None,
         progress: Progress | None = None,
+        *,
+        interruptible: bool = False,
     ) -> list[R]:
         """Each rank's result of `work` on its own arguments, with `progress` last if it is given.
 
         `work` is a function, or a method of what has been introduced. If any rank raises, the
-        others are stopped at their next report of progress, and the error is raised here.
+        others are stopped at their next report of progress, or at once if `work` is
+        `interruptible`, and the error is raised here.
         """
         own, *others = arguments or [()] * self.place.size
-        messages = [self._pack((work, each, progress is not None)) for each in others]
+        messages = [
+            self._pack((work, each, progress is not None, interruptible)) for each in others
+        ]
 
         def report(tokens: int, fraction: float) -> None:
             self._check()
@@ -80,13 +85,15 @@ class Leader(Team):
         *more: Any,
         spare: T | None = None,
         progress: Progress | None = None,
+        interruptible: bool = False,
     ) -> list[R]:
         """`work(items, *more)`, shared out. A rank that would have no item is given `spare`."""
         shares, idle = deal(costs, self.place.size), [] if spare is None else [spare]
         arguments = [([items[index] for index in share] or idle, *more) for share in shares]
+        parts = self.call(work, arguments, progress, interruptible=interruptible)
         found = {
             index: result
-            for share, results in zip(shares, self.call(work, arguments, progress), strict=True)
+            for share, results in zip(shares, parts, strict=True)
             for index, result in zip(share, results, strict=False)
         }
         return [found[index] for index in range(len(items))]

@@ -21,7 +21,9 @@ class SpreadRubric(Rubric):
     def score(self, groups: Sequence[Group], context: Context | None = None) -> list[list[Score]]:
         assert isinstance(self._team, Leader)
         context = context or Context()
-        results = self._team.map(self.score_share, groups, [1] * len(groups), context)
+        results = self._team.map(
+            self.score_share, groups, [1] * len(groups), context, interruptible=True
+        )
         for _, logged in results:
             for name, values in logged.items():
                 context.metrics.setdefault(name, []).extend(values)

@@ -66,11 +66,12 @@ def load_model(options: ModelOptions) -> Any:
 
 
 def _with_adapter(model: Any, adapter: str) -> Any:
+    """By way of main memory, or every rank would read it onto the first GPU."""
     if not is_mlx_adapter(Path(adapter)):
-        return PeftModel.from_pretrained(model, adapter)
+        return PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     with tempfile.TemporaryDirectory() as folder:
         write_peft(replace(read_adapter(Path(adapter)), base=model.name_or_path), Path(folder))
-        return PeftModel.from_pretrained(model, folder)
+        return PeftModel.from_pretrained(model, folder, torch_device="cpu")
 
 
 def refuse_dora_on_int8(model: Any) -> None:

@@ -1,6 +1,7 @@
 """The process group, and the few collectives that Groupwise calls itself."""
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from groupwise.errors import UsageError
 from groupwise.ranks.placement import Placement
 
 BUCKET_BYTES = 2**26
+PATIENCE = timedelta(hours=6)
+"""Ranks wait while rank 0 joins a large checkpoint. A dead one is noticed without this."""
 
 
 def join_group(place: Placement, options: ModelOptions) -> None:
@@ -29,7 +32,8 @@ def join_group(place: Placement, options: ModelOptions) -> None:
         torch.cuda.set_device(place.local_rank)
     # It stays until the process ends: a program that trains twice could not form it again.
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo")
+        backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=PATIENCE)
 
 
 def broadcast_value(value: Any) -> Any:

@@ -23,7 +23,7 @@ class Lockstep:
     @contextmanager
     def phase(self, idle_pass: Callable[[], Any]) -> Iterator[None]:
         """All ranks enter together, and make only passes that gather what `idle_pass` does."""
-        with _signals_held() as self._deliver:
+        with signals_held() as self._deliver:
             try:
                 yield
             finally:
@@ -52,8 +52,8 @@ class Lockstep:
 
 
 @contextmanager
-def _signals_held() -> Iterator[Callable[[], None]]:
-    """Yields what delivers them, since an interrupt within a pass would strand the other ranks."""
+def signals_held() -> Iterator[Callable[[], None]]:
+    """Yields what delivers them. An interrupt among collectives would strand the other ranks."""
     held: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     handlers: dict[int, Any] = {

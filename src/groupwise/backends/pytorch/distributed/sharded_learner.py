@@ -113,7 +113,11 @@ class ShardedLearner(TorchLearner):
                 plain = AutoModelForCausalLM.from_config(policy.model.config, dtype=policy.dtype)
             buffers = {name: value.cpu() for name, value in policy.model.named_buffers()}
             plain.load_state_dict(weights | buffers, strict=False, assign=True)
-            plain.tie_weights()
+            if (
+                policy.model.get_output_embeddings().weight
+                is policy.model.get_input_embeddings().weight
+            ):
+                plain.tie_weights()
             plain.generation_config = policy.model.generation_config
             plain.save_pretrained(folder)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from groupwise.backends.learning import Accumulated, Totals, as_update
+from groupwise.backends.pytorch.distributed.lockstep import signals_held
 from groupwise.backends.pytorch.distributed.replicated import ReplicatedBackend
 from groupwise.backends.pytorch.distributed.sharded import ShardedBackend
 from groupwise.config import Config
@@ -133,7 +134,8 @@ class SpreadBackend:
     def _with_files(self, work: Callable[[Path], None], folder: Path) -> None:
         """Where rank 0 has the whole model, no other needs the run's folder."""
         if self._sharded:
-            self._everywhere(work, folder.absolute())
+            with signals_held():
+                self._everywhere(work, folder.absolute())
         else:
             work(folder)
 
