@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import signal
 from collections import namedtuple
 from contextlib import ExitStack
 
@@ -20,6 +21,7 @@ from tests.task import HELD_OUT, ROWS, digits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 torch.set_num_threads(1)  # Tiny tensors only lose from more.
 
 Outcome = namedtuple("Outcome", "status out err")

@@ -86,6 +86,7 @@ def test_the_mlx_lm_line(cli, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("tuning", ["lora", pytest.param("dora", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_mlx_lm_loads_the_result_even_after_a_resume(cli, backend, tuning):
     succeed(cli("train", *ONE_STEP, "--train-type", tuning, "--backend", backend))
     succeed(cli("train", "OUT/config.yaml", "--resume", "steps=2"))

@@ -56,6 +56,7 @@ PROBLEMS = {
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.slow
 def test_a_problem_is_named_during_the_run_and_in_the_report(train, capsys, name):
     options, words = PROBLEMS[name]
     run = train(**{"steps": 8, "eval_every": 5} | options)
@@ -114,6 +115,7 @@ def test_the_logs_of_real_runs(name, expected):
     assert said == expected
 
 
+@pytest.mark.slow
 def test_the_kl_guard_stops_a_run_and_leaves_it_whole(train):
     options = {"learning_rate": 0.3, "steps": 8, "max_kl": 0.5}
     with pytest.raises(UsageError, match=r"after step 4: .* Lower learning_rate from 0.3"):

@@ -203,6 +203,7 @@ def test_the_reference_includes_the_starting_adapter_after_a_resume_too(
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.slow
 def test_rollouts_never_touch_the_base_weights(dtype):
     trainer = tiny.trainer(dtype=dtype, learning_rate=0, max_completion_length=1)
     model = tiny.backend_of(trainer).policy.model

@@ -224,6 +224,7 @@ def test_a_folder_of_tables_is_not_retyped():
 @pytest.mark.parametrize(
     ("name", "form"), [("a.jsonl", '{"prompt": "%s"}'), ("a.csv", "prompt\n%s"), ("a.txt", "%s")]
 )
+@pytest.mark.slow
 def test_the_limit_on_a_rows_size(name, form):
     assert len(load(text_file(name, form % ("x" * 10**6)))[0][0]) == 10**6
     with pytest.raises(UsageError, match="more than 16,000,000 characters"):

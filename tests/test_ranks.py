@@ -266,3 +266,21 @@ def test_ranks_with_other_recipes_are_refused(options):
     status, said = finish([*torchrun(), "differ.py"])
     assert status != 0
     assert "Rank 1: reward_weights is [1.0] here, but [0.0] on rank 0" in said
+
+
+UNSHARED = """
+import genericpath, os, groupwise
+if os.environ["RANK"] == "1":  # As if its host had a disk of its own.
+    genericpath.exists = lambda path: False
+groupwise.train("run.yaml")
+"""
+
+
+@pytest.mark.slow
+def test_sharding_without_a_shared_folder_is_refused_before_any_step(options):
+    Path("unshared.py").write_text(UNSHARED)
+    recipe("run", **options, sharding="fsdp")
+    status, said = finish([*torchrun(), "unshared.py"])
+    assert status != 0
+    assert "rank 1 does not see it" in said
+    assert "Step 1/" not in said

@@ -41,6 +41,7 @@ def visit():
     assert not trouble
 
 
+@pytest.mark.slow
 def test_one_run(train, visit, monkeypatch):
     reply = PromptCodec.reply
     monkeypatch.setattr(PromptCodec, "reply", lambda *args: HOSTILE + reply(*args))
@@ -82,6 +83,7 @@ def test_one_run(train, visit, monkeypatch):
     assert page.evaluate("document.documentElement.scrollWidth") == 380
 
 
+@pytest.mark.slow
 def test_several_runs_compared(train, visit, cli):
     train(output="a/run", rewards=[digits])
     train(output="b/run", rewards=[digits], algorithm="dr_grpo", steps=6)

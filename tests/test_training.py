@@ -77,6 +77,7 @@ def test_the_saved_recipe_repeats_the_run_from_another_folder(train, jsonl, monk
     ],
     ids=["start", "early", "epoch end", "dropout", "mid-batch", "KL in the reward", "masters"],
 )
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(train, monkeypatch, stop_at, options):
     options |= {"steps": 6, "save_every": 2, "eval_every": 3, "beta": 0.1, "schedule": "cosine"}
     step = TorchLearner.step
