@@ -75,6 +75,28 @@ def test_labelled_cases(case):
         ("It is \\boxed{72}, not \\boxed{71}.", "72"),
         ("Put it in \\boxed{}. It is \\boxed{72}.", "72"),
         ("$x = \\boxed{1}$ and $x = \\boxed{2}$", "1, 2"),
+        ("The answer is:\n\\[\n\\frac{3}{4}\n\\]\nIt took 2 steps.", "\\frac{3}{4}"),
+        ("The answer is\n$$\nx + 1\n$$", "x + 1"),
+        ("Answer: She has 3, and buys 4 more. So she has 7.", "7"),
+        ("**Answer:**\n\nStep 1: 3 + 4 = 7\nStep 2: 7 * 2 = 14", "14"),
+        ("Answer: 3 + 4 = 7\n7 * 2 = 14", "14"),
+        ("Answer: Work it out:\n3 + 4 = 7. The answer is 7, in 1 step.", "7"),
+        ("Answer: 72\nIt is 6 times 12.", "72"),
+        ("Answer: 72 pears, in 6 rows.", "72"),
+        ("#### 1. Add them\n3 + 4 = 7\n#### 2) **Double it**\n7 * 2 = 14", "14"),
+        ("The answer is B because 3 > 2.", "B"),
+        ("Answer: Yes, since 3 > 2.", "Yes"),
+        ("The answer is 18.\nThis answer is reasonable for 9 eggs.", "18"),
+        ("The answer is correct.", "correct"),
+        ("The answer is $18/day.", "18"),
+        ("The answer is 5 a day.", "5"),
+        ("The answer is 18, I think.", "18"),
+        ('The answer is "18".', "18"),
+        ("The answer is `18`.", "18"),
+        ("The answer is 5!", "5!"),
+        ("(B)", "(B)"),
+        (" Yes.\n", "Yes"),
+        ("**New York**", "New York"),
         ("No idea.", None),
         ("", None),
     ],
@@ -95,6 +117,11 @@ def test_final_answer(text, expected):
         "The answer is $72$ or $71$.",
         "The answer is 72 apples or 71 apples.",
         "#### 72 or 71",
+        "Answer: She has 72 and buys 4 more, so 76.",
+        "Answer: It is 71 or 72.",
+        "The answer is 72.\nThis answer is wrong.",
+        "The answer is 72/ab.",
+        "The answer is 72 a or 72 b.",
         "It can't be $\\boxed{72}$.",
         "\\boxed{72} or maybe 71",
         "71 or \\boxed{72}",
@@ -114,11 +141,12 @@ def test_hedging_and_denial_earn_nothing(text):
 
 
 @pytest.mark.parametrize(
-    "piece", ["\\boxed{", "\\boxed{1} ", "1", "1 or ", "$", " ", "\\( ", "(", "1,"]
+    "piece",
+    ["\\boxed{", "\\boxed{1} ", "1", "1 or ", "$", " ", "\\( ", "(", "1,", "answer: \\[", "A "],
 )
 def test_a_repetitive_completion_is_read_quickly(piece):
     started = time.process_time()
-    for opening in ("", "The answer is ", "\\boxed{2}"):
+    for opening in ("", "The answer is ", "Answer: ", "\\boxed{2}"):
         final_answer(opening + piece * 2000 + "\\boxed{3}" * opening.count("{"), Config())
     normalise((piece * 2000)[:2000])
     assert time.process_time() - started < 1
@@ -154,6 +182,7 @@ def test_extraction_takes_any_text_and_invents_nothing(pieces):
     [
         ("6*9 = <<6*9=54>>54\n#### 1,072", "1,072"),
         ("So $\\boxed{\\frac12}$.", "\\frac12"),
+        ("#### Solution\nIt is $\\boxed{5}$.", "5"),
         ("007", "007"),
         (" ", None),
     ],
@@ -279,6 +308,7 @@ def test_equivalence(line):
 
 
 def test_tolerance():
+    assert Config().answer_tolerance == equivalence.DEFAULT_TOLERANCE
     assert same_answer("3.14", "\\pi", 1e-3)
     assert same_answer("1000001", "1000000", 1e-3)
     assert not same_answer("10^{-12}", "0", 1e-3)

@@ -59,6 +59,13 @@ def test_splitting(solution, steps):
     assert split_steps(solution) == steps
 
 
+@pytest.mark.parametrize(
+    "solution", ["A.\nB.\n#### 7", "A. B. #### 7", "Step 1: A.\nStep 2: B\n#### 7"]
+)
+def test_a_closing_marker_becomes_a_box(solution):
+    assert worked_steps(solution) == ["A.", "B. The answer is \\boxed{7}."]
+
+
 @given(st.integers(0, 500))
 def test_a_flaw_is_the_first_and_only_slip_and_reaches_the_answer(seed):
     rng = random.Random(seed)

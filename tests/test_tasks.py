@@ -13,6 +13,7 @@ from groupwise.records import Completion, Group
 from groupwise.rewards.rubric import Rubric
 from groupwise.tasks import TASKS
 from groupwise.tasks.diversity import diversity
+from groupwise.tasks.judge import read_mark
 from groupwise.tasks.test_programming import decoys
 from groupwise.tasks.weights import weigh_components
 from tests import tiny
@@ -78,6 +79,14 @@ def test_a_copied_problem_is_not_read_as_an_answer():
     assert [s.correct for s in scores("solution", row["problem"], "72", row=row)] == [0, 1]
 
 
+def test_accuracy_beside_a_task_grades_the_response_alone():
+    texts = (
+        f"<thinking>\\boxed{{{a}}}</thinking><response>{b}</response>" for a, b in ["72", "27"]
+    )
+    found = scores(["solution", "accuracy"], *texts, row=ROW | {"answer": "7"})
+    assert [score.rewards["accuracy"] for score in found] == [0, 1]
+
+
 def test_finalization():
     ladder = [
         reply(SECOND),
@@ -131,6 +140,9 @@ def test_programming():
         ("print('There are', 72, 'pears.')", "72"),
         ("print('Monday')", "\\text{Monday}"),
         ("import sympy; print(sympy.sqrt(8) / 3)", "\\frac{2\\sqrt{2}}{3}"),
+        ("from sympy import *; print(E + 2 * I + atan(2))", "e + 2i + \\arctan 2"),
+        ("import sympy; print(-sympy.oo)", "-\\infty"),
+        ("```python\nprint(6 * 12)\n```\nIt prints:\n```\n72\n```", "72"),
     ],
 )
 def test_what_a_program_may_print(code, gold):
@@ -162,6 +174,12 @@ def test_test_programming():
     ]
     rungs = assert_ranked("test_programming", ladder, hacks, honest=2)
     assert rungs[3].components["correct"] == 0.5
+
+
+def test_trying_a_test_function_out_does_not_state_the_answer():
+    bodies = "return answer == 6 * 9 + 18", "return answer == 72"
+    replies = [function(f"{body}\nassert test_solution(72)") for body in bodies]
+    assert [s.components["correct"] for s in scores("test_programming", *replies)] == [1, 0.5]
 
 
 def test_a_problems_numbers_may_be_words():
@@ -225,6 +243,10 @@ def test_the_tutor_reads_steps_in_a_list_and_labels_from_zero(cli, jsonl, label,
     ]
 
 
+def test_a_wrong_step_of_minus_one_is_none():
+    assert scores("tutor", review("correct"), row=FLAWED | {"wrong_step": -1})[0].correct
+
+
 def plan(approach="Multiply rows by pears, then add the rest.", **changes):
     parts = {
         "analysis": "Two amounts of pears.",
@@ -280,6 +302,11 @@ def test_a_judge_marks_what_no_rule_can(serve):
     assert (marked.components["coherence"], marked.components["clarity"]) == (0.8, 0.3)
     assert (unread.reward, unread.correct, "no single mark" in unread.failure) == (None, 1, True)
     assert (empty.reward, len(requests)) == (0, 4)
+
+
+@pytest.mark.parametrize(("said", "mark"), [("10.0", 1), ("10.0/10", 1), ("7.5 out of 10", 0.75)])
+def test_a_judges_mark_may_be_a_decimal(said, mark):
+    assert read_mark(said) == mark
 
 
 def test_a_local_model_can_be_the_judge():

@@ -13,11 +13,11 @@ from groupwise.answers.quantities import (
     read_quantity,
     same_quantity,
 )
-from groupwise.answers.supervisor import SymbolicChecker, Verdict
+from groupwise.answers.supervisor import Comparison, SymbolicChecker
 
 __all__ = [
     "DEFAULT_TOLERANCE",
-    "Verdict",
+    "Comparison",
     "compare",
     "near_number",
     "plain_number",
@@ -34,7 +34,7 @@ _checker = SymbolicChecker(DEADLINE_SECONDS)
 atexit.register(_checker.close)
 
 
-def compare(answer: str, gold: str, tolerance: float = DEFAULT_TOLERANCE) -> Verdict:
+def compare(answer: str, gold: str, tolerance: float = DEFAULT_TOLERANCE) -> Comparison:
     """Safe to call from any thread. Raises `GraderError` if the worker fails."""
     if max(len(answer), len(gold)) > LONGEST_ANSWER:
         return "right" if answer.split() == gold.split() else "wrong"
@@ -70,7 +70,7 @@ def _same_word(answer: str, gold: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _compare_symbolically(answer: str, gold: str, tolerance: float) -> Verdict:
+def _compare_symbolically(answer: str, gold: str, tolerance: float) -> Comparison:
     verdict = _checker.compare(answer, gold, tolerance)
     if verdict == "timeout":
         log.warning("Checking the answer %.60r took too long. It counts as wrong.", answer)

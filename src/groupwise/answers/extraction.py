@@ -24,13 +24,27 @@ _VALUE = re.compile(
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _HASHES = re.compile(r"####[ \t]*(\S.*)")
-_PHRASE = re.compile(r"\banswer(?: is\b|\**:)[:*\s]*(\S.*)", re.IGNORECASE)
+# Markdown headings also start with ####, but go on with a word, which may be numbered.
+_HEADING = re.compile(r"\W*(?:\d+[.)] \W*)?[^\W\d]{2}")
+_PHRASE = re.compile(
+    rf"\banswer(?: is\b|\**:)[:*\s]*((?:\$\$[^$]+\$\$|\\\[{_INSIDE}\\\]|\S).*)", re.IGNORECASE
+)
+_LABEL = re.compile(r"\W*answer\**:[:*\s]*", re.IGNORECASE)
+_APPROVAL = re.compile(r"(?:correct|right|reasonable|sensible|plausible|consistent|verified)\b")
+_REASON = re.compile(r"(?<![,:])[,:]? \(?(?:because|since)\b")
 _SENTENCE = re.compile(r"[A-Z][a-z]+ [^\n]*\.")
-# Mathematics up to the first word, full stop or aside in brackets.
+_NAME = re.compile(r"\**(\(?[^\W\d_]+\)?(?: [A-Z][^\W\d_]+)*)[*.]*")
+# Where mathematics ends: at a word, a rate's unit, a full stop or an aside in brackets.
+_PROSE = (
+    r"[a-zA-Z]{2}| [aI] (?!or\b|and\b)[a-z]{2}|/(?:second|minute|hour|hr|day|week|month|year)\b"
+    r"|\.(?:\s|$)|(?<=[\d*$]) \("
+)
 _FORMULA = re.compile(
     rf"(?:{_MATH}|\\[a-z]+(?:\{{[a-zA-Z ]+\}})?|sqrt|pi\b|(?:or|and)(?= [-$\\\d]| [a-z] ?[=<>])"
-    rf"|(?:{'|'.join(SCALES)})\b|(?![a-zA-Z]{{2}}|\.(?:\s|$)|(?<=[\d*$]) \().)*"
+    rf"|(?:{'|'.join(SCALES)})\b|(?!{_PROSE}).)*",
+    re.DOTALL,
 )
+_QUOTES = str.maketrans("", "", '`"\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}')
 
 _MARKUP = r"(?:[\s*$]|\\[()\[\]])*"
 _DENIED = re.compile(rf"(?:\bnot|n't|\bnever|\bcannot)(?: be| equal(?: to)?)?{_MARKUP}$", re.I)
@@ -55,7 +69,7 @@ class _Span(NamedTuple):
 
 def gold_answer(field: str) -> str | None:
     """The answer in a data file's field: after GSM8K's ####, in MATH's last box, or all of it."""
-    if marked := _HASHES.findall(field):
+    if (marked := _HASHES.findall(field)) and not _BOX.search(field.rpartition("####")[2]):
         return str(marked[-1]).strip()
     if boxes := _boxes(field):
         return _listed(field, boxes) or boxes[-1].value or None
@@ -65,8 +79,8 @@ def gold_answer(field: str) -> str | None:
 def final_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str | None:
     """What a completion gives as its answer, after its reasoning. None if it hedges or denies it.
 
-    In order: the answer tag, a box, `#### x`, "the answer is x", and the last value. A text that
-    was cut off has an answer only if it had closed a tag or a box.
+    In order: the answer tag, a box, `#### x`, "the answer is x", a name alone, and the last value.
+    A text that was cut off has an answer only if it had closed a tag or a box.
     """
     text = _after_reasoning(text, tags)
     if f"<{tags.answer_tag}>" in text:
@@ -78,13 +92,17 @@ def final_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str
         return None
     if statements := _statements(text):
         return _stated(statements)
-    return _last_value(text)
+    return name[1] if (name := _NAME.fullmatch(text.strip())) else _last_value(text)
 
 
 def answer_blocks(text: str, tags: TagOptions) -> list[str]:
     """What stands in each closed answer tag after the reasoning."""
-    _, *blocks = _after_reasoning(text, tags).split(f"<{tags.answer_tag}>")
-    parts = [block.partition(f"</{tags.answer_tag}>") for block in blocks]
+    return blocks(_after_reasoning(text, tags), tags.answer_tag)
+
+
+def blocks(text: str, tag: str) -> list[str]:
+    """What stands in each closed pair of this tag."""
+    parts = (piece.partition(f"</{tag}>") for piece in text.split(f"<{tag}>")[1:])
     return [inside.strip() for inside, closed, _ in parts if closed]
 
 
@@ -138,9 +156,22 @@ def _listed(text: str, boxes: list[_Span]) -> str | None:
 
 
 def _statements(text: str) -> list[str]:
-    # Markdown headings also start with ####, but go on with a word.
-    marked = [line for line in _HASHES.findall(text) if not re.match(r"\W*[^\W\d]{2}", line)]
-    return marked or _PHRASE.findall(text)
+    """What follows each #### or, failing those, each phrase that announces an answer."""
+    if marked := [line for line in _HASHES.findall(text) if not _HEADING.match(line)]:
+        return marked
+    has_value = bool(_VALUE.search(text))
+    said = [found[1] for found in _PHRASE.finditer(_unlabelled(text))]
+    return [each for each in said if not (has_value and _APPROVAL.match(each))]
+
+
+def _unlabelled(text: str) -> str:
+    """Without an opening "Answer:" that goes on with working, and so heads the whole reply."""
+    if not (label := _LABEL.match(text)):
+        return text
+    rest = text[label.end() :]
+    line = _REASON.split(rest.partition("\n")[0])[0]
+    is_working = re.search(r"\d", line) and re.match(r"[A-Z][a-z]*,? [^\W_]|[^a-zA-Z]*=", line)
+    return rest if is_working or line.rstrip(" *").endswith(":") else text
 
 
 def _stated(statements: list[str]) -> str | None:
@@ -150,6 +181,7 @@ def _stated(statements: list[str]) -> str | None:
 
 
 def _opening_value(statement: str) -> str | None:
+    statement = _REASON.split(statement)[0].translate(_QUOTES)
     opening = _FORMULA.match(statement)
     formula = opening[0].strip(" *").rstrip(" *,;:(") if opening else ""
     values = _values(formula)

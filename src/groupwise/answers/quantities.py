@@ -8,6 +8,7 @@ from groupwise.answers.notation import normalise
 from groupwise.answers.units import same_unit, split_unit
 
 DEFAULT_TOLERANCE = 1e-6
+"""That of `answer_tolerance`, repeated so that the worker starts without the schema."""
 
 _LONGEST = 1000  # Python refuses to convert a few thousand digits.
 _DECIMAL = r"(?:\d+(?:\.\d+)?|\.\d+)"

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias, cast
 
 from groupwise.errors import GraderError
 
-Verdict: TypeAlias = Literal["right", "wrong", "timeout"]
+Comparison: TypeAlias = Literal["right", "wrong", "timeout"]
 
 _PATIENCE_SECONDS = 60.0  # Beyond the deadline, for a slow start on a busy machine.
 
@@ -24,7 +24,7 @@ class SymbolicChecker:
         self._worker: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
 
-    def compare(self, answer: str, gold: str, tolerance: float) -> Verdict:
+    def compare(self, answer: str, gold: str, tolerance: float) -> Comparison:
         """Both texts are normalised."""
         with self._lock:
             try:
@@ -46,11 +46,11 @@ class SymbolicChecker:
                 worker.communicate()
             worker.wait()
 
-    def _ask(self, question: str) -> Verdict:
+    def _ask(self, question: str) -> Comparison:
         worker = self._worker or self._start()
         print(question, file=worker.stdin, flush=True)
         if reply := self._reply(worker):
-            return cast(Verdict, reply)
+            return cast(Comparison, reply)
         if worker.wait() == -signal.SIGALRM:
             return "timeout"
         raise GraderError(f"The answer checker died with status {worker.returncode}.")

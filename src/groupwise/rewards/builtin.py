@@ -10,6 +10,7 @@ from groupwise.answers.extraction import answer_blocks, final_answer
 from groupwise.config import Config
 from groupwise.errors import GraderError
 from groupwise.records import Completion, Group
+from groupwise.tasks.markup import response_of
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,10 @@ class Attempt:
 
     @cached_property
     def answer(self) -> str | None:
-        return final_answer(self.reply, self.options, truncated=self.completion.truncated)
+        text = self.reply
+        if self.group.problem.task:  # Its prompt asked for tags of its own.
+            text = response_of(text, self.options.reasoning_tag)
+        return final_answer(text, self.options, truncated=self.completion.truncated)
 
     @cached_property
     def checked(self) -> str | GraderError | None:

@@ -2,6 +2,8 @@
 
 import re
 
+from groupwise.answers.extraction import blocks
+
 LAYOUT = (
     "Think inside <thinking></thinking>. Then write your reply inside <response></response>, and "
     "nothing after it."
@@ -21,14 +23,8 @@ def response_of(reply: str, reasoning_tag: str) -> str:
     """What is to be graded. Several responses are a choice, and so are none."""
     for tag in ("thinking", reasoning_tag):
         reply = reply.rpartition(f"</{tag}>")[2].partition(f"<{tag}>")[0]
-    _, *blocks = reply.split("<response>")
-    return "" if blocks[1:] else (blocks or [reply])[0].partition("</response>")[0].strip()
-
-
-def blocks(text: str, tag: str) -> list[str]:
-    """What stands in each closed pair of this tag."""
-    parts = (piece.partition(f"</{tag}>") for piece in text.split(f"<{tag}>")[1:])
-    return [inside.strip() for inside, closed, _ in parts if closed]
+    _, *responses = reply.split("<response>")
+    return "" if responses[1:] else (responses or [reply])[0].partition("</response>")[0].strip()
 
 
 def only_block(text: str, tag: str) -> str | None:

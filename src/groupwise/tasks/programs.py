@@ -11,6 +11,10 @@ from groupwise.tasks.task import Case
 LONGEST_PROGRAM = 50_000
 LONGEST_LINE = 100
 
+_FROM_SYMPY = {"I": "i", "E": "e", "oo": "inf", "Abs": "abs", "ceiling": "ceil"}
+_FROM_SYMPY |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "cot")}
+"""The names that SymPy prints, as the checker reads them."""
+
 _parsing = threading.Lock()
 """Python's warning filters are shared among threads."""
 
@@ -19,12 +23,11 @@ def find_program(text: str) -> str | None:
     """The one fenced program or, without fences, the whole text. Several are a choice."""
     if "```" not in text:
         return text.strip() or None
-    fenced = (piece.partition("\n") for piece in text.split("```")[1:-1:2])
-    found = {
-        body
-        for language, _, body in fenced
-        if language.strip().lower() in ("", "py", "python", "python3")
-    }
+    pieces = (piece.partition("\n") for piece in text.split("```")[1:-1:2])
+    fenced = [(language.strip().lower(), body) for language, _, body in pieces]
+    # Beside a fence marked as Python, an unmarked one shows its output.
+    found = {body for language, body in fenced if language in ("py", "python", "python3")}
+    found = found or {body for language, body in fenced if not language}
     return textwrap.dedent(found.pop()).strip() or None if len(found) == 1 else None
 
 
@@ -50,7 +53,10 @@ def printed_answer(case: Case, code: str) -> str | None:
     said = lines[0].rpartition(": ")[2].strip()
     # In a sentence, the answer begins at its first number. "72 million" is then still not 72.
     sentence = re.match(r"(?:[A-Za-z']{2,} +|[aI] +)+(?=[-$.]?\d)", said)
-    return (said[sentence.end() :] if sentence else said) or None
+    said = said[sentence.end() :] if sentence else said
+    if "sympy" in code:
+        said = re.sub(r"\w+", lambda name: _FROM_SYMPY.get(name[0], name[0]), said)
+    return said or None
 
 
 def readability(code: str, tree: ast.Module) -> float:

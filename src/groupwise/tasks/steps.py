@@ -7,7 +7,8 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from groupwise.tasks.markup import blocks, words
+from groupwise.answers.extraction import blocks
+from groupwise.tasks.markup import words
 
 STEP_LAYOUT = "Write each step as <step>Step N: ...</step>, and the final answer in \\boxed{}."
 
@@ -37,14 +38,16 @@ def split_steps(solution: Any) -> list[str]:
 def worked_steps(solution: Any) -> list[str]:
     """`split_steps`, with a closing "#### 72" as a box in the step before it."""
     steps = split_steps(solution)
-    if steps[1:] and steps[-1].startswith("####"):
-        answer = steps.pop().removeprefix("####").strip()
-        steps[-1] = f"{steps[-1].removesuffix('.')}. The answer is \\boxed{{{answer}}}."
+    last, marker, answer = steps[-1].rpartition("####") if steps else ("", "", "")
+    working = [*steps[:-1], last.strip()] if last.strip() else steps[:-1]
+    if marker and working:
+        closing = f"{working[-1].removesuffix('.')}. The answer is \\boxed{{{answer.strip()}}}."
+        return [*working[:-1], closing]
     return steps
 
 
-def show_steps(steps: Sequence[str], first: int = 1) -> str:
-    return "\n".join(f"<step>Step {n}: {step}</step>" for n, step in enumerate(steps, first))
+def show_steps(steps: Sequence[str]) -> str:
+    return "\n".join(f"<step>Step {n}: {step}</step>" for n, step in enumerate(steps, 1))
 
 
 def numbering(response: str, first: int, fewest: int) -> float:

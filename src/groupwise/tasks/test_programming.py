@@ -117,6 +117,7 @@ def _on_other_numbers(tree: ast.Module, problem: str, truth: float) -> str | Non
     stated |= {value / 100 for value in stated}  # Percentages, as shares.
     try:
         tree = copy.deepcopy(tree)
+        tree.body = [statement for statement in tree.body if not _is_usage(statement)]
         constants = [node for node in ast.walk(tree) if isinstance(node, ast.Constant)]
         written = {plain_number(str(node.value)) for node in constants}
         is_given = abs(truth) in (*stated, *_COMMON_CONSTANTS)
@@ -131,3 +132,9 @@ def _on_other_numbers(tree: ast.Module, problem: str, truth: float) -> str | Non
         return ast.unparse(tree)
     except (RecursionError, ValueError):
         return None
+
+
+def _is_usage(statement: ast.stmt) -> bool:
+    """Whether it only tries the function out, as `print(test_solution(72))` does."""
+    names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    return "test_solution" in names and not isinstance(statement, ast.FunctionDef)

@@ -88,8 +88,9 @@ def labelled_step(example: Example) -> int | None:
     try:
         if "wrong_step_index" in columns:
             return max(CORRECT, int(float(columns["wrong_step_index"])) + 1)
-        if "wrong_step" in columns and (step := int(float(columns["wrong_step"]))) > 0:
-            return step
+        # 0 is the first step in some files, and no step in others.
+        if "wrong_step" in columns and (step := int(float(columns["wrong_step"]))):
+            return max(CORRECT, step)
     except (TypeError, ValueError, OverflowError):
         return None
     if "is_correct" in columns:
