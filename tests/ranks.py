@@ -1,7 +1,6 @@
 """Start jobs of several ranks on this machine, and compare them with one process."""
 
 import os
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import yaml
 
 from groupwise.backends.tensor_files import read_tensors
 from groupwise.runs.folder import read_log
+from tests.ports import free_port
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {
@@ -20,11 +20,6 @@ ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def torchrun(ranks=2, hosts=1, host=0, address="127.0.0.1", port=None):

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import time
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from groupwise.data.prompts import conversation
 from groupwise.records import Problem
 from tests import exports, tiny
 from tests.exports import AWKWARD, TEXT, byte_level, reported_difference, sentencepiece, stock
+from tests.ports import free_port
 from tests.test_export import CHAT, PROMPT, ROPE
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -111,12 +111,6 @@ def program(name):
     if not (shutil.which(name) or os.environ.get("CI")):
         pytest.skip(f"{name} is not installed")
     return name
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -183,8 +184,9 @@ def test_however_it_ends_there_is_a_checkpoint_and_no_process(flags, ending):
             if ending == "server":
                 server.kill()
             elif ending == "scheduler":
-                for process in (*family, launcher):
-                    process.terminate()
+                for process in (launcher, *family):
+                    with suppress(psutil.NoSuchProcess):
+                        process.terminate()
             else:
                 launcher.send_signal(signal.Signals[ending])
             error = launcher.communicate(timeout=60)[1]

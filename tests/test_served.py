@@ -232,8 +232,8 @@ def test_a_server_that_stays_away_leaves_a_run_that_resumes_and_is_used_without_
     served, mock, cli
 ):
     mock.before = lambda body: vars(mock).update(down=10**6 * len(mock.served))
-    with pytest.raises(UsageError, match=r"has not served for 0\.5 seconds"):
-        served(steps=2, server_timeout=0.5)
+    with pytest.raises(UsageError, match=r"has not served for 3 seconds"):
+        served(steps=2, server_timeout=3)
     assert [each.name for each in Path("run/checkpoints").iterdir()] == ["step-000001"]
     mock.down, mock.before = 0, lambda body: None
     assert len(served(steps=2, resume=True).metrics) == 2

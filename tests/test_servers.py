@@ -69,18 +69,21 @@ def test_a_server_that_stays_down_or_slow_is_a_graders_failure(serve):
     url, requests = serve(lambda _: (503, {}, "down"))
     assert isinstance(ask(url)[0], GraderError)
     assert len(requests) == client.TRIES
-    url, _ = serve(lambda _: time.sleep(0.6) or "late")
-    assert "timed out" in str(ask(url, server_timeout=0.15)[0])
+    over = threading.Event()
+    url, _ = serve(lambda _: over.wait(60) and "late")
+    assert "timed out" in str(ask(url, server_timeout=0.5)[0])
+    over.set()
 
 
 def test_concurrency_is_bounded_and_used(serve):
-    lock, active, seen = threading.Lock(), [], []
+    lock, three, active, seen = threading.Lock(), threading.Barrier(3, timeout=30), [], []
 
     def slow(_):
         with lock:
             active.append(1)
             seen.append(len(active))
-        time.sleep(0.1)
+        three.wait()
+        time.sleep(0.05)  # For a fourth to arrive in.
         active.pop()
         return "x"
 

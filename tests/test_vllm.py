@@ -4,7 +4,6 @@ A start takes a minute or two, so the tests share a server.
 """
 
 import os
-import socket
 import time
 from contextlib import closing
 from functools import partial
@@ -20,6 +19,7 @@ from groupwise import Config, Run, Trainer, UsageError
 from groupwise.launching.child import Child
 from groupwise.launching.programs import Program
 from tests import ranks, task, tiny
+from tests.ports import free_port
 from tests.task import ROWS, assert_learned, digits
 
 pytestmark = [
@@ -49,8 +49,7 @@ RATES = {"lora": 1e-2, "full": 3e-3}
 
 class Server:
     def __init__(self, model, log):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = str(free.getsockname()[1])
+        port = str(free_port())
         words = [os.environ["VLLM_PYTHON"], "-m", MODULE, "--model", model, "--port", port]
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(

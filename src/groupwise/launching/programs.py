@@ -131,9 +131,8 @@ def _placed(
 
 
 def _free_ports(count: int) -> list[int]:
-    sockets = [
-        socket.create_server((HOST, 0)) for _ in range(count)
-    ]  # All at once, so they differ.
+    """All are bound at once, so that they differ."""
+    sockets = [socket.create_server((HOST, 0)) for _ in range(count)]
     ports = [each.getsockname()[1] for each in sockets]
     for each in sockets:
         each.close()

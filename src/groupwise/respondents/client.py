@@ -1,6 +1,7 @@
 """HTTP to an OpenAI-compatible server, patient with its troubles."""
 
 import logging
+import threading
 import time
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -27,6 +28,7 @@ class Client:
     def __init__(self, url: str, options: AssistantOptions) -> None:
         self._url, self._connection = url, Connection(url, options)
         self._refused: set[str] = set()
+        self._lock = threading.Lock()
 
     def request(self, path: str, body: dict[str, Any] | None = None, tries: int = TRIES) -> Any:
         """The reply's JSON. What no retry could mend, such as a wrong key, is a `UsageError`."""
@@ -56,8 +58,10 @@ class Client:
         named = {field for field in _DISPENSABLE if field in sent and field in reply.text}
         if reply.status_code not in (400, 422) or not named:
             return False
-        for field in sorted(named - self._refused):
-            self._refused.add(field)
+        with self._lock:
+            news = named - self._refused
+            self._refused |= named
+        for field in sorted(news):
             log.warning("The server at %s refuses %s, so its own setting holds.", self._url, field)
         return True
 

@@ -53,6 +53,7 @@ class Flight:
             raise
         if self._errors:
             raise self._errors[0]
+        progress(*self._done())  # The threads may all have ended before the wait began.
         return self._drafts
 
     def abandon(self) -> None:
