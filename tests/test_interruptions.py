@@ -88,7 +88,26 @@ def test_a_signal_leaves_a_checkpoint(options, owner, name, on_call, number, sav
     assert_resumes_exactly(options)
 
 
-def test_a_second_signal_saves_nothing_half_done(options):
+def test_a_sigterm_that_is_passed_on_twice_still_leaves_a_checkpoint(options):
+    interrupt(options, RunWriter, "append", 4, [signal.SIGTERM] * 2)
+    assert checkpoints() == ["step-000001"]
+
+
+def test_a_signal_does_not_hide_the_error_that_is_ending_the_run(options, monkeypatch, capsys):
+    def broken(completions):
+        raise TimeoutError
+
+    def signalled(*args, save=learner.save_file, **keywords):
+        signal.raise_signal(signal.SIGTERM)
+        save(*args, **keywords)
+
+    monkeypatch.setattr(learner, "save_file", signalled)
+    with pytest.raises((UsageError, KeyboardInterrupt), match="TimeoutError"):
+        groupwise.train(**options | {"rewards": [broken], "eval_data": None})
+    assert "a checkpoint after step 0" in capsys.readouterr().out
+
+
+def test_a_second_ctrl_c_saves_nothing_half_done(options):
     interrupt(options, RunWriter, "append", 4, [signal.SIGINT] * 2)
     assert not Path("run/checkpoints").exists()
     assert_resumes_exactly(options)

@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 import groupwise
 from groupwise import Run
 from groupwise.ranks.placement import deal
-from tests.ranks import ROOT, assert_same_result, finish, free_port, recipe, started, torchrun
+from tests.ports import free_port
+from tests.ranks import ROOT, assert_same_result, finish, recipe, started, torchrun
 from tests.task import HELD_OUT, ROWS
 
 TRAIN = ["-m", "groupwise", "train"]
@@ -133,6 +134,49 @@ def test_a_fault_on_one_rank_ends_the_job_and_the_run_resumes(sharding, options)
         job.wait(30)
     assert "a checkpoint after step 4" in Path("log").read_text()
     assert_same_result(groupwise.train(**options, output="run", resume=True), expected)
+
+
+# torchrun sends SIGTERM some time after a rank has died. These put it at the worst moments.
+SIGNALLED = """
+import builtins, os, signal, sys, time
+from pathlib import Path
+import psutil
+from groupwise.cli.main import main
+from groupwise.runs.display import Display
+from groupwise.runs.writer import RunWriter
+
+def signal_before(owner, name):
+    def signalled(*args, work=getattr(owner, name), **keywords):
+        if Path("struck").exists():
+            signal.raise_signal(signal.SIGTERM)
+        return work(*args, **keywords)
+    setattr(owner, name, signalled)
+
+def kill_the_other_rank(*_):
+    (other,) = (p for p in psutil.Process().parent().children() if p.pid != os.getpid())
+    other.kill()
+    time.sleep(600)
+
+if os.environ["RANK"] == "0" and Path("fault").exists():
+    for owner, name in [(RunWriter, "checkpoint"), (Display, "facts"), (builtins, "print")]:
+        signal_before(owner, name)
+elif os.environ["RANK"] == "0":
+    Display.step = kill_the_other_rank
+sys.exit(main(["train", "run.yaml"]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["1 1 kill", None], ids=["at work", "idle"])
+def test_the_launchers_signal_does_not_hide_a_lost_rank(options, fault):
+    if fault:
+        Path("fault").write_text(fault)
+    Path("signalled.py").write_text(SIGNALLED)
+    recipe("run", **options)
+    status, said = finish([*torchrun(), "signalled.py"])
+    assert status != 0
+    assert "Error: Rank 1 has gone" in said, said
+    assert "a checkpoint after step 1" in said
 
 
 def wait_for(name):

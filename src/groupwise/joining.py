@@ -33,7 +33,7 @@ def on_all_ranks(config: Config, lead: Callable[[Leader | None], Path | None]) -
     try:
         outcome = lead(leader)
     except BaseException as error:
-        leader.dismiss(error=str(error) or "It was interrupted.")
+        leader.abort(error)
         raise
     leader.dismiss(outcome)
     return outcome

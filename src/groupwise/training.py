@@ -88,14 +88,16 @@ class Loop:
         config, writer = self._config, self._writer
         self._display.begin(self._learner.version, config.steps)
         self._warn(leak(self._job.leaked, len(self._job.held_out)))
-        with self._trackers, self._interrupts:
+        with self._trackers, self._interrupts.taken():
             try:
                 stopped = self._train()
             except (KeyboardInterrupt, UsageError, JobFailure):  # Such as a reward that failed.
-                if self._interrupts.whole and self._learner.version == len(self._metrics):
-                    self._checkpoint()
-                    self._display.facts(Saved=f"a checkpoint after step {self._learner.version}")
-                raise
+                with self._interrupts.deferred():  # So that no signal hides why it is ending.
+                    step = self._learner.version
+                    if self._interrupts.whole and step == len(self._metrics):
+                        writer.checkpoint(self._learner, self._batch)
+                        self._display.facts(Saved=f"a checkpoint after step {step}")
+                    raise
             writer.save_result(self._stepper.save)
             self._evaluate()
             summary = summarize(self._metrics, self._evaluations)

@@ -35,7 +35,7 @@ def guard(grace: float, cores: list[int], words: list[str]) -> int:
             time.sleep(POLL_SECONDS)
         elif select.select([sys.stdin], [], [], 10 * POLL_SECONDS)[0]:
             deadline = time.monotonic() + grace
-            # A scheduler sends SIGTERM to every process, and a second would stop a checkpoint.
+            # A scheduler sends SIGTERM to every process, so the child has had its own.
             if signal.SIGTERM not in signals:
                 child.terminate()
         # torchrun's ranks leave its process group, and cannot be found once it has died.

@@ -35,7 +35,7 @@ def launch(command: str, config: Config, split: Split) -> Run:
         refuse_unservable(config)
     planned = programs.servers(config, split)
     with ExitStack() as stack:
-        stack.enter_context(Interrupts())
+        stack.enter_context(Interrupts().taken())
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="groupwise-")))
         with Display() as display:
             problems = training_problems(config)  # Mistakes show now, not after vLLM has started.

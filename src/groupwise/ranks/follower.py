@@ -14,6 +14,7 @@ from groupwise.errors import UsageError
 from groupwise.ranks.links import Link
 from groupwise.ranks.placement import Placement
 from groupwise.ranks.team import Team, abandon
+from groupwise.signals import signals_to
 
 REPORT_SECONDS = 0.2
 
@@ -25,7 +26,7 @@ class _Cancelled(BaseException):
 class Follower(Team):
     def __init__(self, place: Placement, link: Link) -> None:
         super().__init__(place)
-        self._link, self._server = link, threading.get_ident()
+        self._link, self._main_thread = link, threading.get_ident()
         self._orders: SimpleQueue[tuple[str, Any]] = SimpleQueue()
         self._cancelled = self._interruptible = False
         self._reported = 0.0
@@ -33,7 +34,7 @@ class Follower(Team):
 
     def serve(self) -> Any:
         """Returns the outcome that rank 0 ends with."""
-        with _warnings_to(self._link), _signals_to(self._on_signal):
+        with _warnings_to(self._link), signals_to(self._on_signal):
             while (order := self._orders.get())[0] == "call":
                 try:
                     self._link.send("done", self._pack(self._do(*self._unpack(order[1]))))
@@ -85,7 +86,7 @@ class Follower(Team):
             if not self._cancelled:
                 self._orders.put((kind, content))
             elif self._interruptible:
-                signal.pthread_kill(self._server, signal.SIGINT)
+                signal.pthread_kill(self._main_thread, signal.SIGINT)
 
 
 @contextmanager
@@ -100,14 +101,3 @@ def _warnings_to(link: Link) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
-
-
-@contextmanager
-def _signals_to(receive: Callable[..., None]) -> Iterator[None]:
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    before = [signal.signal(number, receive) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)

@@ -11,6 +11,7 @@ from groupwise.protocols import Progress
 from groupwise.ranks.links import Link
 from groupwise.ranks.placement import Placement, deal
 from groupwise.ranks.team import Team, abandon
+from groupwise.signals import ignore_sigterm
 
 log = logging.getLogger(__name__)
 
@@ -98,10 +99,22 @@ class Leader(Team):
         }
         return [found[index] for index in range(len(items))]
 
-    def dismiss(self, outcome: Any = None, error: str | None = None) -> None:
+    def dismiss(self, outcome: Any) -> None:
         self._notice()
+        self._tell_all("end", outcome)
+
+    def abort(self, error: BaseException) -> None:
+        """End the other ranks. Raises if `error` is only the launcher's answer to a lost one."""
+        self._notice()
+        ignore_sigterm()  # The launcher sends it once they end, and rank 0 has yet to say why.
+        lost = self._broken if isinstance(error, KeyboardInterrupt) else None
+        self._tell_all("failed", str(lost or error) or "It was interrupted.")
+        if lost:
+            raise lost from error
+
+    def _tell_all(self, kind: str, content: Any = None) -> None:
         for link in self._links.values():
-            link.send(*(("failed", error) if error else ("end", outcome)))
+            link.send(kind, content)
 
     def _all_idle(self, seconds: float) -> bool:
         with self._changed:
@@ -114,12 +127,13 @@ class Leader(Team):
     def _stop_others(self, error: BaseException) -> None:
         """Raises if a rank has gone, since that is behind any collective's error or signal."""
         self._notice()
-        for link in self._links.values():
-            link.send("cancel")
+        self._tell_all("cancel")
         if not (self._broken or self._all_idle(GRACE_SECONDS)):
             self._broken = JobFailure(f"The other ranks are stuck, after this on rank 0: {error!r}")
-        elif self._broken and self._broken is not error:
-            raise self._broken from error
+        elif self._broken:
+            ignore_sigterm()  # The launcher's is on its way, and would cut the checkpoint short.
+            if self._broken is not error:
+                raise self._broken from error
         self._failure, self._stopping = None, False
 
     def _listen(self) -> None:

@@ -1,12 +1,12 @@
 """Ctrl-C and SIGTERM both raise `KeyboardInterrupt`, and never halfway through changing a run."""
 
 import signal
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from groupwise.protocols import Progress
+from groupwise.signals import signals_to
 
 _DEFAULTS: dict[signal.Signals, Any] = {
     signal.SIGINT: signal.default_int_handler,
@@ -15,28 +15,22 @@ _DEFAULTS: dict[signal.Signals, Any] = {
 
 
 class Interrupts:
-    """While entered, it takes the signals that the program has no handler of its own for."""
-
     def __init__(self) -> None:
         self.whole = True
-        """False once a second signal cuts a `deferred` block short: weights and logs may differ."""
-        self._taken: list[signal.Signals] = []
+        """False once a second Ctrl-C cuts a `deferred` block short: weights and logs may differ."""
         self._deferring = self._pending = False
 
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._taken = [n for n, default in _DEFAULTS.items() if signal.getsignal(n) == default]
-        for number in self._taken:
-            signal.signal(number, self._receive)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number in self._taken:
-            signal.signal(number, _DEFAULTS[number])
+    def taken(self) -> AbstractContextManager[object]:
+        """Take the signals that the program has no handler of its own for."""
+        free = [n for n, default in _DEFAULTS.items() if signal.getsignal(n) == default]
+        return signals_to(self._receive, free)
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Hold a signal back until the block ends, or until a `yielding` callback within it."""
+        """Hold a signal back until the block ends, or until a `yielding` callback within it.
+
+        If the block raises, its error goes on in place of the interrupt.
+        """
         self._deferring = True
         try:
             yield
@@ -53,8 +47,9 @@ class Interrupts:
 
         return report
 
-    def _receive(self, *_: object) -> None:
-        if self._deferring and not self._pending:
+    def _receive(self, number: int, _: object) -> None:
+        # A scheduler's SIGTERM comes twice: directly, and passed on by the launcher.
+        if self._deferring and (number == signal.SIGTERM or not self._pending):
             self._pending = True
             return
         self.whole &= not self._deferring

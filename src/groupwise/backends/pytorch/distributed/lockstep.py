@@ -4,14 +4,14 @@ A pass gathers every block from all ranks. So before each one the ranks vote, an
 finished make idle passes until nobody has any left.
 """
 
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from groupwise.signals import signals_held
 
 
 class Lockstep:
@@ -23,6 +23,7 @@ class Lockstep:
     @contextmanager
     def phase(self, idle_pass: Callable[[], Any]) -> Iterator[None]:
         """All ranks enter together, and make only passes that gather what `idle_pass` does."""
+        # An interrupt among collectives would strand the other ranks.
         with signals_held() as self._deliver:
             try:
                 yield
@@ -49,27 +50,3 @@ class Lockstep:
         votes = torch.tensor(int(more), device=self._device)
         dist.all_reduce(votes)
         return more or bool(votes)
-
-
-@contextmanager
-def signals_held() -> Iterator[Callable[[], None]]:
-    """Yields what delivers them. An interrupt among collectives would strand the other ranks."""
-    held: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers: dict[int, Any] = {
-        number: signal.signal(number, lambda number, _: held.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if is_main and callable(signal.getsignal(number))
-    }
-
-    def deliver() -> None:
-        while held:
-            number = held.pop()
-            handlers[number](number, None)
-
-    try:
-        yield deliver
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    deliver()

@@ -8,12 +8,11 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from groupwise.backends.learning import Accumulated, Totals, as_update
-from groupwise.backends.pytorch.distributed.lockstep import signals_held
 from groupwise.backends.pytorch.distributed.replicated import ReplicatedBackend
 from groupwise.backends.pytorch.distributed.sharded import ShardedBackend
 from groupwise.config import Config
@@ -31,6 +30,7 @@ from groupwise.records import (
     TargetGroup,
     Update,
 )
+from groupwise.signals import signals_held
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +44,18 @@ class SpreadBackend:
         self._config, self._team = config, team
         self._sharded = config.sharding == "fsdp"
         self._own = (ShardedBackend if self._sharded else ReplicatedBackend)(config, training=True)
-        self._learner: Any = self._own.learner
+        self._learner = cast(Any, self._own.learner)  # Each kind has methods of its own.
         for each in (self._own, self._own.sampler, self._learner):
             team.introduce(each)
         self.context_length, self.stop_ids = self._own.context_length, self._own.stop_ids
         if (idle := team.place.size - config.groups_per_step) > 0:
             log.warning("A step has no group for %d of the ranks. Raise prompts_per_step.", idle)
+        if isinstance(team, Leader) and not self._sharded:
+            team.call(self._learner.follow_leader)  # A model that was passed in may be random.
 
-    @cached_property
+    @property
     def _leader(self) -> Leader:
         assert isinstance(self._team, Leader)
-        if not self._sharded:  # A model that was passed in may have been drawn at random.
-            self._team.call(self._learner.follow_leader)
         return self._team
 
     @property
