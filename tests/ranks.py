@@ -71,4 +71,8 @@ def assert_same_result(run, expected, evaluations=True):
     )
     ours, theirs = (read_tensors(each.path / name) for each in (run, expected))
     assert ours.keys() == theirs.keys()
-    assert max(np.abs(ours[key] - value).max() for key, value in theirs.items()) < 2e-5
+    gaps = np.sort(np.concatenate([np.abs(ours[key] - theirs[key]).ravel() for key in theirs]))
+    assert gaps[-10] < 1e-6, gaps[-10:]
+    # Where a gradient cancels to about Adam's epsilon, the update magnifies its rounding, even
+    # between two CPUs in one process. Those few weights may differ by a tenth of a step.
+    assert gaps[-1] < 1e-4, gaps[-10:]
