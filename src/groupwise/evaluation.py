@@ -8,6 +8,7 @@ from typing import Any
 from groupwise.algorithm.advantages import mean
 from groupwise.answers.equivalence import same_number
 from groupwise.answers.extraction import numbers_in
+from groupwise.answers.quantities import plain_number
 from groupwise.attempts import attempt_row, main_figures
 from groupwise.config import Config
 from groupwise.data.prompts import Prompt
@@ -68,9 +69,11 @@ def _is_slip(group: Group, completion: Completion, score: Score) -> bool:
         return False
     if group.problem.task:  # What it reads is not the last number, and may not be a number.
         return score.components.get("format") == 0 and score.answer is None
+    written = numbers_in(completion.text)
+    if score.answer is None or (not written and plain_number(gold) is not None):
+        return True
     asked = " ".join(message["content"] for message in group.problem.messages)
-    worked_out = numbers_in(completion.text) - numbers_in(asked)
-    return score.answer is None or any(same_number(number, gold) for number in worked_out)
+    return any(same_number(number, gold) for number in written - numbers_in(asked))
 
 
 def evaluate(
