@@ -21,7 +21,7 @@ def close(actual, expected):
 
 def same_gradients(first, second, groups):
     losses = [backend.learner.accumulate(groups)[0] for backend in (first, second)]
-    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4, rel=1e-5)  # Some sums pass 100.
     assert tiny.gradients(second).abs().max() > 1e-3
     close(tiny.gradients(first), tiny.gradients(second))
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from trl.rewards import get_soft_overlong_punishment
@@ -83,7 +82,7 @@ def test_micro_batches_do_not_show_in_a_sequences_ratio(algorithm):
         backend.learner.accumulate(groups)
         gradients.append(tiny.gradients(backend))
     assert gradients[0].any()
-    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+    assert (gradients[0] - gradients[1]).norm() < 1e-5 * gradients[0].norm()
 
 
 def test_the_kl_and_the_clipped_share_do_not_depend_on_the_normalisation():
