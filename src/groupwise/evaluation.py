@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any
 
 from groupwise.algorithm.advantages import mean
-from groupwise.answers.equivalence import same_number
+from groupwise.answers.equivalence import plain_number, same_number
 from groupwise.answers.extraction import numbers_in
-from groupwise.answers.quantities import plain_number
 from groupwise.attempts import attempt_row, main_figures
 from groupwise.config import Config
 from groupwise.data.prompts import Prompt
