@@ -37,8 +37,10 @@ mac: .venv/.dev
 	$(BIN)/pytest tests/test_contract.py tests/test_mlx.py tests/test_gpu.py
 	$(BIN)/python -m benchmarks.step --backend mlx --skip-trl $(ARGS)
 
+# An environment that an unfit Python has left is made anew.
 .venv/.base: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	@{ $(BIN)/python scripts/check_platform.py && test -e $(BIN)/pip; } 2>/dev/null || \
+	    { $(PYTHON) scripts/check_platform.py && $(PYTHON) -m venv --clear .venv; }
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
 	@touch $@
 

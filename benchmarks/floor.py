@@ -1,29 +1,76 @@
 """The time that a step's linear layers alone would take, at this machine's best speed."""
 
+import platform
+import re
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from groupwise.backends.packing import shared_length
 from groupwise.backends.pytorch.device import choose_device, choose_dtype, synchronize
+from groupwise.backends.pytorch.kernels.choosing import choose_kernels, detect_cpu
+from groupwise.backends.pytorch.kernels.matmul import OneDnnMatmul, torch_matmul
 from groupwise.config import ModelOptions
 
 
-def flops() -> float:
-    """Operations a second in a large matrix product, on the device that Groupwise would use."""
+def products() -> dict[str, float]:
+    """Operations a second in a large matrix product, by each way that this device has."""
     device = choose_device(ModelOptions())
-    size = 1536 if device.type == "cpu" else 8192
-    matrix = torch.randn(size, size, device=device, dtype=choose_dtype(ModelOptions(), device))
+    if device.type != "cpu":
+        dtype = choose_dtype(ModelOptions(), device)
+        square = torch.randn(8192, 8192, device=device, dtype=dtype)
+        return {pytorch_in(str(dtype).removeprefix("torch.")): _speed(torch.mm, square, square)}
+
+    x, weight = torch.randn(512, 576), torch.randn(1536, 576)
+    narrow, cpu = weight.bfloat16(), detect_cpu(compile_kernels=True)
+    speeds = {
+        pytorch_in("float32"): _speed(torch.mm, x, weight.T),
+        pytorch_in("bfloat16"): _speed(torch.mm, x.bfloat16(), narrow.T),
+    }
+    if torch.backends.mkldnn.is_available():
+        speeds["oneDNN in float32"] = _speed(OneDnnMatmul(torch.float32, torch_matmul), x, weight.T)
+    for name in ("float32", "bfloat16") if cpu.compiled else ():
+        matmul = choose_kernels(cpu, torch.float32, getattr(torch, name)).matmul
+        speeds[f"Groupwise in {name}"] = _speed(matmul, x, narrow.T)
+    return speeds
+
+
+def trl_dtypes(speeds: dict[str, float]) -> list[str]:
+    """The types worth timing TRL in, best first. One at under half the speed cannot win."""
+    own = {name: speeds.get(pytorch_in(name), 0.0) for name in ("float32", "bfloat16")}
+    return sorted((n for n in own if own[n] >= max(own.values()) / 2), key=lambda n: -own[n])
+
+
+def pytorch_in(dtype: str) -> str:
+    return f"PyTorch in {dtype}"
+
+
+def _speed(matmul: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> float:
     times = []
-    for _ in range(20):
+    for _ in range(40):
         start = time.perf_counter()
-        torch.mm(matrix, matrix)
-        synchronize(device)
+        matmul(a, b)
+        synchronize(a.device)
         times.append(time.perf_counter() - start)
-    return 2 * size**3 / statistics.median(times)
+    return 2 * len(a) * b.numel() / statistics.median(times)
+
+
+def device_name() -> str:
+    device = choose_device(ModelOptions())
+    if device.type != "cpu":
+        return torch.cuda.get_device_name() if device.type == "cuda" else device.type
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    if (facts := Path("/proc/cpuinfo")).exists():  # A cloud's name for a CPU hides its generation.
+        for family, model in re.findall(r"family\s*: (\d+)\nmodel\s*: (\d+)", facts.read_text())[
+            :1
+        ]:
+            name += f" (family {family}, model {model})"
+    return f"{name}, {torch.get_num_threads()} threads"
 
 
 def seconds(

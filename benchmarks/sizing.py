@@ -39,7 +39,7 @@ def policy_of(name: str, options: Config, *, real: bool) -> Policy:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**shapes), dtype=torch.bfloat16)
     model = make_trainable(model.to_empty(device="cpu") if real else model, options, seed=0)
-    return Policy(model, training=True, keep_reference=False, kernels=False)
+    return Policy(model, training=True, keep_reference=False)
 
 
 def resident(policy: Policy, ranks: int | None) -> int:

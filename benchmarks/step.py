@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import statistics
+from itertools import product
 from typing import Any
 
 from rich.console import Console
@@ -10,13 +12,15 @@ from transformers import AutoTokenizer
 
 from benchmarks import floor
 from benchmarks.job import isolated
+from benchmarks.with_groupwise import PHASES
 from benchmarks.workloads import MODEL, WORKLOADS
 from groupwise import Config
+from groupwise.data.order import draw
 from groupwise.data.problems import training_problems
 
 
-def measure(name: str, arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
-    """Seconds and tokens per step for each trainer, on the same prompts and settings."""
+def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Seconds and tokens per warm step for each trainer, on the same prompts and settings."""
     workload, steps = WORKLOADS[name], arguments.steps
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 
@@ -27,38 +31,49 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, dict[str, flo
     rows = ((str(problem.prompt), str(problem.answer)) for problem in problems)
     prompts = [
         workload.prompt(rows, lambda messages: len(encode(messages)))
-        for _ in range(steps * workload.prompts_per_step)
+        for _ in range((1 + steps) * workload.prompts_per_step)
     ]
-    recipe = workload.recipe(arguments.model, steps) | {"backend": arguments.backend}
-    job = {"recipe": recipe, "prompts": prompts}
+    recipe = workload.recipe(arguments.model, 1 + steps)
+    in_order = draw(prompts, 0, len(prompts), recipe["seed"])  # As Groupwise will shuffle them.
+
+    def time_groupwise() -> dict[str, Any]:
+        own = recipe | {"backend": arguments.backend, "dtype": arguments.dtype}
+        return isolated("benchmarks.with_groupwise:time_steps", recipe=own, prompts=prompts)
 
     # Groupwise goes before and after TRL, so that a machine whose speed drifts favours neither.
-    runs = [isolated("benchmarks.with_groupwise:time_steps", **job)]
-    totals = {}
+    speeds, runs, totals = floor.products(), [time_groupwise()], {}
     if not arguments.skip_trl:
-        for size in arguments.trl_micro_batch or [workload.trl_micro_batch]:
-            totals[f"TRL, micro-batch {size}"] = isolated(
+        sizes = arguments.trl_micro_batch or [workload.trl_micro_batch]
+        for dtype, size in product(floor.trl_dtypes(speeds), sizes):
+            totals[f"TRL, {dtype}, micro-batch {size}"] = isolated(
                 "benchmarks.with_trl:time_steps",
-                **job,
+                recipe=recipe,
+                prompts=in_order,
                 micro_batch=size,
+                dtype=dtype,
                 continuous=arguments.trl_continuous_batching,
             )
-        runs.append(isolated("benchmarks.with_groupwise:time_steps", **job))
-    ours = {key: sum(run[key] for run in runs) / len(runs) for key in runs[0]}
-    totals["Groupwise"] = ours | {"peak_bytes": max(run["peak_bytes"] for run in runs)}
+        runs.append(time_groupwise())
+    speeds = {way: (speeds[way] + again) / 2 for way, again in floor.products().items()}
+    ours = {key: statistics.fmean(run[key] for run in runs) for key in PHASES}
+    totals[f"Groupwise, {runs[0]['dtype']}"] = ours | {
+        "peak_bytes": max(run["peak_bytes"] for run in runs)
+    }
+    timed = list(map(encode, in_order[workload.prompts_per_step :]))
     totals["Arithmetic floor"] = floor.seconds(
-        arguments.model, list(map(encode, prompts)), steps, ours["completion_tokens"], ours["flops"]
+        arguments.model, timed, steps, ours["completion_tokens"], max(speeds.values())
     )
-    constant = ("peak_bytes", "flops")
-    return {
-        trainer: {key: value / (1 if key in constant else steps) for key, value in total.items()}
+    per_step = {
+        trainer: {key: value / (steps if key in PHASES else 1) for key, value in total.items()}
         for trainer, total in totals.items()
     }
+    return {"workload": name, "device": floor.device_name(), "flops": speeds, "steps": per_step}
 
 
-def show(name: str, results: dict[str, dict[str, float]]) -> None:
-    ours = results["Groupwise"]
-    title = f"{name}: seconds per step, on a machine that does {ours['flops'] / 1e9:.0f} GFLOP/s"
+def show(measured: dict[str, Any]) -> None:
+    results = measured["steps"]
+    (ours,) = (result for trainer, result in results.items() if "Groupwise" in trainer)
+    title = f"{measured['workload']}: seconds per warm step on {measured['device']}"
     table = Table("", "Sample", "Reference", "Update", "Step", "Tokens", "Peak GB", title=title)
     for trainer, result in results.items():
         step, phases = (
@@ -72,6 +87,8 @@ def show(name: str, results: dict[str, dict[str, float]]) -> None:
             f"{result['peak_bytes'] / 1e9:.2f}" if "peak_bytes" in result else "",
         )
     Console(width=100).print(table)
+    speeds = (f"{way} {speed / 1e9:.0f}" for way, speed in measured["flops"].items())
+    print(f"The floor takes the fastest of these products, in GFLOP/s: {', '.join(speeds)}.")
 
     def per_token(result: dict[str, float]) -> float:
         return result["step_seconds"] / result["completion_tokens"]
@@ -88,7 +105,10 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--backend", choices=("auto", "pytorch", "mlx"), default="auto")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=1, help="Timed after one that warms up.")
+    parser.add_argument(
+        "--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="Groupwise's."
+    )
     parser.add_argument(
         "--trl-micro-batch", nargs="+", type=int, help="Sizes to try; the best counts."
     )
@@ -99,9 +119,9 @@ def main() -> None:
     for name in arguments.workloads:
         results = measure(name, arguments)
         if arguments.json:
-            print(json.dumps({"workload": name, **results}), flush=True)
+            print(json.dumps(results), flush=True)
         else:
-            show(name, results)
+            show(results)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """Groupwise's side of the benchmarks."""
 
+import json
 import tempfile
 import time
 from typing import Any
 
 import groupwise
-from benchmarks import floor
 from benchmarks.job import isolated
 from benchmarks.workloads import never_flat
 from groupwise.data.order import draw
@@ -15,14 +15,13 @@ from groupwise.recipe import read_recipe
 PHASES = ("sample_seconds", "reference_seconds", "step_seconds", "completion_tokens")
 
 
-def time_steps(recipe: dict[str, Any], prompts: list[Any]) -> dict[str, float]:
-    """Train for one epoch on `prompts`, and return totals over the steps."""
-    speed = floor.flops()
+def time_steps(recipe: dict[str, Any], prompts: list[Any]) -> dict[str, Any]:
+    """Train for one epoch on `prompts`, and return totals over all steps but the first."""
     with tempfile.TemporaryDirectory() as folder:
         run = groupwise.train(**recipe, data=prompts, rewards=[never_flat], output=folder)
-        totals = {key: sum(step[key] for step in run.metrics) for key in PHASES}
-        peak = run.metrics[-1]["peak_memory"]
-    return totals | {"flops": (speed + floor.flops()) / 2, "peak_bytes": peak}
+        totals = {key: sum(step[key] for step in run.metrics[1:]) for key in PHASES}
+        dtype = json.loads((run.path / "run.json").read_text())["dtype"]
+        return totals | {"peak_bytes": run.metrics[-1]["peak_memory"], "dtype": dtype}
 
 
 def learn(seed: int, every: int, goal: float) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks import floor
 from benchmarks.job import isolated
 from benchmarks.workloads import never_flat
 from groupwise import Config
@@ -55,16 +56,17 @@ def build(
     rewards: list[Callable[..., Any]],
     micro_batch: int,
     folder: str,
+    dtype: str,
     **extra: Any,
 ) -> TimedTrainer:
     """A trainer with the recipe's algorithm settings, and TRL's slow defaults switched off."""
     completions = recipe["prompts_per_step"] * recipe["group_size"]
-    gpu = torch.cuda.is_available()
     torch.backends.cuda.enable_cudnn_sdp(False)  # As Groupwise does: it plans for every new shape.
     arguments = GRPOConfig(
         output_dir=folder,
-        model_init_kwargs={"dtype": "bfloat16" if gpu else "float32"},
-        bf16=gpu,
+        model_init_kwargs={"dtype": dtype},
+        bf16=dtype == "bfloat16",
+        use_cpu=not (torch.cuda.is_available() or torch.mps.is_available()),
         gradient_checkpointing=False,
         disable_dropout=True,
         per_device_train_batch_size=micro_batch,
@@ -92,9 +94,23 @@ def build(
 
 
 def time_steps(
-    recipe: dict[str, Any], prompts: list[Any], micro_batch: int, continuous: bool = False
+    recipe: dict[str, Any],
+    prompts: list[Any],
+    micro_batch: int,
+    dtype: str,
+    continuous: bool = False,
 ) -> dict[str, float]:
-    """Train on `prompts` in order, and return totals over the steps."""
+    """Train on `prompts` in order, and return totals over all steps but the first."""
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            if not ends:
+                trainer.totals.clear()
+            ends.append(time.perf_counter())
+
     with tempfile.TemporaryDirectory() as folder:
         trainer = build(
             recipe,
@@ -102,11 +118,12 @@ def time_steps(
             [never_flat],
             micro_batch,
             folder,
+            dtype,
             use_transformers_continuous_batching=continuous,
         )
-        start = time.perf_counter()
+        trainer.add_callback(Clock())
         trainer.train()
-        return {**trainer.totals, "step_seconds": time.perf_counter() - start}
+        return {**trainer.totals, "step_seconds": ends[-1] - ends[0]}
 
 
 def learn(seed: int, every: int, micro_batch: int, goal: float) -> dict[str, Any]:
@@ -148,7 +165,9 @@ def learn(seed: int, every: int, micro_batch: int, goal: float) -> dict[str, Any
 
     with tempfile.TemporaryDirectory() as folder:
         recipe = dict(config) | {"lora_alpha": config.lora_alpha or 2 * config.lora_rank}
-        trainer = build(recipe, rows, [accuracy], micro_batch, folder)
+        trainer = build(
+            recipe, rows, [accuracy], micro_batch, folder, floor.trl_dtypes(floor.products())[0]
+        )
         trainer.add_callback(Evaluate())
         trainer.train()
     return {"curve": curve}

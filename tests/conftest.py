@@ -46,6 +46,12 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def bfloat16_folder(tmp_path_factory):
+    """Stored as most published models are."""
+    return tiny.saved_in_bfloat16(tmp_path_factory.mktemp("bfloat16"))
+
+
+@pytest.fixture(scope="session")
 def uniform_folder(tmp_path_factory):
     """A model that finds every token equally likely, as the mock of vLLM does."""
     folder, model = tmp_path_factory.mktemp("uniform"), tiny.model(num_hidden_layers=1)

@@ -68,11 +68,15 @@ def interrupt(options, owner, name, on_call, signals):
             groupwise.train(**options)
 
 
+PROBED = 6
+"""Decoding steps that the start-up probe takes."""
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "on_call", "number", "saved"),
     [
-        (Decoder, "step", 1, signal.SIGINT, 0),
-        (Decoder, "step", 9, signal.SIGTERM, 1),
+        (Decoder, "step", PROBED + 1, signal.SIGINT, 0),
+        (Decoder, "step", PROBED + 9, signal.SIGTERM, 1),
         (Rubric, "score", 4, signal.SIGINT, 2),
         (learner.TorchLearner, "accumulate", 4, signal.SIGTERM, 3),
         (torch.nn.utils, "clip_grads_with_norm_", 3, signal.SIGINT, 3),

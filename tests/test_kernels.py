@@ -1,4 +1,4 @@
-"""The C kernels against PyTorch in float64, at every vector width that this CPU can run."""
+"""The C kernels against PyTorch in float64, at every vector width."""
 
 import platform
 import random
@@ -12,23 +12,34 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from groupwise.backends.packing import completion_segments
+from groupwise.backends.pytorch import fused_blocks
 from groupwise.backends.pytorch.attention import Variant
-from groupwise.backends.pytorch.native import blocks, library
-from groupwise.backends.pytorch.native.decode import NativeDecodeLayout
-from groupwise.backends.pytorch.native.operators import PackedLinear, RmsNorm, Rotate, SwiGlu
-from groupwise.backends.pytorch.native.tree import tree_attention, tree_places
+from groupwise.backends.pytorch.kernels import library
+from groupwise.backends.pytorch.kernels.decode import DecodeAttention
+from groupwise.backends.pytorch.kernels.elementwise import RmsNorm, Rotate, SwiGlu
+from groupwise.backends.pytorch.kernels.library import Format
+from groupwise.backends.pytorch.kernels.linear import DecodeLinear, LinearWeights
+from groupwise.backends.pytorch.kernels.matmul import CompiledMatmul, OneDnnMatmul, torch_matmul
+from groupwise.backends.pytorch.kernels.tree import tree_attention, tree_places
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(
     platform.system() != "Linux" or not shutil.which("cc"), reason="needs a compiler with OpenMP"
 )
-NARROWER = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
+OTHERS = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
+OTHERS += ["-DLANES=16 -O1"]  # AVX-512's layout, on whatever vectors this CPU has.
 few = settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
-@pytest.fixture(params=["-march=native", *NARROWER])
+@pytest.fixture(
+    params=["-march=native", *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)]
+)
 def kernels(request, monkeypatch):
-    built = library.load() if request.param == "-march=native" else library.build(request.param)
+    built = (
+        library.load()
+        if request.param == "-march=native"
+        else library.build(*request.param.split())
+    )
     monkeypatch.setattr(library, "load", lambda: built)
     torch.set_num_threads(2)
     yield
@@ -50,14 +61,100 @@ def agree(kernel, reference, *inputs):
     torch.testing.assert_close(*results, atol=3e-5, rtol=1e-4)
 
 
+def stored(weight, how):
+    return weight if how == Format.FLOAT32 else weight.bfloat16()
+
+
+def exact_product(x, weight, how):
+    return (x.bfloat16() if how >= Format.ROUNDED else x).double() @ weight.double()
+
+
+def laid_out(matrix, layout):
+    """The same numbers by rows, by columns, or with gaps in both directions."""
+    if layout == "gaps":
+        return matrix.repeat_interleave(2, 0).repeat_interleave(2, 1)[::2, ::2]
+    return matrix if layout == "rows" else matrix.T.contiguous().T
+
+
+LAYOUTS = st.sampled_from(["rows", "columns", "gaps"])
+
+
+@pytest.mark.parametrize("how", Format)
 @few
-@given(st.integers(1, 140), st.integers(1, 70), st.integers(1, 110), st.booleans())
-def test_packed_product(kernels, rows, inputs, outputs, biased):
+@given(
+    rows=st.integers(1, 40),
+    inner=st.sampled_from([1, 7, 32, 65, 289, 576, 1201]),
+    columns=st.sampled_from([1, 16, 47, 96, 200, 433]),
+    layouts=st.tuples(LAYOUTS, LAYOUTS),
+    add=st.booleans(),
+)
+def test_matmul(kernels, how, rows, inner, columns, layouts, add):
     torch.manual_seed(0)
-    x, weight, bias = draw(1, rows, inputs), draw(inputs, outputs).T, draw(outputs)
-    bias = bias if biased else None
+    a, b, out = draw(rows, inner), stored(draw(inner, columns, scale=0.1), how), draw(rows, columns)
+    expected = exact_product(a, b, how) + add * out
+    found = CompiledMatmul(how)(*map(laid_out, (a, b), layouts), out, add=add)
+    assert found is out
+    torch.testing.assert_close(found.double(), expected, atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("how", Format)
+def test_a_row_of_a_product_depends_on_neither_the_other_rows_nor_the_threads(kernels, how):
+    a, b = draw(50, 700), stored(draw(300, 700), how).T
+    together = CompiledMatmul(how)(a, b)
+    torch.set_num_threads(1)
+    assert torch.equal(CompiledMatmul(how)(a[17:18], b), together[17:18])
+
+
+@pytest.mark.parametrize("how", [Format.ROUNDED, Format.PAIRED])
+def test_inputs_round_as_pytorchs_do(kernels, how):
+    """Ties go to the even neighbour, and a NaN stays one whatever its bits."""
+    odd_nan = torch.tensor([-1], dtype=torch.int32).view(torch.float32).item()
+    values = [1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8 - 2**-20, 3.4e38, torch.inf, odd_nan]
+    x, one = torch.zeros(len(values), 64), torch.ones(1, 64, dtype=torch.bfloat16)
+    x[:, 5] = torch.tensor(values)
+    for found in (CompiledMatmul(how)(x, one.T), DecodeLinear(how, LinearWeights(one))(x)):
+        expected = x[:, 5].bfloat16().float()
+        torch.testing.assert_close(found[:, 0], expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_onednn_gives_the_same_product_in_the_inputs_type(dtype, tolerance, layout):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    torch.manual_seed(0)
+    a, b, out = draw(37, 64), laid_out(draw(64, 80, scale=0.1).to(dtype), layout), draw(37, 80)
+    matmul, expected = OneDnnMatmul(dtype, otherwise=None), (a.double() @ b.double()).float()
+    torch.testing.assert_close(matmul(a, b), expected, atol=tolerance, rtol=0)
     torch.testing.assert_close(
-        PackedLinear(weight, bias)(x), F.linear(x, weight, bias), atol=3e-5, rtol=0
+        matmul(a, b, out.clone(), add=True), out + expected, atol=tolerance, rtol=0
+    )
+    narrow = b[:, :16].float()
+    assert torch.equal(OneDnnMatmul(dtype, torch_matmul)(a, narrow), a @ narrow)
+
+
+@pytest.mark.parametrize("how", Format)
+@few
+@given(
+    rows=st.sampled_from([1, 3, 6, 11, 23, 64, 101]),
+    inputs=st.sampled_from([7, 32, 65, 576, 1216]),
+    outputs=st.integers(1, 110),
+    rank=st.sampled_from([0, 3, 16, 40]),
+    extras=st.booleans(),
+)
+def test_a_decoding_layer_adds_its_own_update(kernels, how, rows, inputs, outputs, rank, extras):
+    torch.manual_seed(0)
+    x, weight = draw(1, rows, inputs), stored(draw(outputs, inputs, scale=0.1), how)
+    down, up = draw(rank, inputs, scale=0.1), draw(outputs, rank, scale=0.1)
+    stretch, bias = draw(2, outputs)
+    expected = exact_product(x, weight.T, how) + x.double() @ (up.double() @ down.double()).T
+    factors = (down, up) if rank else (None, None)
+    weights = LinearWeights(weight, *factors, *((stretch, bias) if extras else ()))
+    torch.testing.assert_close(
+        DecodeLinear(how, weights)(x).double(),
+        expected * stretch + bias if extras else expected,
+        atol=3e-5,
+        rtol=0,
     )
 
 
@@ -132,7 +229,7 @@ def test_decoding_reads_each_rows_own_history(kernels, lengths, dim, window, cap
         draw(1, 2, rows, dim),
         draw(1, 2, rows, dim),
     )
-    layout = NativeDecodeLayout([prompts, own], entries, torch.tensor(lengths))
+    layout = DecodeAttention([prompts, own], entries, torch.tensor(lengths))
     out = layout.attend(1, query, key, value, variant)
 
     for row, (shared, written) in enumerate(lengths):
@@ -157,6 +254,8 @@ def test_a_nan_comes_through(kernels):
 
 
 def test_another_number_type_is_refused_not_misread():
+    with pytest.raises(TypeError, match="take float32 or bfloat16"):
+        CompiledMatmul(Format.WIDENED)(torch.ones(2, 2), torch.ones(2, 2, dtype=torch.float16))
     with pytest.raises(TypeError, match="take float32"):
         SwiGlu.run(*torch.ones(2, 4, dtype=torch.bfloat16))
 
@@ -188,7 +287,7 @@ def test_whole_blocks_decode_as_the_model_does(kind, changes, monkeypatch):
         ):  # Norms start at one and biases at zero, which would hide a mix-up.
             parameter.data += draw(len(parameter), scale=0.2)
     backend = tiny.backend(model)
-    monkeypatch.setattr(blocks, "call", lambda *args: (calls.append(1), library.call(*args)))
+    monkeypatch.setattr(fused_blocks, "call", lambda *args: (calls.append(1), library.call(*args)))
     prompts = [group.prompt_ids for group in tiny.random_groups(random.Random(1))]
     for prompt, group in zip(
         prompts, tiny.sample(backend, prompts, 4, temperature=0.5), strict=True

@@ -17,6 +17,7 @@ from groupwise import Config, UsageError
 from groupwise.backends import choosing, load_backend
 from groupwise.backends.mlx.writer import MlxWriter
 from groupwise.backends.packing import shape_of_targets
+from groupwise.backends.scheduling import Draft
 from groupwise.records import TargetGroup
 from tests import tiny
 from tests.task import assert_learned, digits
@@ -203,3 +204,14 @@ def test_gemma_crosses_to_mlx_though_its_scale_is_rounded_there(cli):
     outcome = cli("export", saved("gemma3_text"), "--format", "mlx", "--output", "out")
     assert outcome.status == 0, outcome.err
     assert "rounds the scale" in outcome.out
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_probe_passes_a_sound_model_and_catches_a_wrong_decode(
+    model_folder, dtype, monkeypatch
+):
+    assert load(model_folder, dtype=dtype).dtype == dtype
+    append = Draft.append
+    monkeypatch.setattr(Draft, "append", lambda row, token, value: append(row, token, value - 0.1))
+    with pytest.raises(UsageError, match=r"differ by 0\.1\d* in decoding"):
+        load(model_folder, dtype=dtype)

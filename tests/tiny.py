@@ -88,6 +88,12 @@ def model(kind="llama", **changes):
     return AutoModelForCausalLM.from_config(config, **attention).eval()
 
 
+def saved_in_bfloat16(folder, kind="llama", **changes):
+    model(kind, **changes).bfloat16().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def classifier(folder, kind="llama", labels=1, template=TEMPLATE, **changes):
     """Saves a sequence classifier with its tokenizer, and returns it."""
     settings = _COMMON | FAST.get(kind, {"intermediate_size": 48}) | changes

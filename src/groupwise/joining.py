@@ -25,10 +25,10 @@ def on_all_ranks(config: Config, lead: Callable[[Leader | None], Path | None]) -
     from groupwise.backends.pytorch.distributed.group import broadcast_value, join_group
 
     join_group(place, config)
-    leaders = broadcast_value(_settings(config))
+    leaders, dtype = broadcast_value((_settings(config), config.resumed_dtype))
     links = connect(place, broadcast_value)
     if place.rank:
-        return _follow(Follower(place, links[0]), config, leaders)
+        return _follow(Follower(place, links[0]), config.resuming_in(dtype), leaders)
     leader = Leader(place, links)
     try:
         outcome = lead(leader)

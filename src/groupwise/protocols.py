@@ -83,6 +83,10 @@ class Backend(Protocol):
     def stop_ids(self) -> frozenset[int]:
         """Every end-of-sequence id that the model's configuration names."""
 
+    @property
+    def dtype(self) -> str:
+        """What its matrix products are computed in, which the run records."""
+
     def logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
         """The policy's log-probability of each target's tokens, after temperature."""
 

@@ -26,7 +26,8 @@ class Rollouts:
             raise UsageError("There is no model. Give model: a Hub name or a folder.")
         self._config = config
         self.codec = PromptCodec(load_tokenizer(config), config, config)
-        self.backend = load_backend(config, training=training, team=team)
+        loaded = config.replace(tokenizer=self.codec.tokenizer)  # The start-up probe reads text.
+        self.backend = load_backend(loaded, training=training, team=team)
         self._stop = self.codec.stop_rule(self.backend.stop_ids, config.stop)
         if team:
             team.introduce(self._stop)

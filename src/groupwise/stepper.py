@@ -153,17 +153,23 @@ class Stepper:
         return penalties, figures
 
     def _gaps_to_reference(self, groups: Sequence[Group]) -> list[list[list[float]]]:
-        """The sampler's log-probability less the reference's, for each token that trains."""
+        """The old policy's log-probability less the reference's, for each token that trains.
+
+        Both come from the same kind of pass. The sampler's values round differently, and in a
+        group of equal rewards that rounding would be scaled up into the whole advantage.
+        """
 
         def gaps(group: Group, each: Completion) -> list[float]:
-            theirs = reference[group.prompt_ids, each.ids]
-            tokens = zip(each.logprobs, theirs, each.loss_mask, strict=True)
+            key = group.prompt_ids, each.ids
+            old = policy[key] if each.is_on_policy(self.learner.version) else each.logprobs
+            tokens = zip(old, reference[key], each.loss_mask, strict=True)
             return [own - other for own, other, live in tokens if live]
 
         targets = [
             TargetGroup(group.prompt_ids, tuple(Target(c.ids, (), ()) for c in group.completions))
             for group in groups
         ]
+        policy = self.rollouts.backend.logprobs(targets)
         reference = self.learner.reference_logprobs(targets)
         return [[gaps(group, each) for each in group.completions] for group in groups]
 

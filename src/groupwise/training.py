@@ -31,7 +31,7 @@ from groupwise.runs.interrupts import Interrupts
 from groupwise.runs.report import write_report
 from groupwise.runs.summary import summarize
 from groupwise.runs.trackers import Trackers
-from groupwise.runs.writer import RunWriter
+from groupwise.runs.writer import RunWriter, with_recorded_dtype
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def train(recipe: str | os.PathLike[str] | Config | None = None, /, **options: A
 
     `recipe` is a YAML file, the name of a shipped recipe, or a `Config`. Keywords override it.
     """
-    config = configure(recipe, options)
+    config = with_recorded_dtype(configure(recipe, options))
     if split := split_for(config):
         return launch("train", config, split)
     return Run(on_all_ranks(config, partial(_lead, config)))
@@ -54,7 +54,8 @@ def _lead(config: Config, team: Leader | None) -> Path:
         display.phase("Loading the model")
         job = Job(config, problems, held_out, team)
         display.facts(**job.facts, Output=str(writer.run.path))
-        with writer.open(job.config) as run, closing(job.stepper.rollouts.backend.sampler):
+        backend = job.stepper.rollouts.backend
+        with writer.open(job.config, backend.dtype) as run, closing(backend.sampler):
             if team and config.sharding == "fsdp":
                 check_shared(team, run.path / "run.json")
             try:

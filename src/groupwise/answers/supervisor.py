@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import selectors
-import signal
 import subprocess
 import sys
 import threading
@@ -50,10 +48,8 @@ class SymbolicChecker:
         worker = self._worker or self._start()
         print(question, file=worker.stdin, flush=True)
         if reply := self._reply(worker):
-            return cast(Comparison, reply)
-        if worker.wait() == -signal.SIGALRM:
-            return "timeout"
-        raise GraderError(f"The answer checker died with status {worker.returncode}.")
+            return "timeout" if reply.startswith("Timeout") else cast(Comparison, reply)
+        raise GraderError(f"The answer checker died with status {worker.wait()}.")
 
     def _start(self) -> subprocess.Popen[str]:
         self._worker = worker = subprocess.Popen(
@@ -69,8 +65,14 @@ class SymbolicChecker:
 
     def _reply(self, worker: subprocess.Popen[str]) -> str:
         assert worker.stdout
-        with selectors.DefaultSelector() as selector:
-            selector.register(worker.stdout, selectors.EVENT_READ)
-            if not selector.select(self._deadline + _PATIENCE_SECONDS):
+        # Not `select`, which takes no pipes on Windows.
+        patience = threading.Timer(self._deadline + _PATIENCE_SECONDS, worker.kill)
+        patience.daemon = True
+        patience.start()
+        try:
+            reply = worker.stdout.readline().strip()
+            if not reply and patience.finished.wait(0.1):
                 raise GraderError("The answer checker stopped responding.")
-        return worker.stdout.readline().strip()
+            return reply
+        finally:
+            patience.cancel()

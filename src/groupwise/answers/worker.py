@@ -1,9 +1,8 @@
 """The process behind `SymbolicChecker`: a JSON question in and a verdict out, a line each."""
 
 import contextlib
+import faulthandler
 import json
-import resource
-import signal
 import sys
 
 import psutil
@@ -24,17 +23,19 @@ def judge(answer: str, gold: str, tolerance: float) -> str:
 
 def serve(deadline: float) -> None:
     cap = psutil.Process().memory_info().vms + _MEMORY_BYTES
-    with contextlib.suppress(ValueError, OSError):  # The system has a lower cap, or allows none.
+    # The system may have a lower cap, or allow none. Windows has no such module.
+    with contextlib.suppress(ValueError, OSError, ImportError):
+        import resource
+
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-    # The kernel ends the process, so this works inside a long C call and if the parent has died.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     equivalent(r"\sqrt{2}+x", "0", 0)  # Finishes SymPy's lazy imports before any clock runs.
     print("ready", flush=True)
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_REAL, deadline)
+        # A thread in C prints "Timeout" and ends the process, so this works inside a long C call
+        # and if the parent has died.
+        faulthandler.dump_traceback_later(deadline, file=sys.stdout, exit=True)
         verdict = judge(*json.loads(line))
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
         print(verdict, flush=True)
 
 

@@ -76,6 +76,8 @@ class Config(
 ):
     """Every option of a run, as keywords. A mistake raises `UsageError`."""
 
+    _resumed_dtype: str | None = None
+
     def __init__(self, /, **options: Any) -> None:
         if options.get("epochs") is not None and "steps" in options:
             raise UsageError("steps and epochs both set the run's length. Give one of them.")
@@ -87,7 +89,19 @@ class Config(
     def replace(self, **options: Any) -> "Config":
         """A copy with some options changed."""
         current = {name: value for name, value in self if name != "steps" or not self.epochs}
-        return Config(**overridden(current, options))
+        changed = Config(**overridden(current, options))
+        changed._resumed_dtype = self._resumed_dtype
+        return changed
+
+    @property
+    def resumed_dtype(self) -> str | None:
+        """What `dtype=auto` has meant in the run that is being resumed. It is no option."""
+        return self._resumed_dtype
+
+    def resuming_in(self, dtype: str | None) -> "Config":
+        resumed = self.replace()
+        resumed._resumed_dtype = dtype
+        return resumed
 
     def differing(self, *names: str) -> list[str]:
         """Those of the named options that are neither at their defaults nor the preset's."""

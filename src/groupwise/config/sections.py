@@ -50,15 +50,15 @@ class ModelOptions(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where PyTorch runs. auto takes CUDA, then MPS, then the CPU, or where a loaded model is."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What the model computes in. Updates always add up in float32. auto is bfloat16 on a GPU
-    that has it."""
+    """What the model's matrix products are computed in. Updates always add up in float32. auto is
+    bfloat16 on a GPU that has it, and on such a CPU for an adapter over bfloat16 weights."""
     quantization: Literal["none", "4bit", "8bit"] = "none"
     """Hold the frozen blocks in bitsandbytes' NF4 or int8, as QLoRA does, which needs the qlora
     extra. With backend=mlx, in MLX's own form."""
     fast_path: bool = True
     """Compute each prompt once per group. When off, the model's own forward pass runs."""
     cpu_kernels: bool = True
-    """Compile the fast path's C kernels at start-up, for float32 on a CPU. When off, it uses
+    """Compile the fast path's C kernels at start-up, on a CPU. When off, it uses
     PyTorch's operators alone."""
 
 

@@ -94,7 +94,7 @@ class RunWriter:
             raise UsageError(f"The run in {self._path} is at step {step}. Raise steps past it.")
 
     @contextmanager
-    def open(self, config: Config) -> Iterator[Run]:
+    def open(self, config: Config, dtype: str) -> Iterator[Run]:
         """Take the folder. `config` is the first one with its epochs turned into steps."""
         self._config = config
         lock = FileLock(self._path / ".lock", blocking=False)
@@ -115,6 +115,7 @@ class RunWriter:
                 "format_version": FORMAT_VERSION,
                 "groupwise": __version__,
                 "data_hash": self._data_hash,
+                "dtype": dtype,
             }
             atomic.write_file(self._path / "run.json", to_json(marker))
             recipe = as_recipe(self._config.replace(output=self._path, resume=False))
@@ -192,6 +193,14 @@ class RunWriter:
 
     def _log(self, log: Log) -> Path:
         return self._path / f"{log}.jsonl"
+
+
+def with_recorded_dtype(config: Config) -> Config:
+    """A run that is resumed goes on in its own number type, whatever this CPU would choose."""
+    if not (config.resume and config.output and is_run(path := Path(config.output).expanduser())):
+        return config
+    # Before the type was recorded, auto always meant float32 on a CPU.
+    return config.resuming_in(json.loads((path / "run.json").read_text()).get("dtype", "float32"))
 
 
 def _unused_name() -> Path:

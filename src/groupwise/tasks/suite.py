@@ -1,6 +1,7 @@
 """A run's tasks with all that they need: the sandbox, the judge, the auxiliary and the embedder."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -59,6 +60,10 @@ class Suite:
 
         self._sandbox = None
         if runs_code:
+            if sys.platform == "win32":
+                raise UsageError(
+                    "This task runs programs in a sandbox, which Windows lacks. Train in WSL."
+                )
             from groupwise.sandbox import Limits, Sandbox  # It needs POSIX, and the rest does not.
 
             limits = Limits(seconds=config.program_seconds, memory=config.program_memory)

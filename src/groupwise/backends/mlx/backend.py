@@ -39,7 +39,7 @@ class MlxBackend:
         slots = tune(loaded, config, training=training)
         keep_reference = config.uses_reference and not self._reference
         self.policy = policy = Policy(loaded, slots, keep_reference=keep_reference)
-        probe.check_model(policy)
+        probe.check_model(policy, config)
         self._scorer = Scorer(policy, config.temperature or 1.0)
 
         self._memory = memory = MlxMemory()
@@ -86,10 +86,14 @@ class MlxBackend:
     def stop_ids(self) -> frozenset[int]:
         return self.policy.loaded.stop_ids
 
+    @property
+    def dtype(self) -> str:
+        return self.policy.loaded.dtype_name
+
     def describe(self) -> str:
         device = "the GPU" if self._memory.on_gpu else "the CPU"
         quantised = ", quantised" * is_quantized(self.policy.model)
-        return f"MLX on {device}, {self.policy.loaded.dtype_name}{quantised}"
+        return f"MLX on {device}, {self.dtype}{quantised}"
 
     def plan(self, training: Shape, evaluation: Shape | None = None) -> str:
         return self.planner.describe(training, evaluation)

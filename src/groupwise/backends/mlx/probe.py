@@ -1,49 +1,70 @@
 """Try a model on a few tokens: does it compute the same with Groupwise's caches as with none?"""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_map
 
+from groupwise.backends import probing
 from groupwise.backends.choosing import Unsuited
 from groupwise.backends.mlx.caches import Continuation
 from groupwise.backends.mlx.policy import Policy
 from groupwise.backends.mlx.scoring import Scorer
 from groupwise.backends.mlx.writer import MlxWriter
-from groupwise.backends.planner import LearningPlan, SamplingPlan
-from groupwise.backends.scheduling import start_drafts
-from groupwise.errors import UsageError, first_line
-from groupwise.protocols import no_progress
-from groupwise.records import Request, Sampling, Target, TargetGroup
-
-_PROMPTS = ((3, 4, 5, 6, 7), (9, 8), (5, 3, 4))
+from groupwise.config import ModelOptions
+from groupwise.errors import first_line
+from groupwise.records import Logprobs, TargetGroup
 
 
-def check_model(policy: Policy) -> None:
+def check_model(policy: Policy, options: ModelOptions) -> None:
     kind = policy.loaded.config["model_type"]
+    text = probing.ordinary_ids(options, policy.loaded.vocabulary)
     try:
-        gap = _largest_gap(policy)
-    except UsageError:
-        raise
+        fault = probing.find_fault(_Subject(policy), text)
     except Exception as error:  # Unknown model code can refuse such a cache in any way.
         raise Unsuited(f"mlx-lm's {kind} cannot batch rows: {first_line(error)}") from error
-    if not gap <= (1e-3 if policy.loaded.dtype == mx.float32 else 0.25):
-        raise Unsuited(f"mlx-lm's {kind} differs by {gap:.2g} when prompts are shared")
+    if fault:
+        raise Unsuited(f"in mlx-lm's {kind}, {fault}")
 
 
-def _largest_gap(policy: Policy) -> float:
-    """Between the model's own log-probabilities and, on average, the sampler's or the learner's."""
-    requests = [Request(prompt, 3, (0,)) for prompt in _PROMPTS]
-    drafts = start_drafts(requests, Sampling(1, 1.0, lambda _: False))
-    MlxWriter(policy).write(drafts, SamplingPlan(3, 3, 64, merged=False), no_progress)
-    rows = {(row.request.prompt_ids, tuple(row.ids)): row.logprobs for (row,) in drafts}
-    groups = [TargetGroup(prompt, (Target(ids, (), ()),) * 2) for prompt, ids in rows]
-    learned = Scorer(policy, 1.0).measure(groups, LearningPlan(64, 2**22, checkpointing=False))
+class _Subject:
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self.writer = policy, MlxWriter(policy)
+        self.has_experts = any(
+            "switch" in name or "expert" in name for name, _ in policy.model.named_modules()
+        )
 
-    own = []
-    for prompt, ids in rows:
-        logits = policy.model(mx.array([prompt + ids[:-1]]))[0, -len(ids) :].astype(mx.float32)
-        own.append(np.array(logits[mx.arange(len(ids)), mx.array(ids)] - logits.logsumexp(-1)))
-    gaps = [np.abs(np.subtract([found[key] for key in rows], own)) for found in (rows, learned)]
-    return float(np.max([gap.mean() for gap in gaps]))
+    def measure(self, groups: Sequence[TargetGroup]) -> Logprobs:
+        return Scorer(self._policy, probing.TEMPERATURE).measure(groups, probing.ONE_PASS)
+
+    def own(self, rows: Sequence[probing.Row]) -> tuple[probing.Values, probing.Values]:
+        """MLX has no hooks, so the errors go into the norms' weights, which scale every input."""
+        model, generator = self._policy.model, np.random.default_rng(0)
+        is_fine = self._policy.loaded.dtype == mx.float32
+        # Twice, as a weight in bfloat16 would round a smaller error away.
+        rounding = probing.FLOAT32_ROUNDING if is_fine else 2 * probing.BFLOAT16_ROUNDING
+
+        def disturbed(weight: mx.array) -> mx.array:
+            if weight.ndim != 1:
+                return weight
+            errors = mx.array(generator.uniform(-1, 1, weight.shape), mx.float32)
+            return (weight * (1 + rounding * errors)).astype(weight.dtype)
+
+        weights, exact = model.parameters(), self._forward(rows)
+        try:
+            model.update(tree_map(disturbed, weights))
+            return exact, self._forward(rows)
+        finally:
+            model.update(weights)
+
+    def _forward(self, rows: Sequence[probing.Row]) -> probing.Values:
+        values = []
+        for prompt, ids in rows:
+            logits = self._policy.model(mx.array([prompt + ids[:-1]]))[0, -len(ids) :]
+            logits = logits.astype(mx.float32) / probing.TEMPERATURE
+            values.append(logits[mx.arange(len(ids)), mx.array(ids)] - logits.logsumexp(-1))
+        return np.array(mx.concatenate(values), np.float64)
 
 
 def ignored_window(policy: Policy) -> int | None:

@@ -1,5 +1,6 @@
 """Put the PyTorch back end together: load, probe, plan, and pick the fast or the plain path."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,14 +14,17 @@ from groupwise.backends.pytorch.cache import CacheShape
 from groupwise.backends.pytorch.fast_scorer import FastScorer
 from groupwise.backends.pytorch.fast_writer import CudaGraphs, FastWriter
 from groupwise.backends.pytorch.handover import Handover
+from groupwise.backends.pytorch.kernels.choosing import Cpu, detect_cpu
 from groupwise.backends.pytorch.learner import TorchLearner
 from groupwise.backends.pytorch.linear import Linears
 from groupwise.backends.pytorch.loading import load_model
 from groupwise.backends.pytorch.optimizer import state_bytes
 from groupwise.backends.pytorch.plain import PlainScorer, PlainWriter
 from groupwise.backends.pytorch.policy import Policy
+from groupwise.backends.pytorch.precision import Compact, choose_compact
 from groupwise.backends.pytorch.sampling_copy import copy_bytes
 from groupwise.backends.pytorch.scoring import Scorer, Wanted, measure
+from groupwise.backends.pytorch.storage import is_compact, stored_weight
 from groupwise.backends.pytorch.tuning import make_trainable
 from groupwise.backends.references import check_reference, reference_config
 from groupwise.backends.sampler import LocalSampler, Writer
@@ -51,16 +55,17 @@ class TorchBackend:
 
     def _assemble(self) -> None:
         config = self._config
-        self.policy = policy = Policy(
-            self._load(config),
-            training=self._training,
-            keep_reference=self._keeps_reference,
-            kernels=config.fast_path and config.cpu_kernels,
-        )
-        if policy.device.type not in device.APPETITES:
-            raise UsageError(f"The model is on {policy.device}. Move it to the CPU, CUDA or MPS.")
-        linears = Linears(policy)
+        cpu = compact = None
+        if config.fast_path and device.destination(config).type == "cpu":
+            cpu = detect_cpu(compile_kernels=config.cpu_kernels)
+            compact = choose_compact(config, cpu, training=self._training)
+        linears = self._load_policy(cpu, compact)
         cache_shape = self._check_fast_path(linears) if config.fast_path else None
+        if compact and cache_shape is None:  # The plain path would widen each matrix at each use.
+            del linears, self.policy
+            gc.collect()
+            linears = self._load_policy(None, None)
+        policy = self.policy
         self.fast = cache_shape is not None
 
         wanted = Wanted(config.entropy_bonus > 0, config.kl_in_loss and bool(policy.reference))
@@ -79,8 +84,20 @@ class TorchBackend:
         block = probe.block_bytes_per_token(policy, linears.learning if self.fast else None)
         self._plan_for(self._footprint(linears, cache_shape, block), writer)
 
-    def _load(self, options: Config) -> Any:
-        model = load_model(options)
+    def _load_policy(self, cpu: Cpu | None, compact: Compact | None) -> Linears:
+        self.policy = policy = Policy(
+            self._load(self._config, compact),
+            training=self._training,
+            keep_reference=self._keeps_reference,
+            cpu=cpu,
+            products=compact.products if compact else None,
+        )
+        if policy.device.type not in device.APPETITES:
+            raise UsageError(f"The model is on {policy.device}. Move it to the CPU, CUDA or MPS.")
+        return Linears(policy)
+
+    def _load(self, options: Config, compact: Compact | None = None) -> Any:
+        model = load_model(options, compact)
         return make_trainable(model, options, options.seed) if self._training else model
 
     def _plan_for(self, footprint: Footprint, writer: Writer) -> None:
@@ -131,10 +148,17 @@ class TorchBackend:
             ids.update([found] if isinstance(found, int) else found or ())
         return frozenset(ids)
 
+    @property
+    def dtype(self) -> str:
+        return str(self.policy.products).removeprefix("torch.")
+
     def describe(self) -> str:
-        dtype = str(self.policy.dtype).removeprefix("torch.")
-        path = "fast path" + " with C kernels" * self.policy.native if self.fast else "plain path"
-        return f"PyTorch on {self.policy.device}, {dtype}, {path}"
+        policy, dtype = self.policy, self.dtype
+        if any(map(is_compact, policy.causal_lm.modules())):
+            dtype += " on bfloat16 weights" if dtype == "float32" else " with float32 sums"
+        kernels = policy.kernels.description and f" with {policy.kernels.description}"
+        path = f"fast path{kernels}" if self.fast else "plain path"
+        return f"PyTorch on {policy.device}, {dtype}, {path}"
 
     def plan(self, training: Shape, evaluation: Shape | None = None) -> str:
         return self.planner.describe(training, evaluation)
@@ -144,7 +168,7 @@ class TorchBackend:
 
     def _check_fast_path(self, linears: Linears) -> CacheShape | None:
         try:
-            return probe.check_fast_path(self.policy, linears)
+            return probe.check_fast_path(self.policy, linears, self._config)
         except probe.Unsupported as reason:
             log.warning(
                 "Using the plain path, which is slower and takes more memory. %s cannot take the "
@@ -156,13 +180,13 @@ class TorchBackend:
 
     def _footprint(self, linears: Linears, cache_shape: CacheShape | None, block: int) -> Footprint:
         policy = self.policy
-        vocabulary, width = policy.causal_lm.get_input_embeddings().weight.shape
+        vocabulary, width = stored_weight(policy.causal_lm.get_input_embeddings()).shape
         if cache_shape is None:  # A full set of heads in every block is the most it can be.
             cached = 2 * width
         else:
             cached = cache_shape.heads * (cache_shape.key_dim + cache_shape.value_dim)
         # A head that trains gets a gradient of its own size from each micro-batch.
-        head = policy.causal_lm.get_output_embeddings().weight
+        head = stored_weight(policy.causal_lm.get_output_embeddings())
         passing = head.nbytes * (self._training and head.requires_grad)
         self._memory.release()
         return Footprint(

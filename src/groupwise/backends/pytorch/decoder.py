@@ -23,7 +23,6 @@ from groupwise.backends.pytorch.cache import (
 )
 from groupwise.backends.pytorch.choice import choose_tokens
 from groupwise.backends.pytorch.head import Head
-from groupwise.backends.pytorch.native.decode import NativeDecodeLayout
 from groupwise.backends.pytorch.packed import KeysValues, keys_and_values
 from groupwise.backends.pytorch.policy import Policy
 from groupwise.backends.scheduling import Draft, Moves, Twins
@@ -50,7 +49,7 @@ class Decoder:
         opening: Segment | None,
     ) -> None:
         self._policy, self._sampling, self._plan = policy, sampling, plan
-        self._native = policy.native and shape.key_dim == shape.value_dim
+        self._kernel = policy.kernels.decode_attention if shape.key_dim == shape.value_dim else None
         self._head = Head.of(policy)
         self._opening, self._opening_length = opening, len(opening.ids) if opening else 0
         self.shared = self._opening_length if plan.opening_level else 0
@@ -152,20 +151,20 @@ class Decoder:
                 draft.append(token, logprob)
 
     def _layout(self, extent: Extent, twins: Twins | None) -> Layout:
-        if self._native:
-            return self._native_layout(extent.rows, twins)
+        if self._kernel:
+            shelves = self._openings, self._prompts, self._own
+            return self._kernel(shelves, *self._spans(extent.rows), twins)
         starts, lengths = self._starts[: extent.rows], self._lengths[: extent.rows]
         layout = DecodeLayout(self._levels(extent), lengths, starts + lengths)
         return TwinLayout(layout, *map(self._policy.tensor, twins)) if twins else layout
 
-    def _native_layout(self, rows: int, twins: Twins | None) -> NativeDecodeLayout:
+    def _spans(self, rows: int) -> tuple[Tensor, Tensor]:
+        """[rows, shelves] each: the entry that a row reads, and how many of its tokens."""
         slots = self._cells[:rows] // self._sampling.count
         rests = (self._starts[:rows] - self.shared).clamp(min=0)  # An idle row has no prompt.
-        return NativeDecodeLayout(
-            [self._openings, self._prompts, self._own],
+        return (
             torch.stack([torch.zeros_like(slots), slots, torch.arange(rows)], 1),
             torch.stack([torch.full_like(rests, self.shared), rests, self._lengths[:rows] + 1], 1),
-            twins,
         )
 
     def _levels(self, extent: Extent) -> list[Level]:

@@ -32,6 +32,12 @@ def choose_device(options: ModelOptions) -> torch.device:
     return torch.device(options.device)
 
 
+def destination(options: ModelOptions) -> torch.device:
+    """Where the model will run. One that is already loaded stays where it is, unless told."""
+    here: torch.device | None = getattr(options.model, "device", None)
+    return here if here and options.device == "auto" else choose_device(options)
+
+
 def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
@@ -39,7 +45,7 @@ def count_gpus() -> int:
 def choose_dtype(options: ModelOptions, device: torch.device) -> torch.dtype:
     if options.dtype != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}[options.dtype]
-    # Most CPUs emulate bfloat16, at a fraction of their float32 speed.
+    # A CPU takes bfloat16 only for its products, as precision.py decides.
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):

@@ -63,7 +63,7 @@ class FastWriter:
                 decoder.open(self.handover.compute(opening))
             linears = self.linears
             fixed = (
-                merged_forwards(policy, linears, plan.width) if plan.merged else linears.settled()
+                merged_forwards(policy, linears, plan.width) if plan.merged else linears.decoding()
             )
             with overriding(fixed):
                 if opening and not plan.hands_over:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from groupwise.backends.pytorch.kernels.matmul import Matmul, torch_matmul
 from groupwise.backends.pytorch.policy import Policy
+from groupwise.backends.pytorch.storage import stored_weight
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Head:
     linear: nn.Linear
     scale: float = 1.0
     cap: float | None = None
+    matmul: Matmul = torch_matmul
 
     @classmethod
     def of(cls, policy: Policy) -> "Head":
@@ -26,7 +28,12 @@ class Head:
 
         scale = (setting("logit_scale") or 1.0) / (setting("logits_scaling") or 1.0)
         linear = policy.causal_lm.get_output_embeddings()
-        return cls(linear, scale, setting("final_logit_softcapping"))
+        return cls(linear, scale, setting("final_logit_softcapping"), policy.kernels.matmul)
+
+    @property
+    def weight(self) -> Tensor:
+        """[vocabulary, hidden], as it is stored."""
+        return stored_weight(self.linear)
 
     @property
     def trains(self) -> bool:
@@ -38,14 +45,12 @@ class Head:
 
     def slices(self, hidden: Tensor, chunk: int) -> Iterator[tuple[slice, Tensor]]:
         """Each slice of the vocabulary with its logits, of which there are about `chunk`."""
-        weight, bias = self.linear.weight, self.linear.bias
+        weight, bias = self.weight, self.linear.bias
         columns = max(1, chunk // len(hidden))
         for start in range(0, len(weight), columns):
             part = slice(start, start + columns)
-            yield (
-                part,
-                self._finish(F.linear(hidden, weight[part], bias if bias is None else bias[part])),
-            )
+            raw = self.matmul(hidden, weight[part].T)
+            yield part, self._finish(raw if bias is None else raw.add_(bias[part]))
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, chunk: int) -> Tensor:
         """The log-probabilities [tokens] of `targets`, differentiable in `hidden`.
@@ -65,7 +70,7 @@ class Head:
         self, hidden: Tensor, targets: Tensor, temperature: float, chunk: int
     ) -> tuple[Tensor, Tensor | None]:
         """A running softmax over the vocabulary, as flash attention makes over keys."""
-        weight = self.linear.weight
+        weight = self.weight
         picked = torch.zeros_like(targets, dtype=torch.float32)
         total, highest = torch.zeros_like(picked), torch.full_like(picked, -torch.inf)
         # The sum of the head's rows, each weighted as it is in `total`.
@@ -83,7 +88,7 @@ class Head:
             total = total * decay + weights.sum(1, keepdim=True)
             if mixture is not None:
                 weights = weights if damping is None else weights.mul_(damping)
-                mixture.mul_(decay).add_(weights.to(weight.dtype) @ weight[part])
+                self.matmul(weights, weight[part], mixture.mul_(decay), add=True)
 
         values = ((picked - highest) / temperature - total.log())[:, 0]
         if mixture is None:

@@ -18,7 +18,7 @@ def logprobs_and_entropies(
 ) -> tuple[Tensor, Tensor]:
     """[tokens] each, differentiable in `hidden` [tokens, hidden] and in the head's weights."""
     both: tuple[Tensor, Tensor] = _Recomputed.apply(
-        hidden, head.linear.weight, head.linear.bias, head, targets[:, None], temperature, chunk
+        hidden, head.weight, head.linear.bias, head, targets[:, None], temperature, chunk
     )
     return both
 
@@ -55,7 +55,7 @@ class _Recomputed(Function):
         head, to_logprobs, to_entropies = ctx.head, to_logprobs[:, None], to_entropies[:, None]
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        to_bias = weight.new_empty(len(weight)) if ctx.needs_input_grad[2] else None
+        to_bias = hidden.new_empty(len(weight)) if ctx.needs_input_grad[2] else None
 
         for part, logits in head.slices(hidden, ctx.chunk):
             slope = head.damping(logits) * (head.scale / ctx.temperature)
@@ -64,10 +64,10 @@ class _Recomputed(Function):
             to_logits = logits.sub_(normalizer).exp_().mul_(pull)
             place = (targets - part.start).clamp(0, logits.shape[1] - 1)
             to_logits.scatter_add_(1, place, to_logprobs * (place + part.start == targets))
-            to_raw = to_logits.mul_(slope).to(weight.dtype)
-            to_hidden.add_(to_raw @ weight[part])
+            to_raw = to_logits.mul_(slope).to(hidden.dtype)
+            head.matmul(to_raw, weight[part], to_hidden, add=True)
             if to_weight is not None:
-                to_weight[part] = to_raw.T @ hidden
+                head.matmul(to_raw.T, hidden, to_weight[part])
             if to_bias is not None:
                 to_bias[part] = to_raw.sum(0)
         return to_hidden.to(hidden.dtype), to_weight, to_bias, None, None, None, None

@@ -14,14 +14,19 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedMod
 from groupwise.backends.adapters import is_mlx_adapter, read_adapter, write_peft
 from groupwise.backends.choosing import is_mlx_quantized
 from groupwise.backends.pytorch.device import choose_device, choose_dtype, is_out_of_memory
+from groupwise.backends.pytorch.precision import Compact
+from groupwise.backends.pytorch.storage import keeping_last_weight, make_compact
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line, require
 
 
-def load_model(options: ModelOptions) -> Any:
+def load_model(options: ModelOptions, compact: Compact | None = None) -> Any:
     """The model on its device, with `options.adapter` if there is one."""
     model = options.model
-    if isinstance(model, str):
+    if compact:
+        model = _from_pretrained(model, options.model_copy(update={"dtype": "bfloat16"}))
+        make_compact(model, compact.skeleton)
+    elif isinstance(model, str):
         model = _from_pretrained(model, options)
     elif isinstance(model, PreTrainedModel | PeftModel):
         if options.quantization != "none":
@@ -52,7 +57,8 @@ def load_model(options: ModelOptions) -> Any:
     if isinstance(model, PeftModel):
         raise UsageError("The model already has an adapter. Leave adapter unset.")
     try:
-        adapted = _with_adapter(model, options.adapter)
+        with keeping_last_weight(model):
+            adapted = _with_adapter(model, options.adapter)
     except UsageError:
         raise
     except (OSError, ValueError, RuntimeError) as error:

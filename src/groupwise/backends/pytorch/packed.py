@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from groupwise.backends.packing import BUNDLE_TOKENS, Segment, batches, joined_paths
 from groupwise.backends.pytorch.attention import Variant, additive_mask, run_blocks
-from groupwise.backends.pytorch.native.tree import tree_attention, tree_places
+from groupwise.backends.pytorch.kernels.tree import TreeAttention, tree_places
 from groupwise.backends.pytorch.policy import Policy, overriding
 
 CUDA_BUNDLE_TOKENS = 2048
@@ -60,7 +60,8 @@ def _positions(segments: Sequence[Segment]) -> list[int]:
 
 class PackedLayout:
     def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
-        self._segments, self._context, self._native = segments, context, policy.native
+        self._segments, self._context = segments, context
+        self._kernel = policy.kernels.tree_attention
         self._bundle_tokens = CUDA_BUNDLE_TOKENS if policy.device.type == "cuda" else BUNDLE_TOKENS
         self._bundles: dict[bool, list[Bundle]] = {}
 
@@ -68,7 +69,7 @@ class PackedLayout:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant
     ) -> Tensor:
         textbook = not variant.softcap and variant.sinks is None and key.shape == value.shape
-        bundles = self._bundled(as_trees=self._native and textbook)
+        bundles = self._bundled(as_trees=bool(self._kernel) and textbook)
         sizes = [bundle.length for bundle in bundles]
         pieces = zip(*(_split_tokens(x, sizes) for x in (query, key, value)), strict=True)
         packed_here = self._own_context(layer, key, value)
@@ -85,7 +86,7 @@ class PackedLayout:
         limit = sys.maxsize if as_trees else self._bundle_tokens
         if as_trees not in self._bundles:
             self._bundles[as_trees] = [
-                Bundle(part, as_trees)
+                Bundle(part, self._kernel if as_trees else None)
                 for _, siblings in groupby(self._segments, lambda segment: segment.parent)
                 for part in batches(siblings, lambda segment: len(segment.ids), limit)
             ]
@@ -135,22 +136,21 @@ def _split_tokens(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
 class Bundle:
     """Sibling segments that share one call to attention."""
 
-    def __init__(self, segments: Sequence[Segment], as_tree: bool) -> None:
+    def __init__(self, segments: Sequence[Segment], kernel: TreeAttention | None) -> None:
         self.ancestors = segments[0].ancestors
         self.length = sum(len(segment.ids) for segment in segments)
         self._segments = segments
         self._paths = joined_paths(segments)
         self._past = segments[0].start
         self._masks: dict[int | None, Tensor] = {}
-        self._places = (
-            tree_places(self._past, self._paths, _positions(segments)) if as_tree else None
-        )
+        self._tree = kernel and (kernel, tree_places(self._past, self._paths, _positions(segments)))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         """`key` and `value` hold the ancestors' tokens and then the bundle's own."""
         window = variant.window if (variant.window or 0) < key.shape[2] else None
-        if self._places is not None:
-            return tree_attention(query, key, value, self._places, variant.scale, window)
+        if self._tree:
+            kernel, places = self._tree
+            return kernel(query, key, value, places, variant.scale, window)
         on_cpu = query.device.type == "cpu"
         if variant.softcap or variant.sinks is not None:
             # No fused kernel has these. Recomputing keeps the scores out of memory.

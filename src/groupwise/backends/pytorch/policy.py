@@ -10,8 +10,10 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from groupwise.backends.pytorch.kernels import Kernels
+from groupwise.backends.pytorch.kernels.choosing import Cpu, choose_kernels
 from groupwise.backends.pytorch.loading import find_blocks
-from groupwise.backends.pytorch.native import library
+from groupwise.backends.pytorch.storage import activation_dtype
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 
@@ -41,17 +43,29 @@ class Policy:
     may_cut_short = True
     """Whether a forward pass may end inside a block, once it has all that it was run for."""
 
-    def __init__(self, model: Any, *, training: bool, keep_reference: bool, kernels: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        *,
+        training: bool,
+        keep_reference: bool,
+        cpu: Cpu | None = None,
+        products: torch.dtype | None = None,
+    ) -> None:
+        """Without `cpu`, it runs on PyTorch's operators. Only a compact model needs `products`."""
         self.model = model
         self.switch_off_dropout()
         self.causal_lm = model.get_base_model() if isinstance(model, PeftModel) else model
         self.config = self.causal_lm.config.get_text_config()
         self.blocks = list(find_blocks(self.causal_lm)[1])
         self.device: torch.device = self.causal_lm.device
-        self.dtype: torch.dtype = self.causal_lm.get_input_embeddings().weight.dtype
-        suits_kernels = (self.device.type, self.dtype) == ("cpu", torch.float32)
-        self.native = kernels and suits_kernels and library.available()
-        """Whether the fast path runs on the CPU kernels."""
+        self.dtype = activation_dtype(self.causal_lm)
+        """Of the activations."""
+        self.products = products or self.dtype
+        """What the inputs of the large matrix products are rounded to."""
+        self.kernels = Kernels()
+        if cpu and self.device.type == "cpu":
+            self.kernels = choose_kernels(cpu, self.dtype, self.products)
         self.patched = any("forward" in vars(module) for module in self.causal_lm.modules())
         """Whether the model's owner has given some module another forward."""
         self.version = 0

@@ -1,42 +1,49 @@
 """Try a model on a few tokens: can it take the fast path, and what does a token cost?"""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from groupwise.backends import probing
+from groupwise.backends.learning import Scores
 from groupwise.backends.packing import Segment
-from groupwise.backends.planner import LearningPlan
 from groupwise.backends.pytorch.attention import Variant, grouped_attention, run_blocks
 from groupwise.backends.pytorch.cache import CacheShape
 from groupwise.backends.pytorch.device import is_out_of_memory
 from groupwise.backends.pytorch.fast_scorer import FastScorer
+from groupwise.backends.pytorch.fast_writer import FastWriter
 from groupwise.backends.pytorch.handover import Handover
 from groupwise.backends.pytorch.head import Head
 from groupwise.backends.pytorch.linear import Linears
 from groupwise.backends.pytorch.packed import hidden_states
-from groupwise.backends.pytorch.plain import PlainScorer
 from groupwise.backends.pytorch.policy import Forwards, Policy, overriding
-from groupwise.backends.pytorch.scoring import Scorer, Wanted
+from groupwise.backends.pytorch.scoring import Notes, Wanted
+from groupwise.backends.pytorch.storage import kind_of, stored_weight
+from groupwise.config import ModelOptions
 from groupwise.errors import first_line
-from groupwise.records import Target, TargetGroup
-
-_ONE_PASS = LearningPlan(micro_batch_tokens=1024, head_chunk=2**20, checkpointing=False)
+from groupwise.records import Logprobs, Target, TargetGroup
 
 
 class Unsupported(Exception):
     """Why a model cannot take the fast path."""
 
 
-def check_fast_path(policy: Policy, linears: Linears) -> CacheShape:
+def check_fast_path(policy: Policy, linears: Linears, options: ModelOptions) -> CacheShape:
     """The layers' cache shape, if the fast path equals the model's own forward pass."""
     _check_structure(policy)
+    vocabulary = len(stored_weight(policy.causal_lm.get_input_embeddings()))
+    text = probing.ordinary_ids(options, vocabulary)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), overriding(linears.products):
             shape = _survey_attention(policy)
             _check_head(policy)
-            _check_logprobs(policy, linears)
+        with torch.no_grad():
+            if fault := probing.find_fault(_Subject(policy, linears, shape), text):
+                raise Unsupported(fault)
     except Unsupported:
         raise
     except Exception as error:  # Unknown model code can refuse a packed row in any way.
@@ -57,7 +64,7 @@ def _check_structure(policy: Policy) -> None:
     if rope.get("rope_type") == "dynamic":
         raise Unsupported("its position encoding changes with the length of the batch")
     head = policy.causal_lm.get_output_embeddings()
-    if type(head) is not nn.Linear:
+    if kind_of(head) is not nn.Linear:
         raise Unsupported("its output head is not a plain linear layer")
 
 
@@ -104,28 +111,55 @@ def _check_head(policy: Policy) -> None:
         raise Unsupported("it transforms its logits in a way that Groupwise does not know")
 
 
-def _check_logprobs(policy: Policy, linears: Linears) -> None:
-    def target(*ids: int) -> Target:
-        return Target(ids, advantages=(), weights=())
+class _Subject:
+    def __init__(self, policy: Policy, linears: Linears, shape: CacheShape) -> None:
+        self._policy = policy
+        self._scorer = FastScorer(policy, linears, probing.TEMPERATURE, Handover(policy), Wanted())
+        self.writer = FastWriter(policy, linears, shape, Handover(policy))
+        self.has_experts = any("expert" in name for name, _ in policy.causal_lm.named_modules())
 
-    groups = [  # Each group's targets are in the order that the fast path sorts them into.
-        TargetGroup((3, 4, 5, 6, 7), (target(5, 4, 7, 6), target(5, 9, 3))),
-        TargetGroup((3, 4, 9, 8), (target(6, 3),)),
-    ]
-    fast = _logprobs(FastScorer(policy, linears, 1.0, Handover(policy), Wanted()), groups)
-    plain = PlainScorer(policy, 1.0, Wanted())
-    own = torch.cat([plain.scores(group.prompt_ids, group.targets).logprobs for group in groups])
-    gap = float((fast - own).abs().mean())
-    # int8 layers round their inputs, which magnifies the last bit as bfloat16 does.
-    coarse = policy.dtype != torch.float32 or getattr(policy.causal_lm, "is_loaded_in_8bit", False)
-    if not gap <= (0.25 if coarse else 1e-3):
-        raise Unsupported(f"its log-probabilities differ by {gap:.2g} when prompts are shared")
+    def measure(self, groups: Sequence[TargetGroup]) -> Logprobs:
+        notes = Notes(groups)
 
+        def keep(targets: Sequence[Target], scores: Scores) -> None:
+            notes.add(targets, scores.logprobs)
 
-def _logprobs(scorer: Scorer, groups: Sequence[TargetGroup]) -> Tensor:
-    parts: list[Tensor] = []
-    scorer.score(groups, _ONE_PASS, lambda _, scores: parts.append(scores.logprobs))
-    return torch.cat(parts)
+        self._scorer.score(notes.groups, probing.ONE_PASS, keep)
+        return notes.read()
+
+    def own(self, rows: Sequence[probing.Row]) -> tuple[probing.Values, probing.Values]:
+        """In one pass over the rows twice, of which the second are disturbed in every layer."""
+        policy, both = self._policy, [*rows, *rows]
+        length = max(len(prompt + ids) for prompt, ids in rows)
+        tokens = policy.tensor([(*prompt, *ids, *[0] * length)[:length] for prompt, ids in both])
+        # int8 layers round their inputs about as coarsely as bfloat16 does.
+        is_int8 = getattr(policy.causal_lm, "is_loaded_in_8bit", False)
+        is_fine = policy.products == torch.float32 and not is_int8
+        rounding = probing.FLOAT32_ROUNDING if is_fine else probing.BFLOAT16_ROUNDING
+        generator = torch.Generator().manual_seed(0)
+
+        def disturb(_: nn.Module, __: Any, out: Any) -> None:
+            if isinstance(out, Tensor) and len(out) % len(both) == 0:
+                second = out[len(out) // 2 :]
+                errors = 2 * torch.rand(second.shape, generator=generator) - 1
+                second.copy_(second * (1 + rounding * errors.to(out.device)))
+
+        with ExitStack() as hooks:
+            for module in policy.causal_lm.modules():
+                if isinstance(module, nn.Linear | Conv1D):
+                    hooks.enter_context(module.register_forward_hook(disturb))
+            inputs = tokens[:, :-1]
+            logits = policy.causal_lm(
+                input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False
+            ).logits
+        picked = [
+            (row[len(prompt) - 1 :].float() / probing.TEMPERATURE).log_softmax(-1)[
+                range(len(ids)), list(ids)
+            ]
+            for row, (prompt, ids) in zip(logits, both, strict=True)
+        ]
+        exact, disturbed = torch.cat(picked).cpu().double().view(2, -1).numpy()
+        return exact, disturbed
 
 
 class _Measured(Exception):

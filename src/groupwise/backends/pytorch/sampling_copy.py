@@ -1,4 +1,7 @@
-"""A copy of the weights for sampling: LoRA merged in, siblings fused, and packed for the CPU."""
+"""A copy of the weights for sampling in float32 where there is no kernel to add the LoRA term.
+
+The update is merged in, siblings are fused, and on a CPU the result is packed for oneDNN.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from groupwise.backends.pytorch.kernels.matmul import pad_rows
 from groupwise.backends.pytorch.linear import Linears
-from groupwise.backends.pytorch.lora import Layer, find_layers
-from groupwise.backends.pytorch.native.blocks import block_forwards
-from groupwise.backends.pytorch.native.operators import PackedLinear
+from groupwise.backends.pytorch.lora import Layer
 from groupwise.backends.pytorch.policy import Forwards, Policy
 
 log = logging.getLogger(__name__)
@@ -23,8 +25,8 @@ SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def copy_bytes(policy: Policy, linears: Linears) -> int:
-    """The copy's size; 0 in bfloat16, where merging would round small updates away."""
-    if policy.dtype != torch.float32:
+    """The copy's size, or 0 if there is none. In bfloat16, merging would round updates away."""
+    if policy.dtype != torch.float32 or policy.kernels.decode_linear:
         return 0
     return sum(layer.weight.nbytes for layer in _layers(policy, linears).values())
 
@@ -32,9 +34,6 @@ def copy_bytes(policy: Policy, linears: Linears) -> int:
 def merged_forwards(policy: Policy, linears: Linears, rows: int) -> Forwards:
     """Forwards over a new copy, laid out for products of `rows` rows."""
     layers = _layers(policy, linears)
-    if policy.native:
-        packed = {m: PackedLinear(layer.merged(), layer.base.bias) for m, layer in layers.items()}
-        return {**packed, **block_forwards(policy, packed)}
     forwards: dict[nn.Module, Product] = {}
     for parent in policy.causal_lm.modules():
         children = dict(parent.named_children())
@@ -47,9 +46,9 @@ def merged_forwards(policy: Policy, linears: Linears, rows: int) -> Forwards:
 
 
 def _layers(policy: Policy, linears: Linears) -> dict[nn.Module, Layer]:
-    if not (policy.native or _can_pack(policy.device)):
+    if not _can_pack(policy.device):
         return dict(linears.adapted)  # Unpacked, only a layer with an update gains from a copy.
-    return linears.layers | find_layers(policy.causal_lm.get_output_embeddings())
+    return dict(linears.layers)
 
 
 class Fused:
@@ -92,13 +91,8 @@ def _pack(weight: Tensor, bias: Tensor | None, rows: int) -> Product:
     operator = torch.ops.mkldnn._linear_pointwise.default
 
     def product(x: Tensor) -> Tensor:
-        # oneDNN compiles and keeps most of a megabyte for each size it meets, so it meets few.
-        count = x.shape[-2]
-        spare = -count % max(4, 2 ** count.bit_length() // 16)
-        out: Tensor = operator(
-            F.pad(x, (0, 0, 0, spare)) if spare else x, packed, bias, "none", [], ""
-        )
-        return out.narrow(-2, 0, count) if spare else out
+        out: Tensor = operator(pad_rows(x), packed, bias, "none", [], "")
+        return out.narrow(-2, 0, x.shape[-2])
 
     return product
 

@@ -9,6 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from groupwise.backends.pytorch.loading import find_blocks, refuse_dora_on_int8
+from groupwise.backends.pytorch.storage import activation_dtype, keeping_last_weight
 from groupwise.backends.tuning import (
     check_continuing,
     check_plain,
@@ -22,7 +23,7 @@ from groupwise.errors import UsageError
 
 def make_trainable(model: Any, options: TuningOptions, seed: int) -> Any:
     """The model, or a PEFT model around it, with gradients for what is to train."""
-    if model.get_input_embeddings().weight.dtype == torch.float16:
+    if activation_dtype(model) == torch.float16:
         raise UsageError("Gradients underflow in float16. Set dtype to bfloat16 or float32.")
     if options.tuning == "full":
         return _unfreeze(model, options)
@@ -65,7 +66,7 @@ def _add_adapter(model: Any, options: TuningOptions, seed: int) -> PeftModel:
         use_dora=options.tuning == "dora",
         target_modules=_target_names(model, options),
     )
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), keeping_last_weight(model):
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right for each layer.
         torch.default_generator.manual_seed(seed)
         adapted = get_peft_model(model, config)

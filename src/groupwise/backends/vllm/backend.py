@@ -55,6 +55,10 @@ class ServedBackend:
     def stop_ids(self) -> frozenset[int]:
         return self._backend.stop_ids
 
+    @property
+    def dtype(self) -> str:
+        return self._backend.dtype
+
     def logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
         return self._backend.logprobs(groups)
 

@@ -32,10 +32,10 @@ class ShardedBackend(TorchBackend):
         target = device.choose_device(config)
         dtype = str(device.choose_dtype(config, target)).removeprefix("torch.")
         model = self._load(config.replace(device="cpu", dtype=dtype))
-        policy = ShardedPolicy(model, training=self._training, keep_reference=False, kernels=False)
+        policy = ShardedPolicy(model, training=self._training, keep_reference=False)
         self.policy, self.fast = policy, True
         try:
-            cache_shape = probe.check_fast_path(policy, Linears(policy))
+            cache_shape = probe.check_fast_path(policy, Linears(policy), config)
         except probe.Unsupported as reason:
             raise UsageError(
                 f"sharding=fsdp needs the fast path, which {type(policy.causal_lm).__name__} "

@@ -48,6 +48,7 @@ class SpreadBackend:
         for each in (self._own, self._own.sampler, self._learner):
             team.introduce(each)
         self.context_length, self.stop_ids = self._own.context_length, self._own.stop_ids
+        self.dtype = self._own.dtype
         if (idle := team.place.size - config.groups_per_step) > 0:
             log.warning("A step has no group for %d of the ranks. Raise prompts_per_step.", idle)
         if isinstance(team, Leader) and not self._sharded:

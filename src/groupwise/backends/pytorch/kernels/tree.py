@@ -1,15 +1,16 @@
 """Attention over a tree of tokens, on the kernels in tree.c."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from groupwise.backends.pytorch.native.library import call, constant
-from groupwise.backends.pytorch.native.operators import dense
+from groupwise.backends.pytorch.kernels.library import call, constant, dense
+
+TreeAttention = Callable[[Tensor, Tensor, Tensor, Tensor, float, int | None], Tensor]
 
 MAX_PARTS = 8
 """Each part of the backward pass holds its own gradients of the keys and values."""

@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "bfloat16.h"
 #include "kernels.h"
 
 #define CHUNK 64   // Keys at once.
@@ -17,33 +18,38 @@ typedef struct {
     float scale, cap, highest[QUERIES], total[QUERIES];
 } Heads;
 
+// Four keys at a time, since summing their lanes together takes far fewer shuffles than key by key.
+// It fetches the keys' values meanwhile.
 INLINE void score(int size, float scores[][CHUNK], const Heads *heads, const float *keys,
-                  count length) {
-    const count dim = heads->dim;
-    // Summing the lanes of all keys together takes far fewer shuffles than key by key.
-    ALIGNED float lanes[QUERIES][CHUNK * LANES], spare[CHUNK * LANES / 2];
-    for (count j = 0; j < length; j++, keys += dim) {
-        vector sums[QUERIES] = {0};
-        count d = 0;
-#pragma GCC unroll 4
-        for (; d + LANES <= dim; d += LANES)
-            for (int q = 0; q < size; q++)
-                sums[q] += *(vector *)(heads->queries + q * dim + d) * *(vector *)(keys + d);
-        for (int q = 0; q < size; q++) {
-            *(vector *)(lanes[q] + j * LANES) = sums[q];
-            for (count e = d; e < dim; e++)
-                lanes[q][j * LANES] += heads->queries[q * dim + e] * keys[e];
+                  const float *values, count length) {
+    const count dim = heads->dim, whole = dim - dim % LANES;
+    for (count j = 0; j < length; j += 4) {
+        const float *key[4];
+        vector sums[16], totals[16 / LANES];
+        UNROLLED for (int i = 0; i < 16; i++) sums[i] = (vector){0};
+        UNROLLED for (int k = 0; k < 4; k++) key[k] = keys + least(j + k, length - 1) * dim;
+        for (count at = j * dim; at < (j + 4) * dim; at += 16) {
+            __builtin_prefetch(values + at, 0, 2);
+            __builtin_prefetch(keys + at + 16 * dim);
         }
-    }
-    for (int q = 0; q < size; q++) {
-        float *from = lanes[q];
-        for (int width = LANES / 2; width; width /= 2) {
-            float *to = width == 1 ? scores[q] : from == spare ? lanes[q] : spare;
-#pragma omp simd
-            for (count i = 0; i < length * width; i++) to[i] = from[2 * i] + from[2 * i + 1];
-            from = to;
+        for (count d = 0; d < whole; d += LANES) {
+            vector query[QUERIES];
+            UNROLLED for (int q = 0; q < size; q++)
+                query[q] = *(vector *)(heads->queries + q * dim + d);
+            UNROLLED for (int k = 0; k < 4; k++) {
+                vector own = *(vector *)(key[k] + d);
+                PIN(own);
+                UNROLLED for (int q = 0; q < size; q++)
+                    multiply_add(0, &sums[4 * q + k], query[q], own);
+            }
         }
+        UNROLLED for (int i = 0; i < 16 / LANES; i++) totals[i] = lane_sums(sums + i * LANES);
+        UNROLLED for (int q = 0; q < size; q++) memcpy(scores[q] + j, (float *)totals + 4 * q, 16);
     }
+    for (count j = 0; whole < dim && j < length; j++)
+        for (int q = 0; q < size; q++)
+            scores[q][j] +=
+                dot(heads->queries + q * dim + whole, keys + j * dim + whole, dim - whole);
 }
 
 // Turns one query's scores into weights, and shrinks what it has so far to their scale.
@@ -66,13 +72,22 @@ INLINE void mix(int size, float weights[][CHUNK], Heads *heads, const float *val
     const count dim = heads->dim;
     count d = 0;
     for (; d + 4 * LANES <= dim; d += 4 * LANES) {
-        vector sums[QUERIES][4] = {0};
-        for (count j = 0; j < length; j++)
-            for (int q = 0; q < size; q++)
-                for (int v = 0; v < 4; v++)
-                    sums[q][v] += weights[q][j] * ((vector *)(values + j * dim + d))[v];
-        for (int q = 0; q < size; q++)
-            for (int v = 0; v < 4; v++) ((vector *)(heads->out + q * dim + d))[v] += sums[q][v];
+        vector sums[QUERIES][4];
+        UNROLLED for (int i = 0; i < 4 * size; i++) sums[i / 4][i % 4] = (vector){0};
+        for (count j = 0; j < length; j++) {
+            vector weight[QUERIES];
+            UNROLLED for (int q = 0; q < size; q++)
+                weight[q] = (vector)((words){0} + ((word *)weights[q])[j]);
+            UNROLLED for (int v = 0; v < 4; v++) {
+                vector value = ((vector *)(values + j * dim + d))[v];
+                PIN(value);
+                UNROLLED for (int q = 0; q < size; q++)
+                    multiply_add(0, &sums[q][v], weight[q], value);
+            }
+        }
+        UNROLLED for (int q = 0; q < size; q++)
+            UNROLLED for (int v = 0; v < 4; v++)
+                ((vector *)(heads->out + q * dim + d))[v] += sums[q][v];
     }
     for (count j = 0; d < dim && j < length; j++)
         for (int q = 0; q < size; q++)
@@ -84,7 +99,7 @@ INLINE void attend(int size, Heads *heads, const float *keys, const float *value
     for (count start = 0; start < length; start += CHUNK) {
         ALIGNED float scores[QUERIES][CHUNK];
         const count part = least(CHUNK, length - start);
-        score(size, scores, heads, keys + start * heads->dim, part);
+        score(size, scores, heads, keys + start * heads->dim, values + start * heads->dim, part);
         for (int q = 0; q < size; q++) weigh(scores[q], heads, q, part);
         mix(size, scores, heads, values + start * heads->dim, part);
     }

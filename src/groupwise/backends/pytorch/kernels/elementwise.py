@@ -1,49 +1,16 @@
-"""The kernels as functions of tensors, differentiable in their activations."""
+"""The kernels in elementwise.c as functions of tensors, differentiable in their activations."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from groupwise.backends.pytorch.native.library import Struct, call, constant
-
-_SET = 0
-
-
-def dense(x: Tensor) -> Tensor:
-    """What a kernel may be pointed at: it cannot check a tensor's type or layout itself."""
-    if x.dtype != torch.float32 or not x.is_cpu:
-        raise TypeError(
-            f"The CPU kernels take float32, but got {x.dtype} on {x.device}. Do not move the "
-            "model or turn on autocast while Groupwise has it: set dtype and device instead."
-        )
-    return x.contiguous()
+from groupwise.backends.pytorch.kernels.library import call, dense
 
 
 def _rows_and_width(x: Tensor) -> tuple[int, int]:
     return x.numel() // x.shape[-1], x.shape[-1]
-
-
-class PackedLinear:
-    """`F.linear` on a copy of `weight` that is laid out for few rows. Not differentiable."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.outputs, self.inputs = weight.shape
-        panel = constant("panel_width")
-        packed = weight.new_empty(math.ceil(self.outputs / panel), self.inputs, panel)
-        call("pack", packed, dense(weight), self.outputs, self.inputs)
-        self.struct = Struct(
-            packed, bias if bias is None else dense(bias), self.inputs, self.outputs
-        )
-
-    def __call__(self, x: Tensor) -> Tensor:
-        rows, width = _rows_and_width(x)
-        assert width == self.inputs
-        out = x.new_empty(*x.shape[:-1], self.outputs)
-        call("product", out, dense(x), self.struct, rows, _SET)
-        return out
 
 
 class _Kernel(Function):

@@ -1,18 +1,20 @@
 """The decoding layout on the kernel in decode.c."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from groupwise.backends.pytorch.attention import Variant
-from groupwise.backends.pytorch.cache import Shelf
-from groupwise.backends.pytorch.native.library import Struct, call
-from groupwise.backends.pytorch.native.operators import dense
+from groupwise.backends.pytorch.kernels.library import Struct, call, dense
 from groupwise.backends.scheduling import Twins
 
+if TYPE_CHECKING:
+    from groupwise.backends.pytorch.attention import Variant
+    from groupwise.backends.pytorch.cache import Shelf
 
-class NativeDecodeLayout:
+
+class DecodeAttention:
     """One new token for each row, which reads `lengths[row, i]` tokens of entry `entries[row, i]`
     on shelf i. The last shelf is the rows' own, and its lengths count the new token.
 
@@ -20,7 +22,11 @@ class NativeDecodeLayout:
     """
 
     def __init__(
-        self, shelves: Sequence[Shelf], entries: Tensor, lengths: Tensor, twins: Twins | None = None
+        self,
+        shelves: Sequence["Shelf"],
+        entries: Tensor,
+        lengths: Tensor,
+        twins: Twins | None = None,
     ) -> None:
         table = Struct(*(x for s in shelves for x in (s.keys, s.values, *s.keys.shape[1::2])))
         limits = torch.tensor([shelf.keys.shape[1::2] for shelf in shelves])
@@ -32,7 +38,7 @@ class NativeDecodeLayout:
         self.step = Struct(table, spans, leaders, leader_of, len(shelves), len(spans), len(leaders))
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: "Variant"
     ) -> Tensor:
         query, key, value = (dense(x.transpose(1, 2)) for x in (query, key, value))
         _, rows, heads, dim = query.shape

@@ -7,10 +7,12 @@
 
 #include <math.h>
 
+#include "bfloat16.h"
 #include "kernels.h"
 
+#define TILE (REGISTERS == 32 ? 8 : 6)  // Rows of a product at once.
 #define WIDTH (2 * LANES)  // Queries at once.
-#define CHUNK 64           // Keys at once.
+#define CHUNK 96           // Keys at once.
 #define UNSEEN -1e30f      // Finite, so that a query with no key yet gives no NaN.
 #define EACH_QUERY _Pragma("omp simd") for (int q = 0; q < WIDTH; q++)
 
@@ -27,17 +29,20 @@ typedef struct { const float *data; count down, across; } Matrix;
 
 INLINE void tile(int rows, int mode, float *out, count stride, Matrix a, const float *b,
                  count inner) {
-    vector sums[TILE][2] = {0};
-    for (count i = 0; i < inner; i++)
-#pragma GCC unroll 8
-        for (int r = 0; r < rows; r++)
-#pragma GCC unroll 2
-            for (int v = 0; v < 2; v++)
-                sums[r][v] += a.data[r * a.down + i * a.across] * ((vector *)(b + i * stride))[v];
-#pragma GCC unroll 8
-    for (int r = 0; r < rows; r++)
-#pragma GCC unroll 2
-        for (int v = 0; v < 2; v++) {
+    vector sums[TILE][2];
+    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (vector){0};
+#pragma GCC unroll 4
+    for (count i = 0; i < inner; i++) {
+        const vector first = *(vector *)(b + i * stride), second = ((vector *)(b + i * stride))[1];
+        UNROLLED for (int r = 0; r < rows; r++) {
+            vector own = (vector)((words){0} + ((word *)a.data)[r * a.down + i * a.across]);
+            PIN(own);
+            multiply_add(0, &sums[r][0], own, first);
+            multiply_add(0, &sums[r][1], own, second);
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < 2; v++) {
             vector *target = (vector *)(out + r * stride) + v;
             if (mode == ADD) sums[r][v] += *target;
             *target = sums[r][v];
@@ -45,14 +50,18 @@ INLINE void tile(int rows, int mode, float *out, count stride, Matrix a, const f
 }
 
 // Sets out [rows, columns] to a [rows, inner] times b [inner, columns], or adds that to it.
-// `columns` is a multiple of WIDTH.
+// `columns` is a multiple of WIDTH. Meanwhile it fetches as many numbers as a has from `ahead`.
 INLINE void multiply(int mode, float *out, Matrix a, const float *b, count rows, count inner,
-                     count columns) {
+                     count columns, const float *ahead) {
     for (count c = 0; c < columns; c += WIDTH)
-        for (count r = 0; r < rows; r += r + TILE <= rows ? TILE : 1) {
+        for (count r = 0, height; r < rows; r += height) {
+            height = r + TILE <= rows ? TILE : r + 4 <= rows ? 4 : 1;
+            for (count i = r * inner; ahead && i < (r + height) * inner; i += 16)
+                __builtin_prefetch(ahead + i, 0, 2);
             const Matrix part = {a.data + r * a.down, a.down, a.across};
             float *to = out + r * columns + c;
-            if (r + TILE <= rows) tile(TILE, mode, to, columns, part, b + c, inner);
+            if (height == TILE) tile(TILE, mode, to, columns, part, b + c, inner);
+            else if (height == 4) tile(4, mode, to, columns, part, b + c, inner);
             else tile(1, mode, to, columns, part, b + c, inner);
         }
 }
@@ -79,18 +88,21 @@ static void gather(float *to, count down, count across, const Panel *panel, cons
             to[q * down + d * across] = x[panel->row[q] * dim + d] * scale;
 }
 
-// Whether these keys are all on branches that ended before the panel's first token.
-static int passed(const Place *places, count length, const Panel *panel) {
-    for (count j = 0; j < length; j++)
-        if (places[j].reach > panel->token[0]) return 0;
-    return 1;
+// Moves `start` past keys on branches that ended before the panel's first token, and returns how
+// many to take from there: up to CHUNK, less any such keys at the end.
+static count next_keys(count *start, const Place *places, const Panel *panel) {
+    while (*start < panel->keys && places[*start].reach <= panel->token[0]) ++*start;
+    count length = least(CHUNK, panel->keys - *start);
+    while (length && places[*start + length - 1].reach <= panel->token[0]) length--;
+    return length;
 }
 
 // scores [length, WIDTH] of the keys from `first` with queries [dim, WIDTH].
-static void score(float scores[][WIDTH], const float *keys, const float *queries, count first,
-                  count length, const Panel *panel, const Sizes *n, const Place *places) {
+static void score(float scores[][WIDTH], const float *keys, const float *values,
+                  const float *queries, count first, count length, const Panel *panel,
+                  const Sizes *n, const Place *places) {
     multiply(SET, *scores, (Matrix){keys + first * n->dim, n->dim, 1}, queries, length, n->dim,
-             WIDTH);
+             WIDTH, values + first * n->dim);
     const int32_t window = n->window ? n->window : INT32_MAX;
     for (count j = 0; j < length; j++) {
         const Place key = places[first + j];
@@ -121,10 +133,10 @@ void tree_forward(float *out, float *logsums, const float *query, const float *k
             gather(*columns, 1, WIDTH, &panel, query, dim, scale);
             EACH_QUERY highest[q] = UNSEEN;
 
-            for (count start = 0; start < panel.keys; start += CHUNK) {
-                const count length = least(CHUNK, panel.keys - start);
-                if (passed(places + start, length, &panel)) continue;
-                score(scores, key + shelf, *columns, start, length, &panel, n, places);
+            for (count start = 0, length; (length = next_keys(&start, places, &panel));
+                 start += length) {
+                score(scores, key + shelf, value + shelf, *columns, start, length, &panel, n,
+                      places);
                 EACH_QUERY decay[q] = highest[q];
                 for (count j = 0; j < length; j++)
                     EACH_QUERY highest[q] = scores[j][q] > highest[q] ? scores[j][q] : highest[q];
@@ -133,7 +145,8 @@ void tree_forward(float *out, float *logsums, const float *query, const float *k
                     EACH_QUERY total[q] += scores[j][q] = exp_negative(scores[j][q] - highest[q]);
                 for (count d = 0; d < dim; d++) EACH_QUERY mixed[d][q] *= decay[q];
                 const Matrix values = {value + shelf + start * dim, 1, dim};
-                multiply(ADD, *mixed, values, *scores, dim, length, WIDTH);
+                multiply(ADD, *mixed, values, *scores, dim, length, WIDTH,
+                         key + shelf + (start + length) * dim);
             }
             for (count q = 0; q < panel.size; q++) {
                 const float share = 1 / total[q];
@@ -171,23 +184,24 @@ void tree_backward(float *to_query, float *to_key, float *to_value, const float 
                 mean[q] = dot(rows[1][q], out + panel.row[q] * dim, dim);
             }
 
-            for (count start = 0; start < panel.keys; start += CHUNK) {
-                const count length = least(CHUNK, panel.keys - start);
-                if (passed(places + start, length, &panel)) continue;
+            for (count start = 0, length; (length = next_keys(&start, places, &panel));
+                 start += length) {
                 const count from = shelf + start * dim, to = (task * keys + start) * padded;
-                score(weights, key + shelf, *columns[0], start, length, &panel, n, places);
+                score(weights, key + shelf, value + shelf, *columns[0], start, length, &panel, n,
+                      places);
                 multiply(SET, *slopes, (Matrix){value + from, dim, 1}, *columns[1], length, dim,
-                         WIDTH);
+                         WIDTH, to_key + to);
                 for (count j = 0; j < length; j++)
                     EACH_QUERY {
                         weights[j][q] = exp_negative(weights[j][q] - logsum[q]);
                         slopes[j][q] = weights[j][q] * (slopes[j][q] - mean[q]);
                     }
-                multiply(ADD, *mixed, (Matrix){key + from, 1, dim}, *slopes, dim, length, WIDTH);
+                multiply(ADD, *mixed, (Matrix){key + from, 1, dim}, *slopes, dim, length, WIDTH,
+                         to_value + to);
                 multiply(ADD, to_key + to, (Matrix){*slopes, WIDTH, 1}, *rows[0], length, WIDTH,
-                         padded);
+                         padded, 0);
                 multiply(ADD, to_value + to, (Matrix){*weights, WIDTH, 1}, *rows[1], length, WIDTH,
-                         padded);
+                         padded, 0);
             }
             for (count q = 0; q < panel.size; q++)
                 for (count d = 0; d < dim; d++)

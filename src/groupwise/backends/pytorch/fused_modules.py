@@ -3,6 +3,7 @@
 They go by the class's name, since a look-alike may differ in ways that a few tokens do not show.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
 from groupwise.backends.pytorch.attention import Layout, Variant
-from groupwise.backends.pytorch.native.operators import RmsNorm, Rotate
 from groupwise.backends.pytorch.policy import Forwards, Policy
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -31,22 +31,24 @@ def variant_of(attention: Any) -> Variant:
     return Variant(attention.scaling, getattr(owner, "sliding_window", None), None, None)
 
 
-def native_forwards(policy: Policy) -> Forwards:
-    modules = [] if policy.patched else list(policy.causal_lm.modules())
-    norms = [m for m in modules if is_standard(m, "RMSNorm") and not m.weight.requires_grad]
-    return {
-        **{module: partial(_norm, module) for module in norms},
-        **{module: _Attention(module) for module in modules if is_standard(module, "Attention")},
-    }
+def fused_forwards(policy: Policy) -> Forwards:
+    rms_norm, rotate = policy.kernels.rms_norm, policy.kernels.rotate
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    for module in [] if policy.patched else policy.causal_lm.modules():
+        if rms_norm and is_standard(module, "RMSNorm") and not module.weight.requires_grad:
+            forwards[module] = partial(_norm, rms_norm, module)
+        elif rotate and is_standard(module, "Attention"):
+            forwards[module] = _Attention(module, rotate)
+    return forwards
 
 
-def _norm(module: Any, x: Tensor) -> Tensor:
-    return RmsNorm.run(x, module.weight, module.variance_epsilon)
+def _norm(kernel: Callable[[Tensor, Tensor, float], Tensor], module: Any, x: Tensor) -> Tensor:
+    return kernel(x, module.weight, module.variance_epsilon)
 
 
 class _Attention:
-    def __init__(self, module: Any) -> None:
-        self._module = module
+    def __init__(self, module: Any, rotate: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+        self._module, self._rotate = module, rotate
         self._norms = getattr(module, "q_norm", None), getattr(module, "k_norm", None)
         self._variant = variant_of(module)
 
@@ -64,7 +66,7 @@ class _Attention:
         def placed(projected: Tensor, norm: Any) -> Tensor:
             if norm is not None:
                 projected = norm(projected.view(by_head)).flatten(2)
-            return Rotate.run(projected, *position_embeddings, 1.0)
+            return self._rotate(projected, *position_embeddings)
 
         query, key = map(placed, (module.q_proj(x), module.k_proj(x)), self._norms)
         query, key, value = (

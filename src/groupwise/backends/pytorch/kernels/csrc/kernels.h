@@ -5,8 +5,21 @@
 
 #include "vector.h"
 
-// A matrix as `pack` leaves it, and a bias that may be null.
-typedef struct { const float *packed, *bias; count inputs, outputs; } Linear;
+// How a product reads its weights and its float32 inputs. Sums are always float32.
+enum {
+    FLOAT32,  // float32 weights.
+    WIDENED,  // bfloat16 weights, widened to float32, which is exact.
+    ROUNDED,  // The same, with the inputs rounded to bfloat16.
+    PAIRED,   // As ROUNDED, by the CPU's own instruction for pairs of bfloat16.
+};
+
+// stretch * (weight x + up down x) + bias. All but the weight may be null.
+typedef struct {
+    const void *weight;           // [outputs, inputs]
+    const float *down, *up;       // [rank, inputs] and [outputs, rank]. LANES divides the rank.
+    const float *stretch, *bias;  // [outputs]
+    count inputs, outputs, rank, format;
+} Linear;
 
 // Keys and values, each [layers, entries, kv heads, capacity, dim].
 typedef struct { float *keys, *values; count entries, capacity; } Shelf;
@@ -26,8 +39,8 @@ typedef struct {
 
 enum { SET, ADD };
 
-void product(float *out, const float *x, const Linear *linear, count rows, count mode,
-             count threads);
+void linear(float *out, float *scratch, const float *x, const Linear *layer, count rows, count mode,
+            count threads);
 void rms_norm(float *out, const float *x, const float *weight, count rows, count width,
               float epsilon, count threads);
 void rotate(float *out, const float *x, const float *cos, const float *sin, count rows, count width,

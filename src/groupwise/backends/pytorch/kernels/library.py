@@ -11,7 +11,9 @@ import shutil
 import subprocess
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,18 +24,17 @@ from groupwise.errors import first_line
 
 log = logging.getLogger(__name__)
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).parent / "csrc"
 SOURCES = sorted(FOLDER.glob("*.c"))
 # PyTorch has loaded GCC's OpenMP already, so kernels built by GCC run on its threads.
 FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp")
-X86_FLAGS = ("-mprefer-vector-width=512",)
 # Without -Bsymbolic, a kernel's call could reach another library's function of the same name.
-LINKING = ("-shared", "-fPIC", *["-Wl,-Bsymbolic"] * (platform.system() == "Linux"))
+LINKING = ("-shared", *["-Wl,-Bsymbolic"] * (platform.system() == "Linux"))
 
 
 def build(*extra_flags: str) -> ctypes.CDLL:
     """Load the kernels, compiling them unless this very build is in the user's cache."""
-    flags = FLAGS + X86_FLAGS * (platform.machine() == "x86_64") + extra_flags
+    flags = FLAGS + _x86_flags() + extra_flags
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *flags]
     # The macros name the compiler and the CPU's features, which differ across a shared disk.
     identity = [_run(*compiler, "-dM", "-E", "-x", "c", os.devnull), *compiler]
@@ -44,13 +45,24 @@ def build(*extra_flags: str) -> ctypes.CDLL:
 
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, name)
-        _run(*compiler, *LINKING, *SOURCES, "-o", built, "-lm")
+        objects = {source: Path(folder, source.stem + ".o") for source in SOURCES}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda c: _run(*compiler, "-fPIC", "-c", c, "-o", objects[c]), SOURCES))
+        _run(*compiler, *LINKING, *objects.values(), "-o", built, "-lm")
         with suppress(OSError, RuntimeError):  # Without a cache, each start takes longer.
             stored = _cache() / name
             stored.parent.mkdir(parents=True, exist_ok=True)
             os.replace(shutil.copy(built, stored.with_suffix(f".{uuid.uuid4().hex}")), stored)
             return _declare(ctypes.CDLL(str(stored)))
         return _declare(ctypes.CDLL(str(built)))
+
+
+def _x86_flags() -> tuple[str, ...]:
+    """The kernels use AVX-512 only where PyTorch does, so ATEN_CPU_CAPABILITY holds both."""
+    if platform.machine() != "x86_64":
+        return ()
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return ("-mprefer-vector-width=512",) if is_wide else ("-mno-avx512f",)
 
 
 def _cache() -> Path:
@@ -101,24 +113,54 @@ def constant(name: str) -> int:
     return ctypes.c_int64.in_dll(load(), name).value
 
 
+class Format(IntEnum):
+    """How a product reads its weights and its inputs. kernels.h describes each."""
+
+    FLOAT32 = 0
+    WIDENED = 1
+    ROUNDED = 2
+    PAIRED = 3
+
+
 class Struct:
     """A C structure of addresses and integers. It keeps what it points to alive."""
 
     def __init__(self, *fields: "Argument") -> None:
         self._fields = fields
-        self._memory = (ctypes.c_int64 * len(fields))(*map(_value, fields))
+        self._memory = (ctypes.c_int64 * len(fields))(*_values(fields))
 
     def data_ptr(self) -> int:
         return ctypes.addressof(self._memory)
 
 
 Argument = torch.Tensor | Struct | float | None
+_NUMBERS = (int, float)
 
 
-def _value(argument: Argument) -> Any:
-    return argument.data_ptr() if isinstance(argument, torch.Tensor | Struct) else argument or 0
+def _values(arguments: tuple[Any, ...]) -> list[Any]:
+    return [x if isinstance(x, _NUMBERS) else 0 if x is None else x.data_ptr() for x in arguments]
 
 
 def call(kernel: str, *arguments: Argument) -> None:
     """Run a kernel. A tensor is passed as its address: its layout is the caller's to ensure."""
-    getattr(load(), kernel)(*map(_value, arguments), torch.get_num_threads())
+    getattr(load(), kernel)(*_values(arguments), torch.get_num_threads())
+
+
+def dense(x: torch.Tensor) -> torch.Tensor:
+    """What a kernel may be pointed at: it cannot check a tensor's type or layout itself."""
+    return on_cpu(x, torch.float32).contiguous()
+
+
+def on_cpu(x: torch.Tensor, *dtypes: torch.dtype) -> torch.Tensor:
+    if x.dtype not in dtypes or not x.is_cpu:
+        names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(
+            f"The CPU kernels take {names}, but got {x.dtype} on {x.device}. Do not move the "
+            "model or turn on autocast while Groupwise has it: set dtype and device instead."
+        )
+    return x
+
+
+def format_of(weight: torch.Tensor, bfloat16_format: Format) -> Format:
+    is_float32 = on_cpu(weight, torch.float32, torch.bfloat16).dtype == torch.float32
+    return Format.FLOAT32 if is_float32 else bfloat16_format

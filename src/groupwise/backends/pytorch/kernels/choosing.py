@@ -1,0 +1,96 @@
+"""Which kernel runs each operation, by the number type and the CPU's instruction set.
+
+The choice goes by rule and never by a timing, so a machine gives the same result at every start.
+"""
+
+import platform
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from groupwise.backends.pytorch.kernels import Kernels, library
+from groupwise.backends.pytorch.kernels.decode import DecodeAttention
+from groupwise.backends.pytorch.kernels.elementwise import RmsNorm, Rotate, SwiGlu
+from groupwise.backends.pytorch.kernels.library import Format
+from groupwise.backends.pytorch.kernels.linear import DecodeLinear
+from groupwise.backends.pytorch.kernels.matmul import (
+    CompiledMatmul,
+    Matmul,
+    OneDnnMatmul,
+    torch_matmul,
+)
+from groupwise.backends.pytorch.kernels.tree import tree_attention
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """What this process can use of its CPU."""
+
+    vectors: str
+    """The instruction set, such as AVX2."""
+    compiled: bool = False
+    """Whether the C kernels are wanted, and have been built."""
+    amx: bool = False
+    """Whether oneDNN can multiply bfloat16 on Intel's tiles."""
+    bfloat16_pairs: bool = False
+    """Whether the C kernels have an instruction for bfloat16 that outruns float32."""
+    slow_mkl: bool = False
+    """MKL, which has PyTorch's float32 products, leaves AVX-512 unused on AMD's CPUs."""
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.amx or self.bfloat16_pairs
+
+
+def detect_cpu(*, compile_kernels: bool) -> Cpu:
+    features, level = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability()
+    compiled = compile_kernels and library.available()
+    has_onednn = level == "AVX512" and torch.backends.mkldnn.is_available()
+    has_tiles = bool(features.get("amx_bf16"))
+    # Apple's cores, and Intel's that have tiles, run the pair instruction no faster than float32.
+    pairs_pay = not has_tiles and "Apple" not in features.get("cpu_name", "")
+    return Cpu(
+        vectors={"AVX512": "AVX-512", "AVX2": "AVX2"}.get(level, platform.machine()),
+        compiled=compiled,
+        amx=has_tiles and has_onednn and _may_use_tiles(),
+        bfloat16_pairs=compiled and pairs_pay and bool(library.constant("has_pair_instruction")),
+        slow_mkl=has_onednn and bool(features.get("sse4a")),  # Only AMD's have SSE4a.
+    )
+
+
+def _may_use_tiles() -> bool:
+    """ONEDNN_MAX_CPU_ISA or the operating system may forbid them."""
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and torch.cpu._init_amx()
+
+
+def choose_kernels(cpu: Cpu, activations: torch.dtype, products: torch.dtype) -> Kernels:
+    """For a model whose matrix products are to be in one type, and all else in another."""
+    if not {activations, products} <= {torch.float32, torch.bfloat16}:
+        return Kernels()
+    if not cpu.compiled:
+        if products == torch.float32 and cpu.slow_mkl:
+            return Kernels("oneDNN", OneDnnMatmul(torch.float32, torch_matmul))
+        return Kernels()
+
+    how, instructions = Format.WIDENED, cpu.vectors
+    if products == torch.bfloat16:
+        how = Format.PAIRED if cpu.bfloat16_pairs else Format.ROUNDED
+        instructions += " BF16" if cpu.bfloat16_pairs else ""
+    matmul: Matmul = CompiledMatmul(how)
+    if products == torch.bfloat16 and cpu.amx:
+        matmul, instructions = (
+            OneDnnMatmul(torch.bfloat16, matmul),
+            f"{instructions}, oneDNN for AMX",
+        )
+    kernels = Kernels(f"C kernels for {instructions}", matmul, partial(DecodeLinear, how))
+    if activations != torch.float32:
+        return kernels
+    return replace(
+        kernels,
+        decode_attention=DecodeAttention,
+        tree_attention=tree_attention,
+        swiglu=SwiGlu.run,
+        rms_norm=RmsNorm.run,
+        rotate=lambda x, cos, sin: Rotate.run(x, cos, sin, 1.0),
+    )
