@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from groupwise import Config, UsageError
 from groupwise.backends import load_backend
 from groupwise.backends.tensor_files import read_tensors
-from tests import tiny
+from tests import masked, tiny
 from tests.task import assert_learned, digits
 
 BACKENDS = ("pytorch", "mlx")
@@ -231,3 +231,9 @@ def test_a_resume_is_exact_and_may_change_back_end(backend, train):
         if then == backend:
             file = "adapter/adapter_model.safetensors"
             assert (resumed.path / file).read_bytes() == (whole.path / file).read_bytes()
+
+
+@each_backend
+@pytest.mark.parametrize("micro_batch_tokens", [None, 6])
+def test_a_masked_span_is_read_but_not_trained_on(backend, micro_batch_tokens, folders):
+    masked.step(folders(), folders(tuning="lora"), backend, micro_batch_tokens)

@@ -328,3 +328,23 @@ def test_sharding_without_a_shared_folder_is_refused_before_any_step(options):
     assert status != 0
     assert "rank 1 does not see it" in said
     assert "Step 1/" not in said
+
+
+MASKED = """
+import sys
+from groupwise.joining import on_all_ranks
+from groupwise.stepper import Stepper
+from tests import masked
+
+for sharding in ("none", "fsdp"):
+    config = masked.config(*sys.argv[1:], sharding=sharding, device="cpu", micro_batch_tokens=8)
+    on_all_ranks(config, lambda team: masked.assert_gradient(Stepper(config, team).learner, config))
+"""
+
+
+@pytest.mark.slow
+def test_a_masked_span_is_read_but_not_trained_on_across_ranks(train, model_folder):
+    adapter = train(steps=2, eval_data=None).adapter
+    Path("masked.py").write_text(MASKED)
+    status, said = finish([*torchrun(), "masked.py", model_folder, adapter])
+    assert status == 0, said

@@ -1,0 +1,2 @@
+def spread(completions, **_):
+    return [sum(map(ord, text)) % 5 / 4 for text in completions]
