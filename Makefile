@@ -34,7 +34,7 @@ benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks.step $(ARGS)
 
 mac: .venv/.dev
-	$(BIN)/pytest tests/test_contract.py tests/test_mlx.py tests/test_gpu.py
+	$(BIN)/pytest tests/parity/test_contract.py tests/parity/test_gpu.py tests/unit/backends/test_mlx.py
 	$(BIN)/python -m benchmarks.step --backend mlx --skip-trl $(ARGS)
 
 # An environment that an unfit Python has left is made anew.

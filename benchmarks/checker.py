@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from groupwise.answers.equivalence import same_answer
-from groupwise.answers.extraction import final_answer, gold_answer
 from groupwise.config import TagOptions
+from groupwise.data.gold import gold_answer
+from groupwise.rewards.answers.equivalence import same_answer
+from groupwise.rewards.answers.extraction import final_answer
 
 TAGS = TagOptions()
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from groupwise.backends.packing import shared_length
+from groupwise.backends.common.packing import shared_length
 from groupwise.backends.pytorch.device import choose_device, choose_dtype, synchronize
 from groupwise.backends.pytorch.kernels.choosing import choose_kernels, detect_cpu
 from groupwise.backends.pytorch.kernels.matmul import OneDnnMatmul, torch_matmul
@@ -79,15 +79,15 @@ def seconds(
     """Totals for each phase: one pass to sample, one for the reference, and two to update.
 
     A pass costs two operations per weight and token. Prompts skip the head, and their shared
-    opening counts once a step. Attention, LoRA and everything elementwise count as free.
+    prefix counts once a step. Attention, LoRA and everything elementwise count as free.
     """
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
     head = network.get_output_embeddings().weight.numel()
     linears = [m for m in network.base_model.modules() if isinstance(m, torch.nn.Linear)]
     blocks = sum(layer.weight.numel() for layer in linears)
-    opening = shared_length([tuple(ids) for ids in prompts])
-    prompt_tokens = sum(len(ids) - opening for ids in prompts) + steps * opening
+    prefix = shared_length([tuple(ids) for ids in prompts])
+    prompt_tokens = sum(len(ids) - prefix for ids in prompts) + steps * prefix
     one_pass = 2 * (prompt_tokens * blocks + completion_tokens * (blocks + head)) / speed
     return {
         "sample_seconds": one_pass,

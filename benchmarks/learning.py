@@ -15,11 +15,11 @@ import matplotlib.pyplot as plt
 
 import groupwise
 from benchmarks.job import isolated
+from groupwise.config.recipe import read_recipe
 from groupwise.data.problems import training_problems
-from groupwise.evaluation import answer_budget, evaluate
-from groupwise.recipe import read_recipe
+from groupwise.eval.evaluate import answer_budget, evaluate
 from groupwise.rewards.rubric import Rubric
-from groupwise.rollouts import Rollouts
+from groupwise.rollout.collector import Collector
 
 Curve = list[tuple[int, float, float]]
 """Step, seconds of training, and held-out accuracy."""
@@ -27,9 +27,9 @@ Curve = list[tuple[int, float, float]]
 
 def accuracy_of(adapter: str | None) -> dict[str, float]:
     config = groupwise.Config(**read_recipe("quickstart"), adapter=adapter)
-    rollouts = Rollouts(config, training=False)
-    prompts = rollouts.prompts(training_problems(config)[1])
-    return evaluate(rollouts, Rubric(config), prompts, answer_budget(config)).figures()
+    collector = Collector(config, training=False)
+    prompts = collector.prompts(training_problems(config)[1])
+    return evaluate(collector, Rubric(config), prompts, answer_budget(config)).figures()
 
 
 def seconds_to(curve: Curve, goal: float) -> float | None:

@@ -14,12 +14,12 @@ import groupwise
 from benchmarks.job import isolated
 from benchmarks.workloads import MODEL, never_flat
 from groupwise.algorithm.targets import build_targets
-from groupwise.backends import host_memory
-from groupwise.backends.packing import shape_of
+from groupwise.backends.common.packing import shape_of
 from groupwise.backends.pytorch.backend import TorchBackend
-from groupwise.backends.pytorch.device import APPETITES
-from groupwise.backends.pytorch.head import Head
-from groupwise.records import Group, Problem, Request, Sampling, Shape
+from groupwise.backends.pytorch.device import DEVICE_LIMITS
+from groupwise.backends.pytorch.model.head import Head
+from groupwise.system import host_memory
+from groupwise.types import Group, Problem, Request, Sampling, Shape
 
 SHAPES: list[tuple[Shape, dict[str, Any]]] = [
     (Shape(8, 8, 60, 16, 24), {}),
@@ -35,9 +35,9 @@ def full_step(shape: list[int], options: dict[str, Any]) -> dict[str, Any]:
     size, rng = Shape(*shape), random.Random(0)
     config = groupwise.Config(model=MODEL, **options)
     backend = TorchBackend(config, training=True)
-    opening = rng.choices(range(100, 40_000), k=size.shared_length)
+    prefix = rng.choices(range(100, 40_000), k=size.shared_length)
     prompts = [
-        (*opening, *rng.choices(range(100, 40_000), k=size.prompt_length - len(opening)))
+        (*prefix, *rng.choices(range(100, 40_000), k=size.prompt_length - len(prefix)))
         for _ in range(size.prompts)
     ]
     planned = shape_of(prompts, size.group_size, size.completion_length)
@@ -57,7 +57,7 @@ def head(width: int) -> dict[str, Any]:
     layer = torch.nn.Linear(width, 152_000, bias=False).requires_grad_(False)
     hidden, targets = torch.randn(8 * 1024, width, requires_grad=True), torch.arange(8 * 1024)
     before = host_memory.resident()
-    Head(layer).logprobs(hidden, targets, 1.0, APPETITES["cpu"].head_chunk).sum().backward()
+    Head(layer).logprobs(hidden, targets, 1.0, DEVICE_LIMITS["cpu"].head_chunk).sum().backward()
     return {"added": host_memory.peak_resident() - before}
 
 

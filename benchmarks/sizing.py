@@ -12,16 +12,16 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from groupwise import Config, UsageError
-from groupwise.backends.planner import Footprint, Planner
+from groupwise.backends.common.planner import MemoryModel, Planner
 from groupwise.backends.pytorch import probe
 from groupwise.backends.pytorch.backend import ALLOCATOR_SLACK
-from groupwise.backends.pytorch.device import APPETITES
-from groupwise.backends.pytorch.distributed.sharded import gathered_bytes
-from groupwise.backends.pytorch.linear import Linears
-from groupwise.backends.pytorch.optimizer import state_bytes
-from groupwise.backends.pytorch.policy import Policy
-from groupwise.backends.pytorch.tuning import make_trainable
-from groupwise.records import Shape
+from groupwise.backends.pytorch.device import DEVICE_LIMITS
+from groupwise.backends.pytorch.fsdp.backend import gathered_bytes
+from groupwise.backends.pytorch.learn.optimizer import state_bytes
+from groupwise.backends.pytorch.model.linear import Linears
+from groupwise.backends.pytorch.model.policy import Policy
+from groupwise.backends.pytorch.model.trainable import make_trainable
+from groupwise.types import Shape
 
 LLAMA_3 = {"vocab_size": 128_256, "num_key_value_heads": 8}
 MODELS = {
@@ -59,7 +59,7 @@ def resident(policy: Policy, ranks: int | None) -> int:
 def row(name: str, options: Config) -> str:
     policy, block = (policy_of(name, options, real=real) for real in (False, True))
     sharded, config = options.sharding == "fsdp", policy.config
-    cost = Footprint(
+    cost = MemoryModel(
         resident=0,
         sampling_copy=0,
         cache_per_token=2 * config.num_key_value_heads * config.head_dim * BLOCKS[name] * 2,
@@ -75,7 +75,7 @@ def row(name: str, options: Config) -> str:
     start = f"| {name} | {options.tuning} | {options.sharding} |"
     for ranks in (2, 4, 8, 16, 32, 64) if sharded else (None,):
         held = replace(cost, resident=resident(policy, ranks))
-        planner = Planner(held, APPETITES["cuda"], LIMIT, options, SimpleNamespace())
+        planner = Planner(held, DEVICE_LIMITS["cuda"], LIMIT, options, SimpleNamespace())
         try:
             peak, plan = planner.peak(EACH_RANK), planner.learning(EACH_RANK)
         except UsageError:

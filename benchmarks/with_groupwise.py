@@ -8,9 +8,9 @@ from typing import Any
 import groupwise
 from benchmarks.job import isolated
 from benchmarks.workloads import never_flat
+from groupwise.config.recipe import read_recipe
 from groupwise.data.order import draw
 from groupwise.data.problems import training_problems
-from groupwise.recipe import read_recipe
 
 PHASES = ("sample_seconds", "reference_seconds", "step_seconds", "completion_tokens")
 

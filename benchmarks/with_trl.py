@@ -16,11 +16,11 @@ from benchmarks import floor
 from benchmarks.job import isolated
 from benchmarks.workloads import never_flat
 from groupwise import Config
-from groupwise.answers.equivalence import same_answer
-from groupwise.answers.extraction import final_answer
+from groupwise.config.recipe import read_recipe
 from groupwise.data.order import draw
 from groupwise.data.problems import training_problems
-from groupwise.recipe import read_recipe
+from groupwise.rewards.answers.equivalence import same_answer
+from groupwise.rewards.answers.extraction import final_answer
 
 
 class TimedTrainer(GRPOTrainer):

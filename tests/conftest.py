@@ -15,9 +15,9 @@ from hypothesis import settings
 
 import groupwise
 from groupwise.cli.main import main
-from tests import tiny
-from tests.server import serving
-from tests.task import HELD_OUT, ROWS, digits
+from tests.helpers import tiny
+from tests.helpers.server import serving
+from tests.helpers.task import HELD_OUT, ROWS, digits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -78,7 +78,7 @@ def _hide_gpus(request, monkeypatch):
 @pytest.fixture
 def serve(monkeypatch):
     """Starts a scripted server, whose client hardly waits between tries."""
-    monkeypatch.setattr("groupwise.respondents.client.FIRST_WAIT", 0.001)
+    monkeypatch.setattr("groupwise.rollout.openai_api.FIRST_WAIT", 0.001)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ExitStack() as stack:
         yield lambda reply: stack.enter_context(serving(reply))

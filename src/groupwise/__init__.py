@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from groupwise.config import Config
     from groupwise.errors import UsageError
-    from groupwise.records import Completion, Group
     from groupwise.runs.folder import Run
     from groupwise.tasks.task import Case, Component, Example, Grade, Task
-    from groupwise.trainer import Trainer
-    from groupwise.training import train
+    from groupwise.training.loop import train
+    from groupwise.training.trainer import Trainer
+    from groupwise.types import Completion, Group
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,13 +31,13 @@ __all__ = [
 # Imported on first use, so that helper processes and `--help` start quickly.
 _HOMES = {
     **dict.fromkeys(("Case", "Component", "Example", "Grade", "Task"), "tasks.task"),
-    "Completion": "records",
+    "Completion": "types",
     "Config": "config",
-    "Group": "records",
+    "Group": "types",
     "Run": "runs.folder",
-    "Trainer": "trainer",
+    "Trainer": "training.trainer",
     "UsageError": "errors",
-    "train": "training",
+    "train": "training.loop",
 }
 
 

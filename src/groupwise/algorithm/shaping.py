@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from groupwise.algorithm.advantages import group_advantages
 from groupwise.config import ObjectiveOptions
-from groupwise.records import Steps
+from groupwise.types import Steps
 
 
 def overlong_penalty(length: int, max_length: int, buffer: float) -> float:

@@ -7,7 +7,7 @@ micro-batches nor skipped groups can change the gradient.
 from collections.abc import Sequence
 
 from groupwise.config import ObjectiveOptions
-from groupwise.records import Advantage, Completion, Group, Target, TargetGroup
+from groupwise.types import Advantage, Completion, Group, Target, TargetGroup
 
 
 def build_targets(

@@ -4,29 +4,29 @@ import gc
 import logging
 
 from groupwise.backends.choosing import Unsuited, is_mlx_quantized, prefers_mlx
+from groupwise.backends.protocols import Backend, Classifier
 from groupwise.config import Config, ModelOptions
+from groupwise.distributed.group import WorkerGroup
 from groupwise.errors import UsageError, require
-from groupwise.protocols import Backend, Classifier
-from groupwise.ranks.team import Team
 
 log = logging.getLogger(__name__)
 
 
-def load_backend(config: Config, *, training: bool, team: Team | None = None) -> Backend:
+def load_backend(config: Config, *, training: bool, workers: WorkerGroup | None = None) -> Backend:
     """Load the model. Without `training` it gets no new adapter, and cannot learn."""
-    if not (training and config.uses_servers) or (team and team.place.rank):
-        return _load_on(team, config, training)
+    if not (training and config.uses_servers) or (workers and workers.place.rank):
+        return _load_on(workers, config, training)
     from groupwise.backends.vllm.backend import ServedBackend, connect  # httpx is slow to import.
 
     servers = connect(config)  # First, since the model may take minutes.
-    return ServedBackend(_load_on(team, config, training), servers, config)
+    return ServedBackend(_load_on(workers, config, training), servers, config)
 
 
-def _load_on(team: Team | None, config: Config, training: bool) -> Backend:
-    if team:
-        from groupwise.backends.pytorch.distributed.spread import SpreadBackend
+def _load_on(workers: WorkerGroup | None, config: Config, training: bool) -> Backend:
+    if workers:
+        from groupwise.distributed.data_parallel import DataParallelBackend
 
-        return SpreadBackend(config, team)
+        return DataParallelBackend(config, workers)
     if training and config.sharding != "none":
         log.warning("sharding has no effect in one process. To start several, use torchrun.")
     return _load_here(config, training)

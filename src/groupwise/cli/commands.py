@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from groupwise import checking, training
 from groupwise.algorithm.advantages import mean
 from groupwise.cli import SUMMARIES
 from groupwise.cli.data import READING, data
@@ -20,28 +19,30 @@ from groupwise.compat.dialect import Plan, respelled
 from groupwise.config import (
     Config,
 )
+from groupwise.config.recipe import shipped_recipes
 from groupwise.data.columns import find_column, remap
 from groupwise.data.files import read_file
 from groupwise.data.problems import to_messages, to_problem
 from groupwise.errors import UsageError, printable
-from groupwise.evaluation import answer_budget
-from groupwise.ranks.placement import Placement
-from groupwise.recipe import shipped_recipes
-from groupwise.records import Completion, Group
-from groupwise.rewards.naming import task_instruction
+from groupwise.eval.evaluate import answer_budget
+from groupwise.rewards.loading import task_instruction
 from groupwise.rewards.rubric import Rubric
-from groupwise.rollouts import Rollouts
+from groupwise.rollout.collector import Collector
 from groupwise.runs.display import Display
 from groupwise.runs.folder import Run, to_json
 from groupwise.runs.report import is_report, write_report
 from groupwise.runs.summary import describe_score
+from groupwise.system.placement import Placement
+from groupwise.training import loop
+from groupwise.training.check import dry_run
+from groupwise.types import Completion, Group
 
 
 def train(argv: Sequence[str]) -> None:
     plan = _read_plan("train", argv)
     with respelled(plan.spellings):
         if plan.trains:
-            training.train(plan.config)
+            loop.train(plan.config)
         place = Placement.from_environment()
         if plan.test and not (place and place.rank):
             print(f"Test    {describe_test(plan.test())}")
@@ -51,7 +52,7 @@ def check(argv: Sequence[str]) -> None:
     plan = _read_plan("check", argv)
     if not plan.listing:
         with respelled(plan.spellings):
-            checking.check(plan.config)
+            dry_run(plan.config)
 
 
 def _read_plan(command: str, argv: Sequence[str]) -> Plan:
@@ -113,9 +114,9 @@ def generate(argv: Sequence[str]) -> None:
     config = config.replace(system_prompt=config.system_prompt or instruction)
     with Display(stderr=True) as display:
         display.phase("Loading the model")
-        rollouts = Rollouts(config, training=False)
-        (group,) = rollouts.sample(
-            rollouts.prompts([problem]),
+        collector = Collector(config, training=False)
+        (group,) = collector.sample(
+            collector.prompts([problem]),
             count=1,
             temperature=config.temperature,
             max_tokens=answer_budget(config),

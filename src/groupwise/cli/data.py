@@ -12,14 +12,15 @@ from groupwise.data.problems import train_problems
 from groupwise.data.sources import open_source
 from groupwise.data.writing import check_target, write_rows
 from groupwise.errors import UsageError, printable, suggestion
-from groupwise.records import Problem
-from groupwise.rewards.naming import find_task
+from groupwise.rewards.loading import find_task
 from groupwise.runs.display import Display
 from groupwise.runs.folder import to_json
-from groupwise.tasks import TASKS
-from groupwise.tasks.posing import pose
-from groupwise.tasks.preparing import prepare
+from groupwise.tasks.math import TASKS
+from groupwise.tasks.math.filters import FAULTS
+from groupwise.tasks.math.preparing import prepare
+from groupwise.tasks.prompts import pose
 from groupwise.tasks.task import Task
+from groupwise.types import Problem
 
 READING = ("columns", "data_encoding")
 """The options of every command that reads rows."""
@@ -75,7 +76,7 @@ def _prepare(argv: Sequence[str]) -> None:
 
 def _filter(argv: Sequence[str]) -> None:
     """Leave out problems that a rule cannot grade, or that teach nothing."""
-    kinds = [*selecting.FAULTS, "repeats"]
+    kinds = [*FAULTS, "repeats"]
     parser = _parser("filter", "DATA --output FILE [flags]", output="FILE")
     parser.add_argument(
         "--drop", default=",".join(kinds), metavar="A,B", help="Default: %(default)s."
@@ -95,7 +96,7 @@ def _filter(argv: Sequence[str]) -> None:
         if kind == "repeats":
             problems = selecting.distinct(problems, selecting.exercise)
         else:
-            problems = [problem for problem in problems if not selecting.FAULTS[kind](problem)]
+            problems = [problem for problem in problems if not FAULTS[kind](problem)]
         print(f"{kind}: {count - len(problems):,} left out")
     if own.pass_rate:
         (low, high), count = own.pass_rate, len(problems)

@@ -8,27 +8,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from groupwise.benchmarking import wording, wrong_step
-from groupwise.benchmarking.figures import difference, figures
-from groupwise.benchmarking.sitting import Sitting, attempts
 from groupwise.cli import SUMMARIES
 from groupwise.cli.data import READING
 from groupwise.cli.models import GRADING, SAMPLING, SAMPLING_HELP, defaults, run_of, sampling_config
 from groupwise.cli.options import Parser, flag
 from groupwise.compat import maths_suite
 from groupwise.config import Config, ModelOptions, TagOptions
+from groupwise.config.presets import SAMPLING_PRESETS
+from groupwise.config.recipe import IN_MEMORY
 from groupwise.config.values import server_url
 from groupwise.data.order import fixed_subset
 from groupwise.data.problems import held_out_problems, to_problem
 from groupwise.data.sources import open_source
 from groupwise.errors import UsageError, printable
-from groupwise.presets import SAMPLING_PRESETS
-from groupwise.recipe import IN_MEMORY
-from groupwise.records import Problem
+from groupwise.eval import wording, wrong_step
+from groupwise.eval.evaluator import Evaluator, attempts
+from groupwise.eval.metrics import difference, figures
 from groupwise.rewards.rubric import Rubric
 from groupwise.runs.display import Display
 from groupwise.runs.folder import to_json
 from groupwise.tasks.suite import TASK_OPTIONS
+from groupwise.types import Problem
 
 _LOCAL = (
     *(set(ModelOptions.model_fields) - {"model"}),
@@ -59,19 +59,21 @@ def evaluate(argv: Sequence[str]) -> None:
         if own.url:  # A run gives only the prompts, and any other name is the server's.
             name = options.get("model")
             config = config.replace(model=None if run_of(name) else name)
-        sitting = Sitting(config, own.url, own.samples, Rubric(config), display)
+        evaluator = Evaluator(config, own.url, own.samples, Rubric(config), display)
         if own.first_wrong_step:
-            found, lines = _wrong_steps(sitting, problems, own.output)
+            found, lines = _wrong_steps(evaluator, problems, own.output)
         else:
-            found, lines = _measure(sitting, problems, _rival(sitting, own, options), own.output)
+            found, lines = _measure(
+                evaluator, problems, _rival(evaluator, own, options), own.output
+            )
     print(to_json(found) if own.json else printable("\n".join(lines)))
 
 
 def describe_test(config: Config) -> str:
     """What `eval` would say of this model on the config's held-out problems."""
     with Display() as display:
-        sitting = Sitting(config, None, 1, Rubric(config), display)
-        return printable("\n".join(_measure(sitting, _problems(config), None, None)[1]))
+        evaluator = Evaluator(config, None, 1, Rubric(config), display)
+        return printable("\n".join(_measure(evaluator, _problems(config), None, None)[1]))
 
 
 def _read(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
@@ -129,55 +131,57 @@ def _problems(config: Config) -> list[Problem]:
 
 
 def _measure(
-    sitting: Sitting, problems: list[Problem], rival: Sitting | None, output: Path | None
+    evaluator: Evaluator, problems: list[Problem], rival: Evaluator | None, output: Path | None
 ) -> Result:
-    config = sitting.config
-    if sitting.rubric.only_accuracy and all(problem.answer is None for problem in problems):
+    config = evaluator.config
+    if evaluator.rubric.only_accuracy and all(problem.answer is None for problem in problems):
         raise UsageError("No problem has an answer. Add an answer column, or give --rewards.")
-    problems = fixed_subset(sitting.rubric.pose(problems, drop=True), config.eval_size)
-    ledger = sitting.ledger(output, "attempts", problems)
-    problems = sitting.model.usable(problems)
-    rows = attempts(sitting, problems, ledger)
+    problems = fixed_subset(evaluator.rubric.pose(problems, drop=True), config.eval_size)
+    cache = evaluator.cache(output, "attempts", problems)
+    problems = evaluator.model.usable(problems)
+    rows = attempts(evaluator, problems, cache)
     found: dict[str, Any] = figures(rows, config.answer_tolerance) | {
-        "format_asked": sitting.rubric.asks_for_format(problems),
-        "samples": sitting.samples,
+        "format_asked": evaluator.rubric.asks_for_format(problems),
+        "samples": evaluator.samples,
         "temperature": config.temperature,
     }
-    lines = list(wording.describe_figures(found))
+    lines = list(wording.describe_metrics(found))
     if rival:
-        del sitting.model  # The two need not fit in memory together.
+        del evaluator.model  # The two need not fit in memory together.
         afresh = rival.rubric.pose([to_problem(each.columns, "A row") for each in problems])
         folder = output and output / "against"
-        theirs = attempts(rival, afresh, rival.ledger(folder, "attempts", afresh))
+        theirs = attempts(rival, afresh, rival.cache(folder, "attempts", afresh))
         found |= {
             "against": figures(theirs, config.answer_tolerance)
             | {"format_asked": rival.rubric.asks_for_format(afresh)},
             "difference": difference(rows, theirs),
         }
-        lines += ["", "Against:", *wording.describe_figures(found["against"]), ""]
+        lines += ["", "Against:", *wording.describe_metrics(found["against"]), ""]
         lines.append(wording.describe_difference(found["difference"]))
-    ledger.conclude(found)
+    cache.conclude(found)
     return found, lines
 
 
-def _rival(sitting: Sitting, own: argparse.Namespace, options: dict[str, Any]) -> Sitting | None:
+def _rival(
+    evaluator: Evaluator, own: argparse.Namespace, options: dict[str, Any]
+) -> Evaluator | None:
     """A run brings its own prompts and tags, and any other model is given the first one's."""
     if not (own.against or own.against_url):
         return None
     if run_of(own.against):
         config = sampling_config(options | {"model": own.against}, greedy=own.samples == 1)
         shared = {
-            n: getattr(sitting.config, n) for n in GRADING if n not in TagOptions.model_fields
+            n: getattr(evaluator.config, n) for n in GRADING if n not in TagOptions.model_fields
         }
         config = config.replace(**shared | ({"model": None} if own.against_url else {}))
-        return replace(sitting, config=config, url=own.against_url, rubric=Rubric(config))
-    config = sitting.config.replace(model=own.against, **defaults("adapter", "tokenizer"))
-    return replace(sitting, config=config, url=own.against_url)
+        return replace(evaluator, config=config, url=own.against_url, rubric=Rubric(config))
+    config = evaluator.config.replace(model=own.against, **defaults("adapter", "tokenizer"))
+    return replace(evaluator, config=config, url=own.against_url)
 
 
-def _wrong_steps(sitting: Sitting, problems: list[Problem], output: Path | None) -> Result:
-    problems = fixed_subset(wrong_step.with_solutions(problems), sitting.config.eval_size)
-    ledger = sitting.ledger(output, "first wrong step", problems)
-    found = wrong_step.step_figures(wrong_step.find_wrong_steps(sitting, problems, ledger))
-    ledger.conclude(found)
+def _wrong_steps(evaluator: Evaluator, problems: list[Problem], output: Path | None) -> Result:
+    problems = fixed_subset(wrong_step.with_solutions(problems), evaluator.config.eval_size)
+    cache = evaluator.cache(output, "first wrong step", problems)
+    found = wrong_step.step_metrics(wrong_step.find_wrong_steps(evaluator, problems, cache))
+    cache.conclude(found)
     return found, wording.describe_steps(found)

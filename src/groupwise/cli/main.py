@@ -5,9 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from groupwise import __version__, launched
+from groupwise import __version__
 from groupwise.cli import SUMMARIES
 from groupwise.errors import JobFailure, UsageError, printable, suggestion
+from groupwise.system import launched
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,8 +8,8 @@ from typing import Any, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from groupwise.config import SECTIONS, Config, choices
+from groupwise.config.recipe import option_name, parse_yaml
 from groupwise.errors import UsageError, suggestion
-from groupwise.recipe import option_name, parse_yaml
 
 _ASSIGNMENT = re.compile(r"([A-Za-z][\w.-]*)=(.*)", re.DOTALL)
 

@@ -6,8 +6,8 @@ from typing import Any
 from groupwise.compat import maths_suite, maxtext, mlx_lm
 from groupwise.compat.dialect import Dialect, Plan, Reading, Setting
 from groupwise.compat.flags import take_flags
+from groupwise.config.recipe import configure, option_name, read_recipe
 from groupwise.errors import UsageError
-from groupwise.recipe import configure, option_name, read_recipe
 
 # Names that several tools have go to the first, which refuses them unless their meaning is clear.
 DIALECTS = (maths_suite.DIALECT, mlx_lm.DIALECT, maxtext.DIALECT)

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar
 from pydantic import ConfigDict, PositiveInt, TypeAdapter, ValidationError
 
 from groupwise.config import Config
+from groupwise.config.presets import overridden
 from groupwise.errors import UsageError, suggestion
-from groupwise.presets import overridden
 
 T = TypeVar("T")
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from groupwise.config.recipe import option_name
 from groupwise.errors import UsageError
-from groupwise.recipe import option_name
 
 
 def take_flags(

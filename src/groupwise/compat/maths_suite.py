@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, TypeAdapter
 from groupwise.compat.dialect import COUNT, Dialect, Plan, Reading, limit_prompts
 from groupwise.compat.flags import take_flags
 from groupwise.errors import UsageError
-from groupwise.tasks import TASKS
+from groupwise.tasks.math import TASKS
 
 RENAMES = {
     "dataset": "data",

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
-from groupwise.backends.adapters import MLX_WEIGHTS, PEFT_WEIGHTS
+from groupwise.backends.common.adapters import MLX_WEIGHTS, PEFT_WEIGHTS
 from groupwise.compat.dialect import COUNT, SWITCH, TEXT, Dialect, Plan, Reading, limit_prompts
 from groupwise.config import Config
 from groupwise.config.values import Commas
@@ -17,7 +17,7 @@ from groupwise.data.sources import open_source
 from groupwise.errors import UsageError, suggestion
 from groupwise.rewards import r1
 from groupwise.rewards.custom import registered_in
-from groupwise.rewards.naming import RULES
+from groupwise.rewards.loading import RULES
 from groupwise.runs.folder import Run, is_run, result_name
 
 FILE_FLAG = "config"

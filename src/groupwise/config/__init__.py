@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, get_args, get_origin
 from pydantic import ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
+from groupwise.config.presets import overridden, preset_of
 from groupwise.config.sections import (
     SECTIONS,
     AssistantOptions,
@@ -30,7 +31,6 @@ from groupwise.config.sections import (
     TuningOptions,
 )
 from groupwise.errors import UsageError, suggestion
-from groupwise.presets import overridden, preset_of
 
 __all__ = [
     "SECTIONS",

@@ -12,7 +12,7 @@ from groupwise.data.columns import find_column
 from groupwise.data.order import draw
 from groupwise.data.selecting import pass_rate
 from groupwise.errors import UsageError
-from groupwise.records import Problem
+from groupwise.types import Problem
 
 log = logging.getLogger(__name__)
 

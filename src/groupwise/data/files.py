@@ -6,11 +6,11 @@ from pathlib import Path
 
 from groupwise.config import DataOptions
 from groupwise.data.columns import Row, known_names
-from groupwise.data.delimited import delimited_rows, has_header
-from groupwise.data.json_files import json_rows
-from groupwise.data.limits import check_row
+from groupwise.data.formats.delimited import delimited_rows, has_header
+from groupwise.data.formats.json_files import json_rows
+from groupwise.data.formats.limits import check_row
 from groupwise.errors import UsageError
-from groupwise.textfiles import read_text
+from groupwise.system.text import read_text
 
 _COLUMNAR = (".parquet", ".arrow", ".feather")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", *_COLUMNAR, ".txt")
@@ -29,11 +29,11 @@ def _rows(path: Path, options: DataOptions) -> Iterable[Row]:
         raise UsageError(f"Groupwise does not read {path}. Unpack it, or save it as .xlsx or .csv.")
     # These two take a while to import.
     if suffix in _COLUMNAR:
-        from groupwise.data.columnar import columnar_rows
+        from groupwise.data.formats.arrow import columnar_rows
 
         return columnar_rows(path)
     if suffix == ".xlsx":
-        from groupwise.data.workbooks import workbook_rows
+        from groupwise.data.formats.xlsx import workbook_rows
 
         return workbook_rows(path, names)
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from groupwise.answers.extraction import gold_answer
 from groupwise.config import DataOptions
 from groupwise.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Row, find_column, fold
+from groupwise.data.gold import gold_answer
 from groupwise.data.sources import HELD_OUT_SPLITS, Splits, open_source
 from groupwise.errors import UsageError
-from groupwise.records import Message, Problem
+from groupwise.types import Message, Problem
 
 
 def training_problems(options: DataOptions) -> tuple[list[Problem], list[Problem]]:

@@ -3,23 +3,12 @@
 import hashlib
 import json
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 
-from groupwise.answers.equivalence import plain_number
 from groupwise.data.columns import find_column
 from groupwise.data.problems import wording
 from groupwise.errors import UsageError
-from groupwise.records import Problem
-
-# Options A, B and C in turn, each marked as "(A)", "A)", "A." or "A:".
-_CHOICES = re.compile("(?s)" + ".{,300}?".join(rf"(?:\({x}\)|(?<!\S){x}[).:]\s)" for x in "ABC"))
-
-FAULTS: dict[str, Callable[[Problem], bool]] = {
-    "non-numeric": lambda problem: plain_number(problem.answer or "") is None,
-    "links": lambda problem: bool(re.search(r"https?://|\bwww\.", _text(problem))),
-    "choices": lambda problem: bool(_CHOICES.search(_text(problem))),
-}
+from groupwise.types import Problem
 
 
 def pass_rate(problem: Problem) -> float:
@@ -69,7 +58,3 @@ def split(
     for key, problem in zip(keys, problems, strict=True):
         parts[side.get(key, "train")].append(problem)
     return parts
-
-
-def _text(problem: Problem) -> str:
-    return "\n".join(message["content"] for message in problem.messages)

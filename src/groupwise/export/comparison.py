@@ -13,9 +13,9 @@ from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.export.prompting import EXAMPLE
 from groupwise.export.source import Source
-from groupwise.records import Logprobs, Problem, Target, TargetGroup
-from groupwise.rollouts import Rollouts
+from groupwise.rollout.collector import Collector
 from groupwise.runs.folder import read_log
+from groupwise.types import Logprobs, Problem, Target, TargetGroup
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +37,17 @@ class Comparison:
     """Holds the policy's log-probabilities, so that only one model is loaded at a time."""
 
     def __init__(self, source: Source) -> None:
-        rollouts = Rollouts(source.config.replace(temperature=1.0), training=False)
+        collector = Collector(source.config.replace(temperature=1.0), training=False)
         problems, replies = zip(*_texts(source), strict=True)
         self.groups = []
-        for prompt, reply in zip(rollouts.codec.encode(problems), replies, strict=True):
-            ids = rollouts.codec.tokenizer.encode(reply, add_special_tokens=False)
-            if ids := tuple(ids[: max(0, rollouts.room(prompt, TOKENS))]):
+        for prompt, reply in zip(collector.renderer.encode(problems), replies, strict=True):
+            ids = collector.renderer.tokenizer.encode(reply, add_special_tokens=False)
+            if ids := tuple(ids[: max(0, collector.room(prompt, TOKENS))]):
                 unused = (0.0,) * len(ids)
                 self.groups.append(TargetGroup(prompt.ids, (Target(ids, unused, unused),)))
         if not self.groups:
             raise UsageError("The prompt fills the model's context, so no export can be checked.")
-        self._policy = rollouts.backend.logprobs(self.groups)
+        self._policy = collector.backend.logprobs(self.groups)
 
     def difference(self, other: Logprobs) -> Difference:
         gaps = [

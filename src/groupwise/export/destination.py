@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from groupwise.errors import UsageError, first_line
-from groupwise.runs.atomic import flush
+from groupwise.system.atomic import flush
 
 
 class Destination:

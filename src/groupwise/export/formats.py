@@ -11,9 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from groupwise.backends import adapters
+from groupwise.backends.common import adapters
 from groupwise.config import Config, ModelOptions
-from groupwise.data.prompts import load_tokenizer
 from groupwise.errors import UsageError, require
 from groupwise.export.comparison import logprobs
 from groupwise.export.destination import Destination
@@ -26,7 +25,8 @@ from groupwise.export.model_folder import (
     write_json,
 )
 from groupwise.export.prompting import Prompting
-from groupwise.records import Logprobs, TargetGroup
+from groupwise.rollout.rendering import load_tokenizer
+from groupwise.types import Logprobs, TargetGroup
 
 EXACT = 1e-3
 ROUNDED = 2.0

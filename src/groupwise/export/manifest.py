@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from groupwise.backends.adapters import CONFIG
+from groupwise.backends.common.adapters import CONFIG
 from groupwise.config import Config, PromptOptions, TagOptions
 from groupwise.errors import UsageError, first_line
 from groupwise.runs.folder import to_json

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from groupwise.backends.model_config import add_older_terms
+from groupwise.backends.common.model_config import add_older_terms
 from groupwise.errors import UsageError, first_line
 from groupwise.export.manifest import write_manifest
 from groupwise.export.prompting import Prompting

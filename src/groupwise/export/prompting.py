@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.config import Config
-from groupwise.data.prompts import PLAIN_NEXT_TURN, PromptCodec, load_tokenizer
 from groupwise.errors import UsageError
-from groupwise.records import Problem
+from groupwise.rollout.rendering import PLAIN_NEXT_TURN, Renderer, load_tokenizer
+from groupwise.types import Problem
 
 EXAMPLE = Problem("Zoë's café sold 1,250 buns at $0.80.\nHow much did it take?")
 
@@ -51,18 +51,18 @@ _TRANSCRIPTS = {
 class Prompting:
     def __init__(self, config: Config) -> None:
         self.tokenizer = load_tokenizer(config)
-        self.codec = PromptCodec(self.tokenizer, config, config)
-        is_chat = self.codec.format == "chat"
+        self.renderer = Renderer(self.tokenizer, config, config)
+        is_chat = self.renderer.format == "chat"
         template = self.tokenizer.get_chat_template(config.chat_template) if is_chat else None
-        self.config = config.replace(prompt_format=self.codec.format, chat_template=template)
+        self.config = config.replace(prompt_format=self.renderer.format, chat_template=template)
         """With nothing left to the tokenizer, whose template the export replaces."""
-        self.example_ids = self.codec.encode([EXAMPLE])[0].ids
+        self.example_ids = self.renderer.encode([EXAMPLE])[0].ids
         first = self.example_ids[0]
         self.adds_bos = first == self.tokenizer.bos_token_id == self.tokenizer.encode("a")[0]
         """Whether the tokenizer puts a BOS before any text, and training's prompts had one too."""
 
         added = self.tokenizer.get_added_vocab()
-        stops = [*config.stop, *[PLAIN_NEXT_TURN] * (self.codec.format == "plain")]
+        stops = [*config.stop, *[PLAIN_NEXT_TURN] * (self.renderer.format == "plain")]
         self.stop_strings = [text for text in stops if text not in added]
         ids = [self.tokenizer.eos_token_id, *map(added.get, stops)]
         self.stop_ids: list[int] = [each for each in ids if each is not None]
@@ -100,7 +100,7 @@ class Prompting:
 
     def _opening(self) -> str:
         """Text for the BOS that the tokenizer adds, as it will not to a template's output."""
-        text = self.codec.render(EXAMPLE)
+        text = self.renderer.render(EXAMPLE)
         count = len(self.example_ids) - len(self._ids(text))
         opening = "".join(self.tokenizer.convert_ids_to_tokens(list(self.example_ids[:count])))
         # SentencePiece puts a space before a text, but not before what follows a special token.

@@ -8,10 +8,10 @@ from pathlib import Path
 from groupwise.backends import load_backend
 from groupwise.backends.choosing import is_mlx_quantized
 from groupwise.config import Config, TuningOptions
+from groupwise.config.recipe import IN_MEMORY
 from groupwise.errors import UsageError
 from groupwise.export.manifest import CARRIED, folder_config
-from groupwise.recipe import IN_MEMORY
-from groupwise.rewards.naming import task_instruction, task_instructions
+from groupwise.rewards.loading import task_instruction, task_instructions
 from groupwise.runs.checkpoints import Checkpoints
 from groupwise.runs.folder import Run, is_run, result_name
 

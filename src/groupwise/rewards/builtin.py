@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from groupwise.answers.equivalence import compare
-from groupwise.answers.extraction import answer_blocks, final_answer
 from groupwise.config import Config
 from groupwise.errors import GraderError
-from groupwise.records import Completion, Group
-from groupwise.tasks.markup import response_of
+from groupwise.rewards.answers.equivalence import compare
+from groupwise.rewards.answers.extraction import answer_blocks, final_answer
+from groupwise.rewards.markup import response_of
+from groupwise.types import Completion, Group
 
 
 @dataclass(frozen=True)

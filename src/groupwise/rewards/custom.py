@@ -16,11 +16,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from groupwise.config.recipe import IN_MEMORY
 from groupwise.errors import GraderError, UsageError, describe_error, suggestion
-from groupwise.recipe import IN_MEMORY
 from groupwise.rewards.builtin import Attempt
 from groupwise.rewards.registering import Function, registrations
-from groupwise.rewards.verdicts import Verdict, check_verdicts
+from groupwise.rewards.values import RewardValue, check_values
 
 
 @dataclass
@@ -83,7 +83,7 @@ def start_reward(
     timeout: float | None,
     attempts: Sequence[Attempt],
     context: Context,
-) -> Callable[[], list[Verdict]]:
+) -> Callable[[], list[RewardValue]]:
     """Call the function, and return what waits for its verdicts.
 
     Without a time-out, a plain function runs here and now: many use signals, as math-verify does,
@@ -102,13 +102,13 @@ def start_reward(
         except Exception as error:
             future.set_exception(error)
 
-    def finish() -> list[Verdict]:
+    def finish() -> list[RewardValue]:
         if not wait([future], timeout and max(0, started + timeout - time.monotonic())).done:
             raise GraderError(f"The reward {name} took over reward_timeout, {timeout:g} seconds.")
         if error := future.exception():
             raise UsageError(f"The reward {name} failed with {describe_error(error)}") from error
         texts = [attempt.completion.text for attempt in attempts]
-        return check_verdicts(future.result(), texts, f"The reward {name} returned")
+        return check_values(future.result(), texts, f"The reward {name} returned")
 
     started = time.monotonic()
     if timeout is None:

@@ -2,8 +2,8 @@
 
 from fractions import Fraction
 
-from groupwise.answers.equivalence import near_number, same_number
-from groupwise.answers.extraction import first_number
+from groupwise.rewards.answers.equivalence import near_number, same_number
+from groupwise.rewards.answers.extraction import first_number
 from groupwise.rewards.builtin import Attempt, Rule, accuracy, exact_format
 
 _NEAR_MISSES = {Fraction(1, 10): 0.5, Fraction(1, 5): 0.25}

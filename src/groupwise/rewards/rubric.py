@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from groupwise.config import Config
-from groupwise.data.prompts import conversation
 from groupwise.errors import GraderError, UsageError
-from groupwise.records import Group, Problem
 from groupwise.rewards.builtin import Attempt, accuracy
 from groupwise.rewards.custom import Context
-from groupwise.rewards.naming import FORMAT_REWARDS, Judge, resolve
+from groupwise.rewards.loading import FORMAT_REWARDS, Judge, resolve
 from groupwise.rewards.scores import Score
-from groupwise.rewards.verdicts import Verdict
-from groupwise.tasks.posing import pose
-from groupwise.tasks.suite import Marking, Suite
+from groupwise.rewards.values import RewardValue
+from groupwise.rollout.rendering import conversation
+from groupwise.tasks.prompts import pose
+from groupwise.tasks.suite import Suite, TaskResult
 from groupwise.tasks.task import Task
+from groupwise.types import Group, Problem
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +64,8 @@ class Rubric:
             for name, source in self._sources.items()
             if not isinstance(source, Task)
         }
-        markings = self._suite.mark(groups) if self.tasks else [None] * len(attempts)
-        verdicts: dict[str, Sequence[Verdict]] = {}
+        results = self._suite.mark(groups) if self.tasks else [None] * len(attempts)
+        verdicts: dict[str, Sequence[RewardValue]] = {}
         failure = None
         for name, finish in started.items():
             try:
@@ -87,7 +87,7 @@ class Rubric:
                 {name: values[index] for name, values in context.columns.items()},
                 failure,
             )
-            for index, (attempt, marking) in enumerate(zip(attempts, markings, strict=True))
+            for index, (attempt, marking) in enumerate(zip(attempts, results, strict=True))
         ]
         if failures := [score.failure for score in scores if score.failure]:
             log.warning(
@@ -103,8 +103,8 @@ class Rubric:
     def _score(
         self,
         attempt: Attempt,
-        marking: Marking | None,
-        said: dict[str, Verdict],
+        marking: TaskResult | None,
+        said: dict[str, RewardValue],
         extra: dict[str, Any],
         failure: str | None,
     ) -> Score:

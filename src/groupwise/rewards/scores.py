@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from groupwise.algorithm.advantages import is_flat, mean
-from groupwise.records import Steps
-from groupwise.rewards.verdicts import Verdict
+from groupwise.rewards.values import RewardValue
+from groupwise.types import Steps
 
 
 @dataclass(frozen=True)
 class Score:
-    verdicts: Mapping[str, Verdict]
+    verdicts: Mapping[str, RewardValue]
     weights: Mapping[str, float]
     answer: str | None = None
     correct: float | None = None
@@ -52,7 +52,7 @@ class Score:
         return sum(terms) if terms and not self.failure else None
 
 
-def teaches_nothing(group: Sequence[Score]) -> bool:
+def has_zero_variance(group: Sequence[Score]) -> bool:
     """Whether the group is flat: no completion, and no step, beat another."""
     names = {name for score in group for name in score.steps if score.weights[name]}
     return is_flat([score.outcome for score in group]) and all(

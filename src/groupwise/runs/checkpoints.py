@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from groupwise.backends.protocols import Learner
 from groupwise.errors import UsageError, first_line
-from groupwise.protocols import Learner
-from groupwise.runs import atomic
+from groupwise.system import atomic
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from groupwise.backends.protocols import Progress
 from groupwise.errors import printable
-from groupwise.protocols import Progress
 from groupwise.runs.folder import Run, read_log
 from groupwise.runs.summary import describe_best, describe_evaluation, describe_lenient
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from groupwise.config import Config
+from groupwise.config.recipe import read_recipe
 from groupwise.errors import UsageError
-from groupwise.recipe import read_recipe
 
 FORMAT_VERSION = 1
 

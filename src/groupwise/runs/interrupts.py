@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from groupwise.protocols import Progress
-from groupwise.signals import signals_to
+from groupwise.backends.protocols import Progress
+from groupwise.system.signals import signals_to
 
 _DEFAULTS: dict[signal.Signals, Any] = {
     signal.SIGINT: signal.default_int_handler,

@@ -14,15 +14,15 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from groupwise import __version__
-from groupwise.backends.adapters import read_adapter, write_mlx
+from groupwise.backends.common.adapters import read_adapter, write_mlx
+from groupwise.backends.protocols import Learner
 from groupwise.config import Config, MemoryOptions, ScaleOptions
+from groupwise.config.recipe import as_recipe
 from groupwise.errors import UsageError
-from groupwise.protocols import Learner
-from groupwise.recipe import as_recipe
-from groupwise.records import Batch, Problem
-from groupwise.runs import atomic
 from groupwise.runs.checkpoints import Checkpoints
 from groupwise.runs.folder import FORMAT_VERSION, Log, Run, is_run, result_name, to_json
+from groupwise.system import atomic
+from groupwise.types import Batch, Problem
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

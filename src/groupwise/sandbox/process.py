@@ -105,7 +105,7 @@ def _spawn(
             pass_fds=[fd for fd in (job_file.fileno(), report, launch.ruleset) if fd is not None],
             cwd=launch.folder,
             env=interpreter.environment(),
-            # Away from the terminal, whose Ctrl-C would otherwise fail a sound program.
+            # Unavailable from the terminal, whose Ctrl-C would otherwise fail a sound program.
             start_new_session=True,
         )
 

@@ -3,8 +3,8 @@
 import re
 
 from groupwise.errors import GraderError
-from groupwise.records import Problem
-from groupwise.tasks.markup import response_of
+from groupwise.rewards.markup import response_of
+from groupwise.types import Problem
 
 JUDGE_TOKENS = 256
 

@@ -8,14 +8,14 @@ from functools import cache
 
 from groupwise.config import AssistantOptions, Config, TaskOptions
 from groupwise.errors import GraderError, UsageError
-from groupwise.parallel import attempt_each
-from groupwise.records import Completion, Group, Problem
-from groupwise.respondents import Asking, Respondent, open_respondent
-from groupwise.tasks import markup
+from groupwise.rewards import markup
+from groupwise.rollout import InferenceClient, SamplingParams, open_client
+from groupwise.system.threads import attempt_each
 from groupwise.tasks.diversity import Embedder, diversity
 from groupwise.tasks.judge import JUDGE_TOKENS, judge_prompt, read_mark
 from groupwise.tasks.task import Case, Component, Example, Task
-from groupwise.tasks.weights import LONGEST_COSTED, weigh_components
+from groupwise.tasks.weights import LONGEST_COSTED, component_weights
+from groupwise.types import Completion, Group, Problem
 
 SERVER_OPTIONS = ("api_key_env", "server_concurrency", "server_timeout")
 TASK_OPTIONS = tuple(
@@ -27,7 +27,7 @@ TASK_OPTIONS = tuple(
 
 
 @dataclass
-class Marking:
+class TaskResult:
     """One completion on its way to a reward."""
 
     task: Task
@@ -53,7 +53,7 @@ class Suite:
     def __init__(self, tasks: Sequence[Task], config: Config) -> None:
         self.tasks, self._config = {task.name: task for task in tasks}, config
         judged = bool(config.judge_model or config.judge_url)
-        self._components = weigh_components(tasks, config.component_weights, judged=judged)
+        self._components = component_weights(tasks, config.component_weights, judged=judged)
         runs_code, consults = any(t.runs_code for t in tasks), any(t.consults for t in tasks)
         embeds = any(parts["diversity"].weight for parts in self._components.values())
         _refuse_idle_options(config, bool(tasks), runs_code, consults, embeds)
@@ -75,28 +75,28 @@ class Suite:
             assistant(config.auxiliary_model, config.auxiliary_url) if consults else None
         )
 
-    def mark(self, groups: Sequence[Group]) -> list[Marking]:
+    def mark(self, groups: Sequence[Group]) -> list[TaskResult]:
         """Each completion's marking, in order. The groups' problems must have been posed."""
         by_group = [[self._begin(group, each) for each in group.completions] for group in groups]
-        markings = [marking for group in by_group for marking in group]
-        self._consult(markings)
-        self._grade([marking for marking in markings if not marking.failure])
-        self._ask_judge([marking for marking in markings if not marking.failure])
+        results = [marking for group in by_group for marking in group]
+        self._consult(results)
+        self._grade([marking for marking in results if not marking.failure])
+        self._ask_judge([marking for marking in results if not marking.failure])
         for group in by_group:
             if self._embed and group[1:] and group[0].components["diversity"].weight:
                 embeddings = self._embed([marking.case.response for marking in group])
                 marks = diversity(embeddings, [bool(marking.correct) for marking in group])
                 for marking, mark in zip(group, marks, strict=True):
                     marking.marks["diversity"] = mark
-        return markings
+        return results
 
-    def _assistant(self, model: str | None, url: str | None) -> Respondent:
+    def _assistant(self, model: str | None, url: str | None) -> InferenceClient:
         shared = (*SERVER_OPTIONS, "seed", "device", "dtype")
-        return open_respondent(
+        return open_client(
             Config(model=model, **{n: getattr(self._config, n) for n in shared}), url
         )
 
-    def _begin(self, group: Group, completion: Completion) -> Marking:
+    def _begin(self, group: Group, completion: Completion) -> TaskResult:
         problem, config = group.problem, self._config
         task, example = self.tasks[problem.task or ""], Example.of(problem)
         reply = group.prefill + completion.text
@@ -112,7 +112,7 @@ class Suite:
         }
         marks["format"] = float(markup.is_well_formed(reply))
         marks["length"] = -min(1.0, len(reply) / LONGEST_COSTED)
-        return Marking(
+        return TaskResult(
             task,
             components,
             problem,
@@ -120,10 +120,10 @@ class Suite:
             marks,
         )
 
-    def _consult(self, markings: Sequence[Marking]) -> None:
+    def _consult(self, results: Sequence[TaskResult]) -> None:
         asking = [
             (m, question)
-            for m in markings
+            for m in results
             if m.task.consults and (question := m.task.consult(m.case))
         ]
         problems = [Problem(question) for _, question in asking]
@@ -134,9 +134,9 @@ class Suite:
             else:
                 marking.case.auxiliary = reply
 
-    def _grade(self, markings: Sequence[Marking]) -> None:
-        grades = attempt_each(lambda m: m.task.grade(m.case), markings, os.cpu_count() or 1)
-        for marking, grade in zip(markings, grades, strict=True):
+    def _grade(self, results: Sequence[TaskResult]) -> None:
+        grades = attempt_each(lambda m: m.task.grade(m.case), results, os.cpu_count() or 1)
+        for marking, grade in zip(results, grades, strict=True):
             if isinstance(grade, GraderError):
                 marking.failure = str(grade)
                 continue
@@ -150,7 +150,7 @@ class Suite:
                 marking.marks[name] = float(mark)
             marking.correct, marking.answer = bool(grade.correct), grade.answer
 
-    def _ask_judge(self, markings: Sequence[Marking]) -> None:
+    def _ask_judge(self, results: Sequence[TaskResult]) -> None:
         asking = [
             (
                 marking,
@@ -159,7 +159,7 @@ class Suite:
                     part.question, marking.problem.messages[-1]["content"], marking.case.response
                 ),
             )
-            for marking in markings
+            for marking in results
             for name, part in marking.components.items()
             if self._judge and part.question and part.weight and marking.case.response
         ]
@@ -175,9 +175,9 @@ class Suite:
 
 
 def _replies(
-    model: Respondent | None, problems: Sequence[Problem], max_tokens: int
+    model: InferenceClient | None, problems: Sequence[Problem], max_tokens: int
 ) -> list[str | GraderError]:
-    groups = model.answer(problems, Asking(max_tokens)) if model and problems else []
+    groups = model.answer(problems, SamplingParams(max_tokens)) if model and problems else []
     return [g if isinstance(g, GraderError) else g.completions[0].text for g in groups]
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from groupwise.answers.equivalence import compare
-from groupwise.answers.extraction import final_answer
 from groupwise.config import Config
 from groupwise.data.columns import fold
-from groupwise.records import Problem
+from groupwise.rewards.answers.equivalence import compare
+from groupwise.rewards.answers.extraction import final_answer
+from groupwise.types import Problem
 
 if TYPE_CHECKING:
     from groupwise.sandbox import Outcome

@@ -21,7 +21,7 @@ SHARED = {
 STYLE_SHARE = 0.9
 
 
-def weigh_components(
+def component_weights(
     tasks: Sequence[Task], given: Mapping[str, float], *, judged: bool
 ) -> dict[str, dict[str, Component]]:
     """For each task, the components that can be marked, with the weights that will hold."""

@@ -5,25 +5,25 @@ from functools import cached_property, partial
 
 import mlx.core as mx
 
-from groupwise.backends.learning import Measures
+from groupwise.backends.common.learning import Measures
+from groupwise.backends.common.packing import shape_of_targets
+from groupwise.backends.common.planner import DeviceLimits, Planner, usable
+from groupwise.backends.common.references import check_reference, reference_config
+from groupwise.backends.common.sampler import LocalSampler
 from groupwise.backends.mlx import probe
+from groupwise.backends.mlx.generator import MlxGenerator
 from groupwise.backends.mlx.learner import MlxLearner
 from groupwise.backends.mlx.loading import is_quantized, load_model
-from groupwise.backends.mlx.memory import MlxMemory, footprint
+from groupwise.backends.mlx.memory import MlxMemory, memory_model
 from groupwise.backends.mlx.policy import Policy
 from groupwise.backends.mlx.scoring import Scorer, prompt_pairs
-from groupwise.backends.mlx.tuning import tune
-from groupwise.backends.mlx.writer import MlxWriter
-from groupwise.backends.packing import shape_of_targets
-from groupwise.backends.planner import Appetite, Planner, usable
-from groupwise.backends.references import check_reference, reference_config
-from groupwise.backends.sampler import LocalSampler
+from groupwise.backends.mlx.trainable import tune
 from groupwise.config import Config
-from groupwise.records import Logprobs, Shape, TargetGroup
+from groupwise.types import Logprobs, Shape, TargetGroup
 
 GPU_BURST = 8
-GPU_APPETITE = Appetite(decode_width=128, micro_batch_tokens=4096, head_chunk=2**24)
-CPU_APPETITE = Appetite(decode_width=64, micro_batch_tokens=1024, head_chunk=2**22)
+GPU_LIMITS = DeviceLimits(decode_width=128, micro_batch_tokens=4096, head_chunk=2**24)
+CPU_LIMITS = DeviceLimits(decode_width=64, micro_batch_tokens=1024, head_chunk=2**22)
 
 
 class MlxBackend:
@@ -43,14 +43,14 @@ class MlxBackend:
         self._scorer = Scorer(policy, config.temperature or 1.0)
 
         self._memory = memory = MlxMemory()
-        cost = footprint(policy, memory, prompt_pairs(policy, (0, 0)))
+        cost = memory_model(policy, memory, prompt_pairs(policy, (0, 0)))
         limit = config.memory_limit or usable(memory)
-        appetite = GPU_APPETITE if memory.on_gpu else CPU_APPETITE
-        self.planner = Planner(cost, appetite, limit, config, memory)
+        limits = GPU_LIMITS if memory.on_gpu else CPU_LIMITS
+        self.planner = Planner(cost, limits, limit, config, memory)
         if memory.on_gpu:  # Left alone, MLX keeps a freed buffer of every size that it has seen.
             mx.set_cache_limit(max(0, limit - cost.resident) // 8)
-        writer = MlxWriter(policy, GPU_BURST if memory.on_gpu else 1)
-        self.sampler = LocalSampler(policy, writer, self.planner)
+        generator = MlxGenerator(policy, GPU_BURST if memory.on_gpu else 1)
+        self.sampler = LocalSampler(policy, generator, self.planner)
 
     @cached_property
     def learner(self) -> MlxLearner:

@@ -13,7 +13,7 @@ from mlx_lm import utils
 from groupwise.backends.mlx.loading import GROUP_SIZE, load_model, save_model
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line
-from groupwise.records import Logprobs, TargetGroup
+from groupwise.types import Logprobs, TargetGroup
 
 log = logging.getLogger(__name__)
 

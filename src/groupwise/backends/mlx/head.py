@@ -5,9 +5,9 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from groupwise.backends.learning import Scores
+from groupwise.backends.common.learning import Scores
+from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.mlx.policy import Policy
-from groupwise.backends.planner import LearningPlan
 
 Arrays = list[mx.array]
 

@@ -9,8 +9,8 @@ import numpy as np
 from mlx.utils import tree_map
 
 from groupwise.algorithm.objective import grpo_loss
-from groupwise.backends.adapters import Adapter, write_peft
-from groupwise.backends.learning import (
+from groupwise.backends.common.adapters import Adapter, write_peft
+from groupwise.backends.common.learning import (
     STATE_FILE,
     Accumulated,
     BaseLearner,
@@ -19,6 +19,8 @@ from groupwise.backends.learning import (
     dropout_mask,
     objective_inputs,
 )
+from groupwise.backends.common.planner import LearningPlan, Planner
+from groupwise.backends.common.tensor_files import read_tensors, write_tensors
 from groupwise.backends.mlx.caches import Pair
 from groupwise.backends.mlx.loading import save_model
 from groupwise.backends.mlx.optimizer import Optimizer
@@ -30,11 +32,9 @@ from groupwise.backends.mlx.scoring import (
     micro_batches,
     prompt_pairs,
 )
-from groupwise.backends.planner import LearningPlan, Planner
-from groupwise.backends.tensor_files import read_tensors, write_tensors
+from groupwise.backends.protocols import Progress
 from groupwise.config import Config
-from groupwise.protocols import Progress
-from groupwise.records import Target, TargetGroup, TokenIds
+from groupwise.types import Target, TargetGroup, TokenIds
 
 Measured = tuple[mx.array, mx.array]
 """A micro-batch's `Totals`, and its log-probabilities."""

@@ -13,7 +13,7 @@ from mlx_lm import utils
 from mlx_lm.models import cache
 
 from groupwise.backends.choosing import Unsuited
-from groupwise.backends.model_config import older_terms
+from groupwise.backends.common.model_config import older_terms
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line
 

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from groupwise.backends.adapters import Factors
+from groupwise.backends.common.adapters import Factors
 
 
 class Adapted(nn.Module):  # type: ignore[misc]

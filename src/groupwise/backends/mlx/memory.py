@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from groupwise.backends import host_memory
+from groupwise.backends.common.planner import FLOAT32, MemoryModel
 from groupwise.backends.mlx.caches import Pair
 from groupwise.backends.mlx.lora import dense_weight
 from groupwise.backends.mlx.optimizer import state_bytes
 from groupwise.backends.mlx.policy import Policy
-from groupwise.backends.planner import FLOAT32, Footprint
+from groupwise.system import host_memory
 
 SLACK = 0.25
 HEAD_COPIES = 16
@@ -45,11 +45,11 @@ class MlxMemory:
         return refused or isinstance(error, MemoryError)
 
 
-def footprint(policy: Policy, memory: MlxMemory, one_token: Sequence[Pair]) -> Footprint:
+def memory_model(policy: Policy, memory: MlxMemory, one_token: Sequence[Pair]) -> MemoryModel:
     """Counted from the model's shapes, given its keys and values for one token."""
     loaded, size = policy.loaded, policy.loaded.dtype.size
     memory.release()
-    return Footprint(
+    return MemoryModel(
         resident=memory.held() + state_bytes(policy.weights()),
         sampling_copy=0,
         cache_per_token=sum(x.nbytes for pair in one_token for x in pair),

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import mlx.core as mx
 import numpy as np
 
+from groupwise.backends.common.tensor_files import Array
 from groupwise.backends.mlx.policy import Policy, Weights
-from groupwise.backends.tensor_files import Array
 from groupwise.config import OptimizerOptions
 
 EPSILON = 1e-8

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from groupwise.backends.mlx.loading import Loaded
 from groupwise.backends.mlx.lora import Adapted, settled
-from groupwise.backends.mlx.tuning import Slot
+from groupwise.backends.mlx.trainable import Slot
 
 Weights = dict[str, mx.array]
 

@@ -6,15 +6,15 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_map
 
-from groupwise.backends import probing
 from groupwise.backends.choosing import Unsuited
+from groupwise.backends.common import probe as probing
 from groupwise.backends.mlx.caches import Continuation
+from groupwise.backends.mlx.generator import MlxGenerator
 from groupwise.backends.mlx.policy import Policy
 from groupwise.backends.mlx.scoring import Scorer
-from groupwise.backends.mlx.writer import MlxWriter
 from groupwise.config import ModelOptions
 from groupwise.errors import first_line
-from groupwise.records import Logprobs, TargetGroup
+from groupwise.types import Logprobs, TargetGroup
 
 
 def check_model(policy: Policy, options: ModelOptions) -> None:
@@ -30,7 +30,7 @@ def check_model(policy: Policy, options: ModelOptions) -> None:
 
 class _Subject:
     def __init__(self, policy: Policy) -> None:
-        self._policy, self.writer = policy, MlxWriter(policy)
+        self._policy, self.generator = policy, MlxGenerator(policy)
         self.has_experts = any(
             "switch" in name or "expert" in name for name, _ in policy.model.named_modules()
         )

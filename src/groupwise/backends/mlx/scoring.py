@@ -9,13 +9,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from groupwise.backends.learning import Scores
+from groupwise.backends.common.learning import Scores
+from groupwise.backends.common.packing import batches
+from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.mlx.caches import Continuation, Pair
 from groupwise.backends.mlx.head import score_tokens
 from groupwise.backends.mlx.policy import Policy, StandIn, Weights
-from groupwise.backends.packing import batches
-from groupwise.backends.planner import LearningPlan
-from groupwise.records import Logprobs, Target, TargetGroup, TokenIds
+from groupwise.types import Logprobs, Target, TargetGroup, TokenIds
 
 MOST_PADDING = 0.25
 """MLX's positions go by row, so completions are padded: each by at most this share of its row."""

@@ -7,30 +7,30 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, cast
 
-from groupwise.backends.learning import Measures
-from groupwise.backends.planner import Footprint, Planner, usable
+from groupwise.backends.common.learning import Measures
+from groupwise.backends.common.planner import MemoryModel, Planner, usable
+from groupwise.backends.common.references import check_reference, reference_config
+from groupwise.backends.common.sampler import Generator, LocalSampler
 from groupwise.backends.pytorch import device, probe
-from groupwise.backends.pytorch.cache import CacheShape
-from groupwise.backends.pytorch.fast_scorer import FastScorer
-from groupwise.backends.pytorch.fast_writer import CudaGraphs, FastWriter
-from groupwise.backends.pytorch.handover import Handover
+from groupwise.backends.pytorch.generate.generator import CudaGraphs, FastGenerator
+from groupwise.backends.pytorch.generate.kv_cache import CacheShape
+from groupwise.backends.pytorch.generate.sampling_copy import copy_bytes
 from groupwise.backends.pytorch.kernels.choosing import Cpu, detect_cpu
-from groupwise.backends.pytorch.learner import TorchLearner
-from groupwise.backends.pytorch.linear import Linears
-from groupwise.backends.pytorch.loading import load_model
-from groupwise.backends.pytorch.optimizer import state_bytes
-from groupwise.backends.pytorch.plain import PlainScorer, PlainWriter
-from groupwise.backends.pytorch.policy import Policy
-from groupwise.backends.pytorch.precision import Compact, choose_compact
-from groupwise.backends.pytorch.sampling_copy import copy_bytes
-from groupwise.backends.pytorch.scoring import Scorer, Wanted, measure
-from groupwise.backends.pytorch.storage import is_compact, stored_weight
-from groupwise.backends.pytorch.tuning import make_trainable
-from groupwise.backends.references import check_reference, reference_config
-from groupwise.backends.sampler import LocalSampler, Writer
+from groupwise.backends.pytorch.learn.fast_scorer import FastScorer
+from groupwise.backends.pytorch.learn.learner import TorchLearner
+from groupwise.backends.pytorch.learn.optimizer import state_bytes
+from groupwise.backends.pytorch.learn.scoring import Scorer, Wanted, measure
+from groupwise.backends.pytorch.model.linear import Linears
+from groupwise.backends.pytorch.model.loading import load_model
+from groupwise.backends.pytorch.model.policy import Policy
+from groupwise.backends.pytorch.model.precision import Compact, choose_compact
+from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
+from groupwise.backends.pytorch.model.storage import is_compact, stored_weight
+from groupwise.backends.pytorch.model.trainable import make_trainable
+from groupwise.backends.pytorch.plain import PlainGenerator, PlainScorer
 from groupwise.config import Config
 from groupwise.errors import UsageError
-from groupwise.records import Logprobs, Shape, TargetGroup
+from groupwise.types import Logprobs, Shape, TargetGroup
 
 log = logging.getLogger(__name__)
 
@@ -71,18 +71,18 @@ class TorchBackend:
         wanted = Wanted(config.entropy_bonus > 0, config.kl_in_loss and bool(policy.reference))
         self.scorer: Scorer = PlainScorer(policy, config.temperature, wanted)
         self._measurer: Scorer = PlainScorer(policy, config.temperature, Wanted())
-        writer: Writer = PlainWriter(policy)
+        generator: Generator = PlainGenerator(policy)
         if cache_shape is not None:
-            handover = Handover(policy)
-            self.scorer = FastScorer(policy, linears, config.temperature, handover, wanted)
-            self._measurer = replace(self.scorer, handover=Handover(policy), wanted=Wanted())
+            prefix_reuse = PrefixReuse(policy)
+            self.scorer = FastScorer(policy, linears, config.temperature, prefix_reuse, wanted)
+            self._measurer = replace(self.scorer, prefix_reuse=PrefixReuse(policy), wanted=Wanted())
             burst = 1 if policy.device.type == "cpu" else GPU_BURST
             recorder = CudaGraphs(policy.device) if policy.device.type == "cuda" else None
-            writer = FastWriter(policy, linears, cache_shape, handover, burst, recorder)
+            generator = FastGenerator(policy, linears, cache_shape, prefix_reuse, burst, recorder)
 
         self._memory = device.DeviceMemory(policy.device)
         block = probe.block_bytes_per_token(policy, linears.learning if self.fast else None)
-        self._plan_for(self._footprint(linears, cache_shape, block), writer)
+        self._plan_for(self._memory_model(linears, cache_shape, block), generator)
 
     def _load_policy(self, cpu: Cpu | None, compact: Compact | None) -> Linears:
         self.policy = policy = Policy(
@@ -92,7 +92,7 @@ class TorchBackend:
             cpu=cpu,
             products=compact.products if compact else None,
         )
-        if policy.device.type not in device.APPETITES:
+        if policy.device.type not in device.DEVICE_LIMITS:
             raise UsageError(f"The model is on {policy.device}. Move it to the CPU, CUDA or MPS.")
         return Linears(policy)
 
@@ -100,11 +100,11 @@ class TorchBackend:
         model = load_model(options, compact)
         return make_trainable(model, options, options.seed) if self._training else model
 
-    def _plan_for(self, footprint: Footprint, writer: Writer) -> None:
-        appetite = device.APPETITES[self.policy.device.type]
+    def _plan_for(self, memory_model: MemoryModel, generator: Generator) -> None:
+        limits = device.DEVICE_LIMITS[self.policy.device.type]
         limit = self._config.memory_limit or usable(self._memory)
-        self.planner = Planner(footprint, appetite, limit, self._config, self._memory)
-        self.sampler = LocalSampler(self.policy, writer, self.planner)
+        self.planner = Planner(memory_model, limits, limit, self._config, self._memory)
+        self.sampler = LocalSampler(self.policy, generator, self.planner)
 
     @cached_property
     def learner(self) -> TorchLearner:
@@ -178,7 +178,9 @@ class TorchBackend:
             )
             return None
 
-    def _footprint(self, linears: Linears, cache_shape: CacheShape | None, block: int) -> Footprint:
+    def _memory_model(
+        self, linears: Linears, cache_shape: CacheShape | None, block: int
+    ) -> MemoryModel:
         policy = self.policy
         vocabulary, width = stored_weight(policy.causal_lm.get_input_embeddings()).shape
         if cache_shape is None:  # A full set of heads in every block is the most it can be.
@@ -189,7 +191,7 @@ class TorchBackend:
         head = stored_weight(policy.causal_lm.get_output_embeddings())
         passing = head.nbytes * (self._training and head.requires_grad)
         self._memory.release()
-        return Footprint(
+        return MemoryModel(
             resident=self._memory.held() + state_bytes(policy.trainable) + passing,
             sampling_copy=copy_bytes(policy, linears) if self.fast else 0,
             cache_per_token=cached * len(policy.blocks) * policy.dtype.itemsize,

@@ -8,10 +8,10 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from groupwise.backends.pytorch.device import APPETITES, choose_device, choose_dtype
+from groupwise.backends.pytorch.device import DEVICE_LIMITS, choose_device, choose_dtype
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line, suggestion
-from groupwise.records import Message
+from groupwise.types import Message
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class TorchClassifier:
         waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]["input_ids"]))
         scores: dict[int, float] = {}
         while waiting:
-            room = 4 * APPETITES[self._device.type].micro_batch_tokens
+            room = 4 * DEVICE_LIMITS[self._device.type].micro_batch_tokens
             count = max(1, room // len(rows[waiting[0]]["input_ids"]))
             batch, waiting = waiting[:count], waiting[count:]
             scores.update(zip(batch, self._score([rows[index] for index in batch]), strict=True))

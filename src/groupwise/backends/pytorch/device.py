@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import torch
 
-from groupwise.backends import host_memory
-from groupwise.backends.planner import Appetite
+from groupwise.backends.common.planner import DeviceLimits
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError
-from groupwise.ranks.placement import Placement
+from groupwise.system import host_memory
+from groupwise.system.placement import Placement
 
-APPETITES = {
-    "cpu": Appetite(decode_width=64, micro_batch_tokens=512, head_chunk=2**19),
-    "mps": Appetite(decode_width=128, micro_batch_tokens=2048, head_chunk=2**24),
-    "cuda": Appetite(decode_width=512, micro_batch_tokens=8192, head_chunk=2**25),
+DEVICE_LIMITS = {
+    "cpu": DeviceLimits(decode_width=64, micro_batch_tokens=512, head_chunk=2**19),
+    "mps": DeviceLimits(decode_width=128, micro_batch_tokens=2048, head_chunk=2**24),
+    "cuda": DeviceLimits(decode_width=512, micro_batch_tokens=8192, head_chunk=2**25),
 }
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-from groupwise.backends.pytorch.loading import load_model
-from groupwise.backends.tensor_files import Array, plain_errors
+from groupwise.backends.common.tensor_files import Array, plain_errors
+from groupwise.backends.pytorch.model.loading import load_model
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line
 

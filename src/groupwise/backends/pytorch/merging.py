@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from groupwise.backends import host_memory
-from groupwise.backends.adapters import Factors, read_adapter
-from groupwise.backends.tensor_files import plain_errors
+from groupwise.backends.common.adapters import Factors, read_adapter
+from groupwise.backends.common.tensor_files import plain_errors
 from groupwise.errors import UsageError, first_line
+from groupwise.system import host_memory
 
 SHARD_BYTES = 250_000_000
 INDEX = "model.safetensors.index.json"

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from groupwise.backends.learning import Scores
-from groupwise.backends.packing import batches
-from groupwise.backends.planner import LearningPlan, SamplingPlan
-from groupwise.backends.pytorch.choice import choose_tokens
-from groupwise.backends.pytorch.policy import Policy, overriding
-from groupwise.backends.pytorch.scoring import Consumer, ReferenceClock, Wanted
-from groupwise.backends.scheduling import Draft
-from groupwise.protocols import Progress
-from groupwise.records import Target, TargetGroup, TokenIds
+from groupwise.backends.common.learning import Scores
+from groupwise.backends.common.packing import batches
+from groupwise.backends.common.planner import LearningPlan, SamplingPlan
+from groupwise.backends.common.scheduling import TokenSequence
+from groupwise.backends.protocols import Progress
+from groupwise.backends.pytorch.generate.sampling import choose_tokens
+from groupwise.backends.pytorch.learn.scoring import Consumer, ReferenceClock, Wanted
+from groupwise.backends.pytorch.model.policy import Policy, overriding
+from groupwise.types import Target, TargetGroup, TokenIds
 
 
 @dataclass(frozen=True)
@@ -72,28 +72,30 @@ class PlainScorer:
 
 
 @dataclass(frozen=True)
-class PlainWriter:
+class PlainGenerator:
     policy: Policy
 
-    def write(
-        self, drafts: Sequence[Sequence[Draft]], plan: SamplingPlan, progress: Progress
+    def generate(
+        self, sequences: Sequence[Sequence[TokenSequence]], plan: SamplingPlan, progress: Progress
     ) -> None:
-        def prompt_length(draft: Draft) -> int:
-            return len(draft.request.prompt_ids)
+        def prompt_length(sequence: TokenSequence) -> int:
+            return len(sequence.request.prompt_ids)
 
         def report() -> None:
             done = sum(
                 1 if d.finish_reason else len(d.ids) / d.request.max_tokens for d in everything
             )
-            progress(sum(len(draft.ids) for draft in everything), done / len(everything))
+            progress(sum(len(sequence.ids) for sequence in everything), done / len(everything))
 
         # Only prompts of one length share a batch, since a recurrent layer would read padding.
-        everything = sorted((draft for group in drafts for draft in group), key=prompt_length)
+        everything = sorted(
+            (sequence for group in sequences for sequence in group), key=prompt_length
+        )
         for _, alike in groupby(everything, prompt_length):
             for rows in batches(alike, lambda _: 1, plan.width):
                 self._generate(rows, report)
 
-    def _generate(self, rows: Sequence[Draft], report: Callable[[], None]) -> None:
+    def _generate(self, rows: Sequence[TokenSequence], report: Callable[[], None]) -> None:
         policy, model = self.policy, self.policy.causal_lm
         longest = max(row.request.max_tokens for row in rows)
         uniforms = iter(np.stack([np.resize(row.uniforms(), (longest, 2)) for row in rows], 1))

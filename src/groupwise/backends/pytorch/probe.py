@@ -8,24 +8,24 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from groupwise.backends import probing
-from groupwise.backends.learning import Scores
-from groupwise.backends.packing import Segment
-from groupwise.backends.pytorch.attention import Variant, grouped_attention, run_blocks
-from groupwise.backends.pytorch.cache import CacheShape
+from groupwise.backends.common import probe as probing
+from groupwise.backends.common.learning import Scores
+from groupwise.backends.common.packing import Segment
 from groupwise.backends.pytorch.device import is_out_of_memory
-from groupwise.backends.pytorch.fast_scorer import FastScorer
-from groupwise.backends.pytorch.fast_writer import FastWriter
-from groupwise.backends.pytorch.handover import Handover
-from groupwise.backends.pytorch.head import Head
-from groupwise.backends.pytorch.linear import Linears
-from groupwise.backends.pytorch.packed import hidden_states
-from groupwise.backends.pytorch.policy import Forwards, Policy, overriding
-from groupwise.backends.pytorch.scoring import Notes, Wanted
-from groupwise.backends.pytorch.storage import kind_of, stored_weight
+from groupwise.backends.pytorch.generate.generator import FastGenerator
+from groupwise.backends.pytorch.generate.kv_cache import CacheShape
+from groupwise.backends.pytorch.learn.fast_scorer import FastScorer
+from groupwise.backends.pytorch.learn.scoring import Notes, Wanted
+from groupwise.backends.pytorch.model.attention import Variant, grouped_attention, run_blocks
+from groupwise.backends.pytorch.model.head import Head
+from groupwise.backends.pytorch.model.linear import Linears
+from groupwise.backends.pytorch.model.packed import hidden_states
+from groupwise.backends.pytorch.model.policy import Forwards, Policy, overriding
+from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
+from groupwise.backends.pytorch.model.storage import kind_of, stored_weight
 from groupwise.config import ModelOptions
 from groupwise.errors import first_line
-from groupwise.records import Logprobs, Target, TargetGroup
+from groupwise.types import Logprobs, Target, TargetGroup
 
 
 class Unsupported(Exception):
@@ -114,8 +114,10 @@ def _check_head(policy: Policy) -> None:
 class _Subject:
     def __init__(self, policy: Policy, linears: Linears, shape: CacheShape) -> None:
         self._policy = policy
-        self._scorer = FastScorer(policy, linears, probing.TEMPERATURE, Handover(policy), Wanted())
-        self.writer = FastWriter(policy, linears, shape, Handover(policy))
+        self._scorer = FastScorer(
+            policy, linears, probing.TEMPERATURE, PrefixReuse(policy), Wanted()
+        )
+        self.generator = FastGenerator(policy, linears, shape, PrefixReuse(policy))
         self.has_experts = any("expert" in name for name, _ in policy.causal_lm.named_modules())
 
     def measure(self, groups: Sequence[TargetGroup]) -> Logprobs:

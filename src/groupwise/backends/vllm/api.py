@@ -8,14 +8,14 @@ from typing import Any
 import httpx
 
 from groupwise.config import AssistantOptions
-from groupwise.connection import Connection
 from groupwise.errors import UsageError, first_line
+from groupwise.system.http import Connection
 
 _PASSING = (408, 429, 502, 503, 504)
 _PARTING_SECONDS = 2.0
 
 
-class Away(Exception):
+class Unavailable(Exception):
     """The server is down, or has come back without our weights. It may yet serve again."""
 
 
@@ -53,7 +53,7 @@ class Api:
                     if error := event.get("error"):
                         raise self._failure(error.get("code", 500), json.dumps(event))
                     yield event
-        raise Away("it broke off a reply")
+        raise Unavailable("it broke off a reply")
 
     def hurry(self) -> None:
         """From now on, do not let a server that hangs hold up an exit."""
@@ -75,7 +75,7 @@ class Api:
                     raise self._failure(reply.status_code, reply.read().decode(errors="replace"))
                 yield reply
         except httpx.HTTPError as error:
-            raise Away(self._connection.quote(first_line(error))) from error
+            raise Unavailable(self._connection.quote(first_line(error))) from error
 
     def _parsed(self, content: bytes) -> dict[str, Any]:
         try:
@@ -90,7 +90,7 @@ class Api:
         answer = f"answered {status}: {self._connection.quote(_message(text)).rstrip('.')}"
         # vLLM gives 500 both for an adapter that it cannot take and when its engine has died.
         if status in _PASSING or (status >= 500 and not self._is_healthy()):
-            return Away(f"it {answer}")
+            return Unavailable(f"it {answer}")
         if status in (401, 403):
             return UsageError(f"The server at {self.url} {answer}. {self._connection.key_remedy}")
         return Refused(f"The server at {self.url} {answer}.", status)

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Sequence
 
-from groupwise import launched
+from groupwise.backends.protocols import Backend, Learner
 from groupwise.backends.vllm import refuse_unservable
 from groupwise.backends.vllm.sampler import ServedSampler
 from groupwise.backends.vllm.server import Server
 from groupwise.config import Config
 from groupwise.errors import UsageError
-from groupwise.protocols import Backend, Learner
-from groupwise.records import Logprobs, Shape, TargetGroup
+from groupwise.system import launched
+from groupwise.types import Logprobs, Shape, TargetGroup
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from groupwise.backends.scheduling import Draft
-from groupwise.backends.vllm.api import Api, Away
+from groupwise.backends.common.scheduling import TokenSequence
+from groupwise.backends.vllm.api import Api, Unavailable
 from groupwise.errors import UsageError
-from groupwise.records import Request, Sampling
+from groupwise.types import Request, Sampling
 
-Watch = Callable[[list[Draft]], None]
+Watch = Callable[[list[TokenSequence]], None]
 """Shown a request's completions as they grow. It may raise, to abandon them."""
 
 TOKENS_PER_EVENT = 16
@@ -21,24 +21,24 @@ TOKENS_PER_EVENT = 16
 
 def complete(
     api: Api, model: str, request: Request, sampling: Sampling, watch: Watch
-) -> list[Draft]:
-    """`sampling.count` finished drafts."""
+) -> list[TokenSequence]:
+    """`sampling.count` finished sequences."""
     if sampling.temperature == 0 and sampling.count > 1:  # vLLM refuses to repeat itself.
         return complete(api, model, request, replace(sampling, count=1), watch) * sampling.count
-    drafts = [Draft(0, index, request, sampling) for index in range(sampling.count)]
+    sequences = [TokenSequence(0, index, request, sampling) for index in range(sampling.count)]
     for event in api.stream("v1/completions", _body(model, request, sampling)):
         try:
             for choice in event["choices"]:
-                _extend(drafts[choice["index"]], choice)
+                _extend(sequences[choice["index"]], choice)
         except UsageError:
             raise
         except (LookupError, TypeError, ValueError) as error:
             raise api.stranger("sends no token ids with their log-probabilities") from error
-        watch(drafts)
-    if (count := sum(bool(draft.ids) for draft in drafts)) < sampling.count:
+        watch(sequences)
+    if (count := sum(bool(sequence.ids) for sequence in sequences)) < sampling.count:
         raise api.stranger(f"wrote {count} of the {sampling.count} completions asked for")
-    if all(draft.finish_reason for draft in drafts):
-        return drafts
+    if all(sequence.finish_reason for sequence in sequences):
+        return sequences
     if sampling.stop_strings:  # Its text can differ from ours, as by a leading space.
         return complete(api, model, request, replace(sampling, stop_strings=()), watch)
     raise UsageError(
@@ -47,12 +47,12 @@ def complete(
     )
 
 
-def _extend(draft: Draft, choice: dict[str, Any]) -> None:
+def _extend(sequence: TokenSequence, choice: dict[str, Any]) -> None:
     if choice.get("finish_reason") in ("abort", "error"):
-        raise Away("it gave up a completion")
+        raise Unavailable("it gave up a completion")
     tokens = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
-    for token, logprob in tokens:  # A draft applies our stop rule, and drops what follows.
-        draft.append(int(token), math.nan if logprob is None else float(logprob))
+    for token, logprob in tokens:  # A sequence applies our stop rule, and drops what follows.
+        sequence.append(int(token), math.nan if logprob is None else float(logprob))
 
 
 def _body(model: str, request: Request, sampling: Sampling) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from groupwise.backends.learning import Measure
-from groupwise.backends.scheduling import Draft
+from groupwise.backends.common.learning import Measure
+from groupwise.backends.common.scheduling import TokenSequence
 from groupwise.errors import UsageError
-from groupwise.records import Request, Sampling, Target, TargetGroup, TokenIds
+from groupwise.types import Request, Sampling, Target, TargetGroup, TokenIds
 
 PROMPT_TOKENS, NEW_TOKENS, COMPLETIONS = 64, 16, 4
 
@@ -32,10 +32,12 @@ class Probe:
     """The learner's log-probability of the last token, for each beginning of a completion."""
 
     @classmethod
-    def of(cls, drafts: Sequence[Draft], measure: Measure, vocabulary: int) -> Self:
-        request, sampling = drafts[0].request, drafts[0].sampling
+    def of(cls, sequences: Sequence[TokenSequence], measure: Measure, vocabulary: int) -> Self:
+        request, sampling = sequences[0].request, sequences[0].sampling
         # Another model may write tokens that ours lacks.
-        written = sorted({tuple(draft.ids) for draft in drafts if max(draft.ids) < vocabulary})
+        written = sorted(
+            {tuple(sequence.ids) for sequence in sequences if max(sequence.ids) < vocabulary}
+        )
         group = TargetGroup(request.prompt_ids, tuple(Target(ids, (), ()) for ids in written))
         found = measure([group]) if written else {}
         expected = {
@@ -45,11 +47,11 @@ class Probe:
         }
         return cls(request, sampling, expected)
 
-    def check(self, drafts: Sequence[Draft], url: str) -> None:
+    def check(self, sequences: Sequence[TokenSequence], url: str) -> None:
         gaps = [
             abs(self.expected[beginning] - logprob)
-            for draft in drafts
-            for beginning, logprob in zip(_beginnings(draft.ids), draft.logprobs, strict=True)
+            for sequence in sequences
+            for beginning, logprob in zip(_beginnings(sequence.ids), sequence.logprobs, strict=True)
             if beginning in self.expected
         ]
         # A low temperature magnifies rounding.

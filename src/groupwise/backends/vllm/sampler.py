@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from groupwise.backends.scheduling import Draft
-from groupwise.backends.vllm.flight import Flight
+from groupwise.backends.common.scheduling import TokenSequence
+from groupwise.backends.protocols import Backend, Pending, Progress, no_progress
 from groupwise.backends.vllm.probe import Probe, question
-from groupwise.backends.vllm.server import Publication, Server
+from groupwise.backends.vllm.request_batch import RequestBatch
+from groupwise.backends.vllm.server import Server, WeightVersion
 from groupwise.config import Config
-from groupwise.protocols import Backend, Pending, Progress, no_progress
-from groupwise.records import Completion, Request, Sampling
+from groupwise.types import Completion, Request, Sampling
 
 
 class ServedSampler:
@@ -25,13 +25,15 @@ class ServedSampler:
     ) -> None:
         self._backend, self._servers, self._config = backend, servers, config
         self._vocabulary = vocabulary
-        self._published: Publication | None = None
-        self._flights: list[Flight] = []
+        self._published: WeightVersion | None = None
+        self._batches: list[RequestBatch] = []
         # Named as a run's scratch folders are, so that a resume sweeps what a killed run left.
         home = Path(config.output or tempfile.gettempdir()).expanduser().resolve()
-        self._shelf = home / f".published-{uuid.uuid4().hex[:12]}.partial"
+        self._published_folder = home / f".published-{uuid.uuid4().hex[:12]}.partial"
         # A `Trainer` is never closed, so this also runs when it is dropped, or at exit.
-        self._clean_up = weakref.finalize(self, _clean_up, self._flights, servers, self._shelf)
+        self._clean_up = weakref.finalize(
+            self, _clean_up, self._batches, servers, self._published_folder
+        )
 
     def sample(
         self, requests: Sequence[Request], sampling: Sampling, progress: Progress = no_progress
@@ -42,14 +44,14 @@ class ServedSampler:
         if not requests:
             return lambda progress: []
         version = self._backend.learner.version
-        self._flights[:] = [flight for flight in self._flights if flight.is_under_way]
+        self._batches[:] = [batch for batch in self._batches if batch.is_under_way]
         if self._published is None or self._published.version != version:
-            for flight in self._flights:  # Each completion is to come from one policy.
-                flight.wait()
+            for batch in self._batches:  # Each completion is to come from one policy.
+                batch.wait()
             self._publish(version, requests[0])
-        flight = self._ask(self._servers, self._published, requests, sampling)
+        batch = self._ask(self._servers, self._published, requests, sampling)
         return lambda progress: [
-            [_completion(draft, version) for draft in group] for group in flight.wait(progress)
+            [_completion(sequence, version) for sequence in group] for group in batch.wait(progress)
         ]
 
     def close(self) -> None:
@@ -59,42 +61,44 @@ class ServedSampler:
         if version == 0 and (fresh := [s for s in self._servers if s.would_be_overwritten]):
             self._compare(fresh, None, like)  # Before it spoils a server of some other model.
         self._published = None
-        shutil.rmtree(self._shelf, ignore_errors=True)
-        weights = Publication(version, self._shelf / f"step-{version}")
+        shutil.rmtree(self._published_folder, ignore_errors=True)
+        weights = WeightVersion(version, self._published_folder / f"step-{version}")
         weights.folder.mkdir(parents=True)
         self._backend.learner.save_result(weights.folder)
         self._published = replace(weights, probe=self._compare(self._servers, weights, like))
 
     def _compare(
-        self, servers: Sequence[Server], weights: Publication | None, like: Request
+        self, servers: Sequence[Server], weights: WeightVersion | None, like: Request
     ) -> Probe:
         request, sampling = question(like, self._config.temperature)
         written = self._ask(servers, weights, [request] * len(servers), sampling).wait()
-        every = [draft for drafts in written for draft in drafts]
+        every = [sequence for sequences in written for sequence in sequences]
         probe = Probe.of(every, self._backend.logprobs, self._vocabulary)
-        for server, drafts in zip(servers, written, strict=True):
-            probe.check(drafts, server.url)
+        for server, sequences in zip(servers, written, strict=True):
+            probe.check(sequences, server.url)
         return probe
 
     def _ask(
         self,
         servers: Sequence[Server],
-        weights: Publication | None,
+        weights: WeightVersion | None,
         requests: Sequence[Request],
         sampling: Sampling,
-    ) -> Flight:
-        flight = Flight(servers, weights, requests, sampling, self._config.server_concurrency)
-        self._flights.append(flight)
-        return flight
+    ) -> RequestBatch:
+        batch = RequestBatch(servers, weights, requests, sampling, self._config.server_concurrency)
+        self._batches.append(batch)
+        return batch
 
 
-def _completion(draft: Draft, version: int) -> Completion:
-    return replace(draft.completion(version), sampler_logprobs=tuple(draft.logprobs))
+def _completion(sequence: TokenSequence, version: int) -> Completion:
+    return replace(sequence.completion(version), sampler_logprobs=tuple(sequence.logprobs))
 
 
-def _clean_up(flights: Sequence[Flight], servers: Sequence[Server], shelf: Path) -> None:
-    for flight in flights:
-        flight.abandon()
-    shutil.rmtree(shelf, ignore_errors=True)
+def _clean_up(
+    batches: Sequence[RequestBatch], servers: Sequence[Server], published_folder: Path
+) -> None:
+    for batch in batches:
+        batch.abandon()
+    shutil.rmtree(published_folder, ignore_errors=True)
     for server in servers:
         server.close()

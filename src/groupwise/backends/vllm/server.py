@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from groupwise.backends.scheduling import Draft
-from groupwise.backends.vllm.api import Api, Away, Refused
+from groupwise.backends.common.scheduling import TokenSequence
+from groupwise.backends.vllm.api import Api, Refused, Unavailable
 from groupwise.backends.vllm.completions import Watch, complete
 from groupwise.backends.vllm.probe import Probe
 from groupwise.backends.vllm.weights import Adapters, FullWeights, Weights, new_stamp
 from groupwise.config import Config
 from groupwise.errors import UsageError
-from groupwise.records import Request, Sampling
+from groupwise.types import Request, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ RETRY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Publication:
+class WeightVersion:
     """A version of the policy, in a folder that the servers read."""
 
     version: int
@@ -47,21 +47,21 @@ class Server:
             self.reports_processed = self._check_flags()
             """Whether its log-probabilities come after temperature, top-k and top-p."""
             self.would_be_overwritten = self._weights.would_overwrite()
-        except Away as trouble:
+        except Unavailable as trouble:
             raise UsageError(
                 f"The server at {self.url} is not serving: {trouble}. Check that it has finished "
                 "starting, and its URL."
             ) from None
 
-    def write(
-        self, weights: Publication | None, request: Request, sampling: Sampling, watch: Watch
-    ) -> list[Draft]:
+    def generate(
+        self, weights: WeightVersion | None, request: Request, sampling: Sampling, watch: Watch
+    ) -> list[TokenSequence]:
         """Completions from these weights and no others or, with None, from the server's own."""
         deadline = None
         while True:
             try:
-                drafts = self._write_once(weights, request, sampling, watch)
-            except Away as trouble:
+                sequences = self._write_once(weights, request, sampling, watch)
+            except Unavailable as trouble:
                 deadline = deadline or time.monotonic() + self._config.server_timeout
                 self._bear(trouble, deadline)
                 watch([])
@@ -69,31 +69,31 @@ class Server:
                 raise UsageError(f"{refusal} Start it with the trainer's --model.") from None
             else:
                 self._missed = False
-                return drafts
+                return sequences
 
     def close(self) -> None:
         self._api.hurry()
-        with suppress(Away, UsageError):
+        with suppress(Unavailable, UsageError):
             if self._stamp:
                 self._weights.unload(self._stamp)
         self._api.close()
 
     def _write_once(
-        self, weights: Publication | None, request: Request, sampling: Sampling, watch: Watch
-    ) -> list[Draft]:
+        self, weights: WeightVersion | None, request: Request, sampling: Sampling, watch: Watch
+    ) -> list[TokenSequence]:
         if weights is None:
             return complete(self._api, self._base, request, sampling, watch)
         with self._lock:
             stamp = self._provide(weights)
         try:
-            drafts = complete(self._api, self._model(stamp), request, sampling, watch)
+            sequences = complete(self._api, self._model(stamp), request, sampling, watch)
         except Refused:
             self._confirm(stamp)  # It may only have forgotten the adapter.
             raise
         self._confirm(stamp)  # A restarted server answers from its base weights without a word.
-        return drafts
+        return sequences
 
-    def _provide(self, weights: Publication) -> str:
+    def _provide(self, weights: WeightVersion) -> str:
         """Have the server hold these weights, and return their stamp."""
         if self._stamp and self._loaded and not self._weights.holds(self._stamp):
             self._check_restarted()
@@ -106,9 +106,9 @@ class Server:
             self._weights.load(weights.folder, self._stamp)
             if probe := weights.probe:
                 model = self._model(self._stamp)
-                drafts = complete(self._api, model, probe.request, probe.sampling, _unwatched)
+                sequences = complete(self._api, model, probe.request, probe.sampling, _unwatched)
                 self._confirm(self._stamp)
-                probe.check(drafts, self.url)
+                probe.check(sequences, self.url)
             self._loaded = weights.folder
         return self._stamp
 
@@ -117,9 +117,9 @@ class Server:
 
     def _confirm(self, stamp: str) -> None:
         if not self._weights.holds(stamp):
-            raise Away("it has lost the weights that it was given")
+            raise Unavailable("it has lost the weights that it was given")
 
-    def _bear(self, trouble: Away, deadline: float) -> None:
+    def _bear(self, trouble: Unavailable, deadline: float) -> None:
         patience = self._config.server_timeout
         if time.monotonic() >= deadline:
             raise UsageError(
@@ -147,8 +147,8 @@ class Server:
         # Among the one likeliest token, that token is certain: only processed values show it.
         sampling = Sampling(1, 1.0, lambda ids: False, top_k=1)
         request = Request((1, 0), 1, (0,))
-        (draft,) = complete(self._api, self._base, request, sampling, _unwatched)
-        processed = draft.logprobs == [0]
+        (sequence,) = complete(self._api, self._base, request, sampling, _unwatched)
+        processed = sequence.logprobs == [0]
         if self._config.temperature != 1 and not processed:
             raise UsageError(
                 f"The server at {self.url} reports log-probabilities before temperature, which is "
@@ -166,5 +166,5 @@ class Server:
         self._check_flags()
 
 
-def _unwatched(drafts: list[Draft]) -> None:
+def _unwatched(sequences: list[TokenSequence]) -> None:
     """The `Watch` of a few tokens."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from groupwise.backends.vllm.api import Api, Away, Refused
+from groupwise.backends.vllm.api import Api, Refused, Unavailable
 from groupwise.errors import UsageError
 
 _OURS = "groupwise-"
@@ -99,7 +99,7 @@ class FullWeights:
             remedy = f"Start it on the trainer's model. {_sharing(folder)}"
             raise UsageError(f"{refusal} {remedy}") from None
         if not self.api.post("reset_prefix_cache")["success"]:
-            raise Away("other requests keep it from clearing its cache of prompts")
+            raise Unavailable("other requests keep it from clearing its cache of prompts")
 
     def holds(self, stamp: str) -> bool:
         return self._stamp() == stamp

@@ -5,7 +5,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from groupwise.backends.tensor_files import Array
+from groupwise.backends.common.tensor_files import Array
 from groupwise.errors import UsageError
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")

@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 from gguf import Keys
 
-from groupwise.backends.tensor_files import Array
+from groupwise.backends.common.tensor_files import Array
 from groupwise.export.gguf.architecture import ROPE_DIVISORS, SIZES, reordered, tensor_names
 
 

@@ -72,7 +72,7 @@ class Vocabulary:
             types |= {i: TokenType.BYTE for i in known if re.fullmatch(r"<0x\w\w>", known[i])}
         for index in self._tokenizer.added_tokens_decoder:
             # A control token is left out of replies, as training left it out for the rewards.
-            shown = self._prompting.codec.decode([index])
+            shown = self._prompting.renderer.decode([index])
             types[index] = TokenType.USER_DEFINED if shown else TokenType.CONTROL
         return [types.get(index, TokenType.UNUSED) for index in range(size)]
 
@@ -85,7 +85,7 @@ class Vocabulary:
         always = tokenize(f"{self._tokenizer.eos_token}a")[1].startswith(SPACE)
         writer.add_add_space_prefix(always)
         first = self._tokenizer.convert_ids_to_tokens(self._prompting.example_ids[0])
-        is_added = first.startswith(SPACE) and self._prompting.codec.render(EXAMPLE)[0] != " "
+        is_added = first.startswith(SPACE) and self._prompting.renderer.render(EXAMPLE)[0] != " "
         return "{{- ' ' }}{# SentencePiece's leading space #}\n" * (is_added and not always)
 
     def _write_special_ids(self, writer: GGUFWriter, stop_ids: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ import gguf
 from gguf import GGMLQuantizationType as Type
 from safetensors import safe_open
 
-from groupwise.backends.tensor_files import Array
+from groupwise.backends.common.tensor_files import Array
 from groupwise.export.gguf.architecture import (
     ROPE_DIVISORS,
     SIZES,

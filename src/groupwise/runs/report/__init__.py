@@ -6,7 +6,6 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from groupwise.runs import atomic
 from groupwise.runs.evidence import prompt_text
 from groupwise.runs.folder import Run
 from groupwise.runs.report import content
@@ -16,6 +15,7 @@ from groupwise.runs.summary import (
     describe_evaluation,
     describe_rewards,
 )
+from groupwise.system import atomic
 
 MARK = '<meta name="generator" content="Groupwise">'
 LONGEST_TEXT = 3000

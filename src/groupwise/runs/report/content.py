@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from groupwise.recipe import as_recipe
+from groupwise.config.recipe import as_recipe
 from groupwise.runs.evidence import Record, mean_of, paired_change
 from groupwise.runs.folder import Run, read_log
 from groupwise.runs.report import charts

@@ -6,11 +6,11 @@ from pathlib import Path
 import wandb
 
 from groupwise.config import Config
+from groupwise.config.recipe import as_recipe
 from groupwise.errors import UsageError, first_line
-from groupwise.recipe import as_recipe
-from groupwise.runs import atomic
 from groupwise.runs.evidence import Record
 from groupwise.runs.trackers.entry import Entry
+from groupwise.system import atomic
 
 
 class WandbTracker:

@@ -6,36 +6,36 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from groupwise.backends.common.scheduling import DuplicateRows
 from groupwise.backends.pytorch.kernels.library import Struct, call, dense
-from groupwise.backends.scheduling import Twins
 
 if TYPE_CHECKING:
-    from groupwise.backends.pytorch.attention import Variant
-    from groupwise.backends.pytorch.cache import Shelf
+    from groupwise.backends.pytorch.generate.kv_cache import KVCache
+    from groupwise.backends.pytorch.model.attention import Variant
 
 
 class DecodeAttention:
     """One new token for each row, which reads `lengths[row, i]` tokens of entry `entries[row, i]`
-    on shelf i. The last shelf is the rows' own, and its lengths count the new token.
+    on cache i. The last cache is the rows' own, and its lengths count the new token.
 
-    With `twins`, the model computes only their leaders.
+    With `duplicates`, the model computes only their leaders.
     """
 
     def __init__(
         self,
-        shelves: Sequence["Shelf"],
+        caches: Sequence["KVCache"],
         entries: Tensor,
         lengths: Tensor,
-        twins: Twins | None = None,
+        duplicates: DuplicateRows | None = None,
     ) -> None:
-        table = Struct(*(x for s in shelves for x in (s.keys, s.values, *s.keys.shape[1::2])))
-        limits = torch.tensor([shelf.keys.shape[1::2] for shelf in shelves])
+        table = Struct(*(x for s in caches for x in (s.keys, s.values, *s.keys.shape[1::2])))
+        limits = torch.tensor([cache.keys.shape[1::2] for cache in caches])
         assert ((entries >= 0) & (entries < limits[:, 0])).all()
         assert ((lengths >= 0) & (lengths <= limits[:, 1])).all()
-        leaders, leader_of = map(torch.tensor, twins or [range(len(entries))] * 2)
+        leaders, leader_of = map(torch.tensor, duplicates or [range(len(entries))] * 2)
         self.distinct = len(leaders)
         spans = torch.stack([entries, lengths], -1)
-        self.step = Struct(table, spans, leaders, leader_of, len(shelves), len(spans), len(leaders))
+        self.step = Struct(table, spans, leaders, leader_of, len(caches), len(spans), len(leaders))
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: "Variant"

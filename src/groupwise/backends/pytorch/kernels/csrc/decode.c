@@ -1,4 +1,4 @@
-// Attention for one new token in each row, straight from the shelves of the cache.
+// Attention for one new token in each row, straight from the caches of the cache.
 //
 // A row reads only the keys that it has, so rows of different lengths cost no padding.
 
@@ -105,12 +105,12 @@ INLINE void attend(int size, Heads *heads, const float *keys, const float *value
     }
 }
 
-// Where on its shelf a row's span ends, in tokens of one head.
-INLINE count span_end(const Step *step, count row, count level, count layer, count kv_heads,
+// Where on its cache a row's span ends, in tokens of one head.
+INLINE count span_end(const Step *step, count row, count view, count layer, count kv_heads,
                       count head) {
-    const Shelf shelf = step->shelves[level];
-    const Span span = step->spans[row * step->levels + level];
-    return ((layer * shelf.entries + span.entry) * kv_heads + head) * shelf.capacity + span.length;
+    const KVCache cache = step->caches[view];
+    const Span span = step->spans[row * step->views + view];
+    return ((layer * cache.entries + span.entry) * kv_heads + head) * cache.capacity + span.length;
 }
 
 // From the row's newest token backward, as far as the window reaches.
@@ -123,11 +123,11 @@ static void attend_row(Heads *heads, const float *sinks, const Step *step, count
         heads->total[q] = sinks ? 1 : 0;
     }
     count room = window ? window : INT64_MAX;
-    for (count level = step->levels - 1; level >= 0; level--) {
-        const count length = least(room, step->spans[row * step->levels + level].length);
-        const count start = span_end(step, row, level, layer, kv_heads, head) - length;
-        const float *keys = step->shelves[level].keys + start * dim;
-        const float *values = step->shelves[level].values + start * dim;
+    for (count view = step->views - 1; view >= 0; view--) {
+        const count length = least(room, step->spans[row * step->views + view].length);
+        const count start = span_end(step, row, view, layer, kv_heads, head) - length;
+        const float *keys = step->caches[view].keys + start * dim;
+        const float *values = step->caches[view].values + start * dim;
         // The sums stay in registers only if their number is a constant.
         if (heads->size == 3) attend(3, heads, keys, values, length);
         else if (heads->size == 2) attend(2, heads, keys, values, length);
@@ -143,7 +143,7 @@ static void attend_row(Heads *heads, const float *sinks, const Step *step, count
 void decode(float *out, const float *query, const float *key, const float *value, const Step *step,
             const float *sinks, count layer, count heads, count kv_heads, count dim, count window,
             float scale, float cap, count threads) {
-    const count sharing = heads / kv_heads, own = step->levels - 1;
+    const count sharing = heads / kv_heads, own = step->views - 1;
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for collapse(2)
@@ -151,8 +151,8 @@ void decode(float *out, const float *query, const float *key, const float *value
             for (count head = 0; head < kv_heads; head++) {
                 const count to = (span_end(step, row, own, layer, kv_heads, head) - 1) * dim;
                 const count from = (step->leader_of[row] * kv_heads + head) * dim;
-                memcpy(step->shelves[own].keys + to, key + from, dim * sizeof(float));
-                memcpy(step->shelves[own].values + to, value + from, dim * sizeof(float));
+                memcpy(step->caches[own].keys + to, key + from, dim * sizeof(float));
+                memcpy(step->caches[own].values + to, value + from, dim * sizeof(float));
             }
         // Rows that share a prompt come one after the other, and find its keys in the cache.
 #pragma omp for collapse(3) schedule(guided) nowait

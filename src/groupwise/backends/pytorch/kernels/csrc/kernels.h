@@ -22,19 +22,19 @@ typedef struct {
 } Linear;
 
 // Keys and values, each [layers, entries, kv heads, capacity, dim].
-typedef struct { float *keys, *values; count entries, capacity; } Shelf;
+typedef struct { float *keys, *values; count entries, capacity; } KVCache;
 
-// The entry that a row reads on a shelf, and how many of its tokens.
+// The entry that a row reads on a cache, and how many of its tokens.
 typedef struct { count entry, length; } Span;
 
 // One step of decoding. Twins are rows that have written the same so far: the model computes one
 // `leader` for them, and each keeps its own copy of the new key and value.
 typedef struct {
-    const Shelf *shelves;    // [levels]. The last is the rows' own, and takes the new token.
-    const Span *spans;       // [rows, levels]. The last span counts the new token.
+    const KVCache *caches;    // [views]. The last is the rows' own, and takes the new token.
+    const Span *spans;       // [rows, views]. The last span counts the new token.
     const count *leaders;    // [distinct]
     const count *leader_of;  // [rows], as indices into leaders.
-    count levels, rows, distinct;
+    count views, rows, distinct;
 } Step;
 
 enum { SET, ADD };

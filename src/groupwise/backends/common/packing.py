@@ -1,0 +1,177 @@
+"""Arrange a step as a tree of segments, so that no token is computed twice and none is padding.
+
+    shared prefix ─┬─ rest of prompt 1 ─┬─ completion 1
+                    │                    └─ completion 2
+                    └─ rest of prompt 2 ─── ...
+
+A prompt's last token goes at the head of each completion's segment, in place of the completion's
+last token, which predicts nothing. So every position of a completion segment predicts one sampled
+token, and a prompt segment is needed only for its keys and values.
+
+Short completions of one prompt share a segment, in which a common beginning stands once.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from groupwise.types import Shape, Target, TargetGroup, TokenIds
+
+T = TypeVar("T")
+
+BUNDLE_TOKENS = 192
+"""Sequences that are this short together share a call to attention, which costs less than the
+products that their mask discards."""
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Tokens that attend to their ancestors and, causally, to those on their own path."""
+
+    ids: TokenIds
+    parent: "Segment | None"
+    paths: Sequence[Sequence[int]]
+    """Each sequence in the segment, as indices into `ids`. A prompt has one path."""
+    targets: Sequence[Target] = ()
+    """The completion that each path predicts."""
+
+    @property
+    def start(self) -> int:
+        """The position of the first token."""
+        return self.parent.start + len(self.parent.ids) if self.parent else 0
+
+    @property
+    def positions(self) -> list[int]:
+        return self._lay_out(range(self.start, self.start + len(path)) for path in self.paths)
+
+    @property
+    def predictions(self) -> list[int]:
+        """The sampled token that follows each of `ids`."""
+        return self._lay_out(target.ids for target in self.targets)
+
+    def _lay_out(self, along_paths: Iterable[Sequence[int]]) -> list[int]:
+        values: dict[int, int] = {}
+        for path, row in zip(self.paths, along_paths, strict=True):
+            values.update(zip(path, row, strict=True))
+        return [values[index] for index in range(len(self.ids))]
+
+    @property
+    def ancestors(self) -> list["Segment"]:
+        return [*self.parent.ancestors, self.parent] if self.parent else []
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Segments that go through the model together, and the passes that attend to them.
+
+    A pass with children holds prompt segments. One without holds completions.
+    """
+
+    segments: Sequence[Segment]
+    children: Sequence["Pass"] = ()
+
+
+def shared_length(prompts: Sequence[TokenIds]) -> int:
+    """How many tokens all prompts open with, short of any prompt's last."""
+    return min(_common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+
+
+def _common_length(first: TokenIds, second: TokenIds) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def shared_prefix(prompts: Sequence[TokenIds]) -> Segment | None:
+    return extend(None, prompts[0][: shared_length(prompts)])
+
+
+def shape_of(prompts: Sequence[TokenIds], group_size: int, completion_length: int) -> Shape:
+    longest = max(map(len, prompts))
+    return Shape(len(prompts), group_size, longest, completion_length, shared_length(prompts))
+
+
+def shape_of_targets(groups: Sequence[TargetGroup]) -> Shape:
+    size = max(len(group.targets) for group in groups)
+    longest = max(len(target.ids) for group in groups for target in group.targets)
+    return shape_of([group.prompt_ids for group in groups], size, longest)
+
+
+def extend(parent: Segment | None, ids: TokenIds) -> Segment | None:
+    """The segment that continues `parent` with `ids`; `parent` itself if there are none."""
+    return Segment(ids, parent, [range(len(ids))]) if ids else parent
+
+
+def completion_segments(group: TargetGroup, prompt: Segment | None, limit: int) -> list[Segment]:
+    """The group's completions as tries of at most `limit` tokens, unless one alone is longer."""
+    segments = []
+    ids: list[int] = []
+    paths: list[list[int]] = []
+    targets: list[Target] = []
+    # In sorted order, a completion shares the most with the one before it.
+    for target in sorted(group.targets, key=lambda target: target.ids):
+        shared = _common_length(targets[-1].ids, target.ids) if targets else 0
+        if targets and len(ids) + len(target.ids) - shared > limit:
+            segments.append(Segment(tuple(ids), prompt, paths, targets))
+            ids, paths, targets, shared = [], [], [], 0
+        inputs = (group.prompt_ids[-1:] + target.ids[:-1])[shared:]
+        borrowed = paths[-1][:shared] if paths else []
+        paths.append([*borrowed, *range(len(ids), len(ids) + len(inputs))])
+        ids += inputs
+        targets.append(target)
+    return [*segments, Segment(tuple(ids), prompt, paths, targets)]
+
+
+def joined_paths(segments: Sequence[Segment]) -> list[list[int]]:
+    """Every path, as indices into the segments' tokens laid end to end."""
+    paths, offset = [], 0
+    for segment in segments:
+        paths += [[offset + index for index in path] for path in segment.paths]
+        offset += len(segment.ids)
+    return paths
+
+
+def plan_passes(
+    groups: Sequence[TargetGroup], max_tokens: int, known: Segment | None = None
+) -> list[Pass]:
+    """Passes of at most `max_tokens` tokens, unless a single segment is longer.
+
+    If every prompt opens with the segment `known`, that has the first pass to itself.
+    """
+    if not groups:
+        return []
+    prefix = shared_prefix([group.prompt_ids for group in groups])
+    if prefix and known and prefix.ids[: len(known.ids)] == known.ids:
+        prefix = known
+    shared = len(prefix.ids) if prefix else 0
+
+    passes = []
+    for batch in batches(groups, lambda group: len(group.prompt_ids) - 1 - shared, max_tokens):
+        prompts, completions = [], []
+        for group in batch:
+            prompt = extend(prefix, group.prompt_ids[shared:-1])
+            if prompt and prompt is not prefix:
+                prompts.append(prompt)
+            completions += completion_segments(group, prompt, min(max_tokens, BUNDLE_TOKENS))
+        children = [Pass(part) for part in batches(completions, lambda s: len(s.ids), max_tokens)]
+        passes += [Pass(prompts, children)] if prompts else children
+
+    if prefix is None:
+        return passes
+    if len(passes) == 1 and passes[0].children and prefix is not known:
+        # One pass fewer, at no cost in memory.
+        return [Pass([prefix, *passes[0].segments], passes[0].children)]
+    return [Pass([prefix], passes)]
+
+
+def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Consecutive runs whose sizes add up to at most `limit`. A larger item stands alone."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        if batch and total + size(item) > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size(item)
+    if batch:
+        yield batch

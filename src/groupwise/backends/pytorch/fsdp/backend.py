@@ -1,0 +1,69 @@
+"""Put the back end together under FSDP2: load and probe in main memory, then shard."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import nn
+
+from groupwise.backends.pytorch import device, probe
+from groupwise.backends.pytorch.backend import GPU_BURST, TorchBackend
+from groupwise.backends.pytorch.fsdp.learner import ShardedLearner
+from groupwise.backends.pytorch.fsdp.policy import ShardedPolicy
+from groupwise.backends.pytorch.fsdp.scorer import ShardedScorer
+from groupwise.backends.pytorch.generate.generator import FastGenerator
+from groupwise.backends.pytorch.learn.scoring import Wanted
+from groupwise.backends.pytorch.model.linear import Linears
+from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
+from groupwise.errors import UsageError
+
+
+class _SharedMemory(device.DeviceMemory):
+    def ran_out(self, error: Exception) -> bool:
+        """Never a cause to try again: the other ranks are halfway through the same pass."""
+        return False
+
+
+class ShardedBackend(TorchBackend):
+    policy: ShardedPolicy
+    learner_class = ShardedLearner
+
+    def _assemble(self) -> None:
+        config = self._config
+        target = device.choose_device(config)
+        dtype = str(device.choose_dtype(config, target)).removeprefix("torch.")
+        model = self._load(config.replace(device="cpu", dtype=dtype))
+        policy = ShardedPolicy(model, training=self._training, keep_reference=False)
+        self.policy, self.fast = policy, True
+        try:
+            cache_shape = probe.check_fast_path(policy, Linears(policy), config)
+        except probe.Unsupported as reason:
+            raise UsageError(
+                f"sharding=fsdp needs the fast path, which {type(policy.causal_lm).__name__} "
+                f"cannot take: {reason}. Leave sharding unset."
+            ) from reason
+        block, gathered = probe.block_bytes_per_token(policy, {}), gathered_bytes(policy)
+        policy.shard(target, keep_reference=self._keeps_reference)
+
+        linears = Linears(policy)  # Empty now: a sharded layer keeps its own forward.
+        self.scorer = ShardedScorer(policy, config.temperature, Wanted(config.entropy_bonus > 0))
+        self._measurer = replace(self.scorer, wanted=Wanted())
+        self._memory = _SharedMemory(target)
+        cost = self._memory_model(linears, cache_shape, block)
+        # The reference's pass sets the policy's shares aside.
+        aside = sum(share.nbytes for share in policy.reference.values())
+        burst = 1 if target.type == "cpu" else GPU_BURST
+        self._plan_for(
+            replace(cost, resident=cost.resident + gathered + aside, sampling_copy=0),
+            FastGenerator(policy, linears, cache_shape, PrefixReuse(policy), burst),
+        )
+
+
+def gathered_bytes(policy: ShardedPolicy) -> int:
+    """The embeddings, the head and two blocks are whole at once, with their gradients."""
+
+    def cost(weights: Iterable[nn.Parameter]) -> int:
+        size = policy.dtype.itemsize  # A gradient is also copied to float32, to be summed.
+        return sum(w.numel() * (2 * size + 4 if w.requires_grad else size) for w in weights)
+
+    blocks = [cost(block.parameters()) for block in policy.blocks]
+    return cost(policy.causal_lm.parameters()) - sum(blocks) + 2 * max(blocks)

@@ -1,0 +1,133 @@
+"""The learner under FSDP2. Its files are those of a single process, so any count can resume."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from peft import PeftModel
+from safetensors import safe_open
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.hf_storage import (
+    HuggingFaceStorageReader,
+    HuggingFaceStorageWriter,
+)
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+from transformers import AutoModelForCausalLM
+
+from groupwise.backends.common.learning import STATE_FILE, Measures
+from groupwise.backends.common.planner import Planner
+from groupwise.backends.common.tensor_files import plain_errors
+from groupwise.backends.pytorch.fsdp.policy import ShardedPolicy
+from groupwise.backends.pytorch.learn.learner import TorchLearner, save_adapter
+from groupwise.backends.pytorch.learn.scoring import Scorer
+from groupwise.config import Config
+
+
+class ShardedLearner(TorchLearner):
+    """Its methods are collectives."""
+
+    _policy: ShardedPolicy
+
+    def __init__(
+        self,
+        policy: ShardedPolicy,
+        scorer: Scorer,
+        planner: Planner,
+        measures: Measures,
+        config: Config,
+    ) -> None:
+        super().__init__(policy, scorer, planner, measures, config)
+        for name, share in policy.trainable.items():  # FSDP2 then adds into the optimiser's own.
+            assert share.grad is not None
+            policy.wholes[name].grad = policy.whole(name, share.grad)
+
+    def advance(self, loss: float, learning_rate: float) -> float:
+        for gradient in self._optimizer.gradients:  # FSDP2 takes the ranks' mean.
+            gradient.mul_(dist.get_world_size())
+        return super().advance(loss, learning_rate)
+
+    def _whole_norm(self, own: Tensor) -> Tensor:
+        dist.all_reduce(squares := own.square())
+        return squares.sqrt()
+
+    def save_state(self, folder: Path) -> None:
+        if dist.get_rank():
+            self._save_tensors(folder)
+        else:
+            super().save_state(folder)
+
+    def _save_tensors(self, folder: Path) -> None:
+        """Each rank writes its shares, and rank 0 joins them. Nothing is a pickle."""
+        scratch = folder / "parts"
+        generator = HuggingFaceStorageWriter(
+            str(scratch), save_distributed=True, enable_consolidation=True
+        )
+        state = self._state()
+        # PyTorch's joining would write 0 for a tensor with no dimensions.
+        counts = {key: value[None] for key, value in state.items() if not value.ndim}
+        with _own_errors():
+            save(self._wholes(state) | counts, storage_generator=generator)
+        if not dist.get_rank():
+            (joined,) = scratch.glob("*.safetensors")
+            joined.rename(folder / STATE_FILE)
+            shutil.rmtree(scratch)
+
+    def _load_tensors(self, folder: Path) -> None:
+        with (
+            plain_errors(),
+            safe_open(folder / STATE_FILE, "pt") as file,
+            self._loading(set(file.keys())) as own,
+            _own_errors(),
+        ):
+            load(self._wholes(own), storage_reader=HuggingFaceStorageReader(str(folder)))
+            for key in (key for key, value in own.items() if not value.ndim):
+                own[key].fill_(file.get_tensor(key).item())
+
+    def _wholes(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """All but the step counts, which are not split."""
+        return {
+            key: self._policy.whole(key.partition("/")[2], value)
+            for key, value in state.items()
+            if value.ndim
+        }
+
+    def save_result(self, folder: Path) -> None:
+        policy, weights = self._policy, {}
+        is_adapter = isinstance(policy.model, PeftModel)
+        for name in policy.trainable if is_adapter else policy.wholes:
+            whole = policy.wholes[name].detach().full_tensor()
+            if not dist.get_rank():
+                weights[name] = whole.to("cpu", torch.float32 if is_adapter else policy.dtype)
+        if dist.get_rank():
+            return
+        with plain_errors():
+            if is_adapter:
+                save_adapter(policy.model, folder, weights)
+                return
+            with torch.device("meta"):
+                plain = AutoModelForCausalLM.from_config(policy.model.config, dtype=policy.dtype)
+            buffers = {name: value.cpu() for name, value in policy.model.named_buffers()}
+            plain.load_state_dict(weights | buffers, strict=False, assign=True)
+            if (
+                policy.model.get_output_embeddings().weight
+                is policy.model.get_input_embeddings().weight
+            ):
+                plain.tie_weights()
+            plain.generation_config = policy.model.generation_config
+            plain.save_pretrained(folder)
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """Every rank gets all ranks' errors in one. The first is a full disk, say, or a bad file."""
+    try:
+        yield
+    except CheckpointException as errors:
+        error, _ = next(iter(errors.failures.values()))
+        with plain_errors():
+            raise error from errors

@@ -1,0 +1,1 @@
+"""Sampling with continuous batching over a KV cache."""

@@ -1,0 +1,194 @@
+"""The state of the rows being decoded, on the device, and the step that advances it.
+
+A step reads and writes only preallocated tensors, and never asks the device for a value. So a GPU
+can replay it as a graph, many times between two visits from the host.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from groupwise.backends.common.packing import Segment, batches, extend
+from groupwise.backends.common.planner import SamplingPlan
+from groupwise.backends.common.scheduling import DuplicateRows, Moves, TokenSequence
+from groupwise.backends.pytorch.generate.kv_cache import (
+    CacheShape,
+    CacheView,
+    DecodeLayout,
+    DeduplicatedLayout,
+    KVCache,
+    SharedCacheView,
+)
+from groupwise.backends.pytorch.generate.sampling import choose_tokens
+from groupwise.backends.pytorch.model.attention import Layout, run_blocks
+from groupwise.backends.pytorch.model.head import Head
+from groupwise.backends.pytorch.model.packed import KeysValues, keys_and_values
+from groupwise.backends.pytorch.model.policy import Policy
+from groupwise.types import Request, Sampling
+
+
+class Extent(NamedTuple):
+    """How much of the state a step covers. Equal extents run the same kernels."""
+
+    rows: int
+    slots: int
+    prompt_length: int
+    own_length: int
+
+
+class Decoder:
+    def __init__(
+        self,
+        policy: Policy,
+        shape: CacheShape,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        plan: SamplingPlan,
+        prefix: Segment | None,
+    ) -> None:
+        self._policy, self._sampling, self._plan = policy, sampling, plan
+        self._kernel = policy.kernels.decode_attention if shape.key_dim == shape.value_dim else None
+        self._head = Head.of(policy)
+        self._prefix, self._prefix_length = prefix, len(prefix.ids) if prefix else 0
+        self.shared = self._prefix_length if plan.prefix_stored_once else 0
+        """Where the prompts' slots begin. A short prefix is copied into each of them."""
+        rest = max(len(request.prompt_ids) for request in requests) - 1 - self.shared
+        # One spare column takes the writes of rows that run on after their limit.
+        columns = max(request.max_tokens for request in requests) + 1
+        self.capacity = Extent(plan.width, plan.slots, rest, columns)
+
+        self._prefixes = KVCache(policy, shape, 1, self.shared)
+        self._prompts = KVCache(policy, shape, plan.slots, rest)
+        self._own = KVCache(policy, shape, plan.width, columns)
+
+        def per_row(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
+            return torch.zeros(plan.width, *shape, dtype=dtype, device=policy.device)
+
+        self._inputs, self._starts = per_row(), per_row()
+        self._lengths, self._limits = per_row(), per_row()
+        self._ids, self._logprobs = per_row(columns), per_row(columns, dtype=torch.float32)
+        self._uniforms = per_row(columns, 2, dtype=torch.float32)
+        self._cells = per_row()
+        self._occupants = policy.tensor([[0] * sampling.count] * plan.slots)
+
+        self._context: KeysValues = {}
+
+    def open(self, computed: KeysValues) -> None:
+        """Take the prefix's keys and values, before any prefill."""
+        self._context = computed
+        for (_, layer), pair in computed.items():
+            (self._prefixes if self.shared else self._prompts).put(slice(None), layer, 0, pair)
+
+    def prefill(self, slots: dict[int, Request]) -> None:
+        """Compute each request's prompt into its slot."""
+        slot_of = {
+            segment: slot
+            for slot, request in slots.items()
+            if (ids := request.prompt_ids[self._prefix_length : -1])
+            and (segment := extend(self._prefix, ids))
+        }
+        for segments in batches(slot_of, lambda s: len(s.ids), self._plan.prefill_tokens):
+            computed = keys_and_values(self._policy, segments, self._context)
+            for (segment, layer), pair in computed.items():
+                self._prompts.put(slot_of[segment], layer, segment.start - self.shared, pair)
+
+    def start(self, row: int, sequence: TokenSequence) -> None:
+        """Begin a completion, from its prompt's last token."""
+        request = sequence.request
+        self._inputs[row], self._starts[row] = request.prompt_ids[-1], len(request.prompt_ids) - 1
+        self._lengths[row], self._limits[row] = 0, request.max_tokens
+        self._uniforms[row, : request.max_tokens] = torch.from_numpy(sequence.uniforms())
+
+    def seat(self, cells: Sequence[int]) -> None:
+        """Tell each row which slot and lane are its own."""
+        seats = self._policy.tensor(cells)
+        self._lengths[len(cells) :] = 0  # A step may cover idle rows, which must write in bounds.
+        self._cells.zero_()[: len(cells)] = seats
+        self._occupants.zero_().view(-1)[seats] = self._policy.tensor(range(len(cells)))
+
+    def move(self, rows: Moves, slots: Moves, extent: Extent) -> None:
+        for source, gap in slots:
+            # All of it: a slot whose rows are still waiting may be longer than `extent`.
+            self._prompts.move(source, gap, self.capacity.prompt_length)
+        for source, gap in rows:
+            self._own.move(source, gap, extent.own_length)
+            for state in (self._inputs, self._starts, self._lengths, self._limits, self._uniforms):
+                state[gap] = state[source]
+
+    def step(self, extent: Extent, duplicates: DuplicateRows | None = None) -> None:
+        """Sample one token in each of the first `extent.rows` rows."""
+        rows = extent.rows
+        lengths = self._lengths[:rows]
+        positions = self._starts[:rows] + lengths
+        logits = self._logits(
+            self._inputs[:rows], positions, self._layout(extent, duplicates), duplicates
+        )
+
+        column = lengths[:, None]
+        uniforms = self._uniforms[:rows].gather(1, column[:, :, None].expand(-1, 1, 2))[:, 0]
+        tokens, logprobs = choose_tokens(logits, uniforms, self._sampling)
+        self._ids.scatter_(1, column, tokens[:, None])
+        self._logprobs.scatter_(1, column, logprobs[:, None])
+        self._inputs[:rows] = tokens
+        lengths.add_(1).clamp_(max=self._limits[:rows])
+
+    def _logits(
+        self, ids: Tensor, positions: Tensor, layout: Layout, duplicates: DuplicateRows | None
+    ) -> Tensor:
+        if duplicates is None:
+            return self._head.logits(run_blocks(self._policy, ids, positions, layout))
+        leaders, leader_of = map(self._policy.tensor, duplicates)
+        hidden = run_blocks(self._policy, ids[leaders], positions[leaders], layout)
+        return self._head.logits(hidden).index_select(0, leader_of)
+
+    def read(self, sequences: Sequence[TokenSequence], steps: int) -> None:
+        """Give each sequence the tokens of the last `steps` steps."""
+        columns = self._policy.tensor([range(len(d.ids), len(d.ids) + steps) for d in sequences])
+        columns.clamp_(max=self.capacity.own_length - 1)
+        ids, logprobs = (x.gather(1, columns).tolist() for x in (self._ids, self._logprobs))
+        for sequence, *new in zip(sequences, ids, logprobs, strict=True):
+            for token, logprob in zip(*new, strict=True):
+                sequence.append(token, logprob)
+
+    def _layout(self, extent: Extent, duplicates: DuplicateRows | None) -> Layout:
+        if self._kernel:
+            caches = self._prefixes, self._prompts, self._own
+            return self._kernel(caches, *self._spans(extent.rows), duplicates)
+        starts, lengths = self._starts[: extent.rows], self._lengths[: extent.rows]
+        layout = DecodeLayout(self._views(extent), lengths, starts + lengths)
+        return (
+            DeduplicatedLayout(layout, *map(self._policy.tensor, duplicates))
+            if duplicates
+            else layout
+        )
+
+    def _spans(self, rows: int) -> tuple[Tensor, Tensor]:
+        """[rows, caches] each: the entry that a row reads, and how many of its tokens."""
+        slots = self._cells[:rows] // self._sampling.count
+        rests = (self._starts[:rows] - self.shared).clamp(min=0)  # An idle row has no prompt.
+        return (
+            torch.stack([torch.zeros_like(slots), slots, torch.arange(rows)], 1),
+            torch.stack([torch.full_like(rests, self.shared), rests, self._lengths[:rows] + 1], 1),
+        )
+
+    def _views(self, extent: Extent) -> list[CacheView]:
+        rows = extent.rows
+        starts, lengths = self._starts[:rows, None], self._lengths[:rows, None]
+
+        def span(start: int, length: int) -> Tensor:
+            return torch.arange(start, start + length, device=starts.device).expand(rows, -1)
+
+        views: list[CacheView] = []
+        if self.shared:
+            at, every_row = span(0, self.shared), span(0, rows)[0]
+            views.append(
+                SharedCacheView(self._prefixes, at, at < starts, every_row, every_row[None])
+            )
+        if extent.prompt_length:
+            at = span(self.shared, extent.prompt_length)
+            seats = self._cells[:rows], self._occupants[: extent.slots]
+            views.append(SharedCacheView(self._prompts, at, at < starts, *seats))
+        own = span(0, extent.own_length)
+        return [*views, CacheView(self._own, rows, starts + own, own <= lengths)]

@@ -1,0 +1,167 @@
+"""Keys and values for decoding, stored once at the view where they are shared.
+
+The views are the prefix that all prompts share, each prompt, and each row's own tokens. All the
+queries that share an entry meet it in one matrix product, and one softmax spans the views.
+
+On a CPU the products are so small that an operator's overhead rivals its work. So whatever can be
+is sliced and indexed once for a step, not once for each layer.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from groupwise.backends.pytorch.device import lazy_zeros
+from groupwise.backends.pytorch.model.attention import Layout, Variant, additive_mask
+from groupwise.backends.pytorch.model.policy import Policy
+
+Product = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """A layer's keys and values for one token."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+
+
+class KVCache:
+    """Preallocated keys and values, each [layers, entries, kv heads, length, dim]."""
+
+    def __init__(self, policy: Policy, shape: CacheShape, entries: int, length: int) -> None:
+        size = (len(policy.blocks), entries, shape.heads, length)
+        # Not `empty`: a masked position still meets a zero weight, and must not be NaN.
+        self.keys, self.values = (
+            lazy_zeros((*size, dim), policy.dtype, policy.device)
+            for dim in (shape.key_dim, shape.value_dim)
+        )
+
+    def put(self, entries: int | slice, layer: int, start: int, pair: Sequence[Tensor]) -> None:
+        for store, new in zip((self.keys, self.values), pair, strict=True):
+            store[layer, entries, :, start : start + new.shape[2]] = new[0]
+
+    def move(self, source: int, gap: int, length: int) -> None:
+        for store in (self.keys, self.values):
+            store[:, gap, :, :length] = store[:, source, :, :length]
+
+
+class CacheView:
+    """The part of a cache that one decoding step reads. Row i reads entry i.
+
+    `positions` says where each key stands in a row's sequence, and `visible` whether the row has
+    such a key; both are [rows, length].
+    """
+
+    def __init__(self, cache: KVCache, entries: int, positions: Tensor, visible: Tensor) -> None:
+        self.positions, self.visible = positions, visible
+        keys, values = (
+            store[:, :entries, :, : positions.shape[1]].flatten(1, 2)
+            for store in (cache.keys, cache.values)
+        )
+        self.keys = keys.mT.unbind()
+        """For each layer, [entries * kv heads, dim, length]."""
+        self.values = values.unbind()
+        """For each layer, [entries * kv heads, length, dim]."""
+
+    def multiply(self, product: Product, x: Tensor, entries: Tensor) -> Tensor:
+        """Each of x [rows * kv heads, queries, n] times its own matrix among `entries`."""
+        return product(x, entries)
+
+
+class SharedCacheView(CacheView):
+    """Several rows read each entry. They sit in a grid of entries by lanes.
+
+    `cells` [rows] is each row's place in the grid, and `occupants` [entries, lanes] the row in
+    each place. An empty place may name any row.
+    """
+
+    def __init__(
+        self, cache: KVCache, positions: Tensor, visible: Tensor, cells: Tensor, occupants: Tensor
+    ) -> None:
+        super().__init__(cache, len(occupants), positions, visible)
+        heads, lanes, cells = cache.keys.shape[2], occupants.shape[1], cells[:, None]
+        head = torch.arange(heads, device=cells.device)
+        # Between the orders [row, head] and [entry, head, lane].
+        self._to_grid = (occupants[:, None, :] * heads + head[:, None]).flatten()
+        self._to_rows = ((cells // lanes * heads + head) * lanes + cells % lanes).flatten()
+
+    def multiply(self, product: Product, x: Tensor, entries: Tensor) -> Tensor:
+        batch, inner, outer = entries.shape
+        grid = product(x.index_select(0, self._to_grid).view(batch, -1, inner), entries)
+        return grid.view(-1, x.shape[1], outer).index_select(0, self._to_rows)
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """In float32, as the learner's fused attention has them. bfloat16 is too coarse."""
+    if queries.is_cuda and queries.dtype != torch.float32:
+        return torch.bmm(queries, keys, out_dtype=torch.float32)
+    return torch.bmm(queries.float(), keys.float())
+
+
+class DecodeLayout:
+    """One new token for each row. The last view is the rows' own, and takes the new keys."""
+
+    def __init__(self, views: Sequence[CacheView], lengths: Tensor, positions: Tensor) -> None:
+        self._views, self._positions = views, positions
+        own = views[-1]
+        batch, key_dim, _ = own.keys[0].shape
+        newest = lengths[:, None].expand(-1, batch // len(lengths)).reshape(batch, 1, 1)
+        self._new_key = newest.expand(-1, key_dim, 1)
+        self._new_value = newest.expand(-1, 1, own.values[0].shape[2])
+        self._widths = [view.positions.shape[1] for view in views]
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant
+    ) -> Tensor:
+        _, heads, rows, dim = query.shape
+        views, own, batch = self._views, self._views[-1], rows * key.shape[1]
+        own.keys[layer].scatter_(2, self._new_key, key.transpose(1, 2).reshape(batch, -1, 1))
+        own.values[layer].scatter_(1, self._new_value, value.transpose(1, 2).reshape(batch, 1, -1))
+
+        # Heads that share keys are extra queries on them.
+        query = query.transpose(1, 2).reshape(batch, -1, dim)
+        scores = torch.cat([view.multiply(_scores, query, view.keys[layer]) for view in views], 2)
+        weights = variant.probabilities(scores.view(rows, heads, 1, -1), self._mask(variant.window))
+        *parts, own_part = (
+            weights.to(value.dtype).reshape(scores.shape).split_with_sizes(self._widths, 2)
+        )
+        out = own.multiply(torch.bmm, own_part, own.values[layer])
+        for view, part in zip(views, parts, strict=False):
+            out += view.multiply(torch.bmm, part, view.values[layer])
+        return out.view(1, rows, heads, -1)
+
+    def _mask(self, window: int | None) -> Tensor:
+        """[rows, 1, 1, keys], built once for all layers."""
+        if window not in self._masks:
+            visible = torch.cat([view.visible for view in self._views], 1)
+            if window is not None:
+                at = torch.cat([view.positions for view in self._views], 1)
+                visible &= at > self._positions[:, None] - window
+            self._masks[window] = additive_mask(visible, torch.float32)[:, None, None]
+        return self._masks[window]
+
+
+@dataclass(frozen=True)
+class DeduplicatedLayout:
+    """Lets the model compute one row for several that are the same so far.
+
+    Each still gets its own keys and values, so it is free to part from the others at any token.
+    """
+
+    all_rows: Layout
+    leaders: Tensor
+    leader_of: Tensor
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant
+    ) -> Tensor:
+        query, key, value = (
+            x.transpose(1, 2).index_select(1, self.leader_of).transpose(1, 2)
+            for x in (query, key, value)
+        )
+        return self.all_rows.attend(layer, query, key, value, variant).index_select(1, self.leaders)

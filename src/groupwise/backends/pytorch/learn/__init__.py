@@ -1,0 +1,1 @@
+"""Log-probabilities, gradients and the optimiser."""

@@ -1,0 +1,156 @@
+"""Log-probabilities and gradients with each prompt computed once.
+
+A prompt pass runs first and keeps its graph. The passes that attend to it see its keys and values
+as leaves, in which their gradients add up. Last, that sum goes back through the prompt, once.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from groupwise.backends.common.learning import Scores
+from groupwise.backends.common.packing import Pass, Segment, joined_paths, plan_passes
+from groupwise.backends.common.planner import LearningPlan
+from groupwise.backends.pytorch.learn.scoring import Consumer, ReferenceClock, Wanted
+from groupwise.backends.pytorch.model.attention import grouped_attention
+from groupwise.backends.pytorch.model.head import Head
+from groupwise.backends.pytorch.model.head_recomputed import logprobs_and_entropies
+from groupwise.backends.pytorch.model.linear import Linears
+from groupwise.backends.pytorch.model.packed import KeysValues, hidden_states, keys_and_values
+from groupwise.backends.pytorch.model.policy import Policy, overriding
+from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
+from groupwise.types import TargetGroup
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class FastScorer:
+    policy: Policy
+    linears: Linears
+    temperature: float
+    prefix_reuse: PrefixReuse
+    wanted: Wanted
+
+    def score(self, groups: Sequence[TargetGroup], plan: LearningPlan, consume: Consumer) -> float:
+        known, computed = self.prefix_reuse.take()
+        roots = plan_passes(groups, plan.micro_batch_tokens, known)
+        if plan.checkpointing or not roots or known not in roots[0].segments:
+            computed = {}
+        walk = _Walk(self, plan, consume)
+        blocks = self.policy.checkpointed_blocks() if plan.checkpointing else {}
+        with grouped_attention(self.policy), overriding({**self.linears.learning, **blocks}):
+            if computed:
+                walk.resume(roots[0], computed)
+            else:
+                for root in roots:
+                    walk.visit(root, {}, {})
+        return walk.clock.seconds
+
+
+class _Walk:
+    """One step's depth-first walk over its passes."""
+
+    def __init__(self, scorer: FastScorer, plan: LearningPlan, consume: Consumer) -> None:
+        self._scorer, self._plan, self._consume = scorer, plan, consume
+        self._policy = scorer.policy
+        self.clock = ReferenceClock(scorer.policy)
+
+    def visit(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
+        (self._prompts if node.children else self._completions)(node, context, reference_context)
+
+    def resume(self, root: Pass, computed: KeysValues) -> None:
+        """Visit a root whose keys and values under the policy are already `computed`."""
+        reference = {}
+        if self._scorer.wanted.reference:
+            with self._as_reference():
+                reference = keys_and_values(self._policy, root.segments, {})
+        self._descend(root, computed, {}, reference)
+
+    def _completions(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
+        policy, segments, scorer = self._policy, node.segments, self._scorer
+
+        def scores(past: KeysValues) -> Scores:
+            hidden = hidden_states(policy, segments, past)
+            return head_scores(
+                policy, segments, hidden, scorer.temperature, self._plan, scorer.wanted
+            )
+
+        own, reference = self._both(scores, context, reference_context)
+        targets = [target for segment in segments for target in segment.targets]
+        self._consume(targets, own._replace(reference=reference.logprobs) if reference else own)
+
+    def _prompts(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
+        computed, reference = self._both(
+            lambda past: keys_and_values(self._policy, node.segments, past),
+            context,
+            reference_context,
+        )
+        self._descend(node, computed, context, reference_context | (reference or {}))
+
+    def _descend(
+        self, node: Pass, computed: KeysValues, context: KeysValues, reference_context: KeysValues
+    ) -> None:
+        leaves = {place: (_leaf(key), _leaf(value)) for place, (key, value) in computed.items()}
+        for child in node.children:
+            self.visit(child, context | leaves, reference_context)
+        flows = [
+            (output, leaf.grad)
+            for place, pair in computed.items()
+            for output, leaf in zip(pair, leaves[place], strict=True)
+            if leaf.grad is not None
+        ]
+        if flows:
+            outputs, gradients = zip(*flows, strict=True)
+            torch.autograd.backward(outputs, gradients)
+
+    def _both(
+        self, run: Callable[[KeysValues], T], context: KeysValues, reference_context: KeysValues
+    ) -> tuple[T, T | None]:
+        """`run` under the policy and under the reference, with their frozen blocks run once."""
+        if not self._scorer.wanted.reference:
+            return run(context), None
+        frozen = self._policy.blocks[: self._policy.frozen_blocks]
+        outputs: list[Any] = []
+        hooks = [b.register_forward_hook(lambda _, __, y: outputs.append(y)) for b in frozen[-1:]]
+        try:
+            with self._as_reference():
+                reference = run(reference_context)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        # Whatever it is given, each frozen block now answers with the last one's output.
+        with overriding(dict.fromkeys(frozen, lambda *_, **__: outputs[0])):
+            return run(context), reference
+
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        with self.clock.running(), overriding(self._scorer.linears.reference):
+            yield
+
+
+def head_scores(
+    policy: Policy,
+    segments: Sequence[Segment],
+    hidden: Tensor,
+    temperature: float,
+    plan: LearningPlan,
+    wanted: Wanted,
+) -> Scores:
+    """From the hidden states of completion segments, the scores of their targets in order."""
+    head, entropies = Head.of(policy), wanted.entropies and torch.is_grad_enabled()
+    predictions = policy.tensor([token for part in segments for token in part.predictions])
+    order = policy.tensor([index for path in joined_paths(segments) for index in path])
+    arguments = hidden, predictions, temperature, plan.head_chunk
+    if not (entropies or head.trains):
+        return Scores(head.logprobs(*arguments).index_select(0, order))
+    logprobs, entropy = (x.index_select(0, order) for x in logprobs_and_entropies(head, *arguments))
+    return Scores(logprobs, entropy if entropies else None)
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)

@@ -1,0 +1,1 @@
+"""The loaded model, and the faster forwards that its modules are given."""

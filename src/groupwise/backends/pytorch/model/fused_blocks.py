@@ -1,0 +1,73 @@
+"""Decode with block.c, in the models that it describes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from groupwise.backends.pytorch.kernels.decode import DecodeAttention
+from groupwise.backends.pytorch.kernels.library import Struct, call, dense
+from groupwise.backends.pytorch.kernels.linear import DecodeLinear
+from groupwise.backends.pytorch.model.fused_modules import is_silu, is_standard, variant_of
+from groupwise.backends.pytorch.model.policy import Forwards, Policy
+
+_LINEARS = [f"self_attn.{name}_proj" for name in "qkvo"]
+_LINEARS += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
+_PARTS = {
+    "self_attn": "Attention",
+    "mlp": "MLP",
+    "input_layernorm": "RMSNorm",
+    "post_attention_layernorm": "RMSNorm",
+}
+
+
+def block_forwards(policy: Policy, layers: Mapping[nn.Module, DecodeLinear]) -> Forwards:
+    blocks = policy.blocks if policy.kernels.decode_attention and not policy.patched else []
+    return {block: _Block(block, layers) for block in blocks if _is_plain(block, layers)}
+
+
+def _is_plain(block: Any, layers: Mapping[nn.Module, DecodeLinear]) -> bool:
+    """Whether the block is as transformers built it. A hook inside it would never be called."""
+    return (
+        is_standard(block, "DecoderLayer")
+        and "forward" not in vars(block)
+        and all(is_standard(getattr(block, name), kind) for name, kind in _PARTS.items())
+        and all(norm is None or is_standard(norm, "RMSNorm") for norm in _head_norms(block))
+        and all(block.get_submodule(name) in layers for name in _LINEARS)
+        and is_silu(block.mlp.act_fn)
+        and not any(part._forward_hooks or part._forward_pre_hooks for part in block.modules())
+    )
+
+
+def _head_norms(block: Any) -> list[Any]:
+    return [getattr(block.self_attn, name, None) for name in ("q_norm", "k_norm")]
+
+
+class _Block:
+    def __init__(self, block: Any, layers: Mapping[nn.Module, DecodeLinear]) -> None:
+        attention, variant = block.self_attn, variant_of(block.self_attn)
+        linears = query, key, _, _, gate, _, _ = [layers[block.get_submodule(n)] for n in _LINEARS]
+        norms = [block.input_layernorm, block.post_attention_layernorm, *_head_norms(block)]
+        self._struct = Struct(
+            *(linear.struct for linear in linears),
+            *(None if norm is None else dense(norm.weight) for norm in norms),
+            *(attention.layer_idx, attention.head_dim, variant.window or 0),
+        )
+        self._numbers = block.input_layernorm.variance_epsilon, variant.scale
+        self._scratch = query.inputs + 2 * max(query.outputs + key.outputs, gate.outputs)
+        self._widest = max(linears, key=lambda linear: linear.scratch_width)
+        self._prefill = block.forward
+
+    def __call__(self, hidden: Tensor, **keywords: Any) -> Any:
+        layout = keywords["groupwise_layout"]
+        if not isinstance(layout, DecodeAttention):
+            return self._prefill(hidden, **keywords)
+        assert hidden.shape[1] == layout.distinct
+        hidden = dense(hidden)
+        room = (
+            hidden.new_empty(layout.distinct, self._scratch),
+            self._widest.scratch(layout.distinct),
+        )
+        cos, sin = map(dense, keywords["position_embeddings"])
+        call("decode_block", hidden, *room, cos, sin, self._struct, layout.step, *self._numbers)
+        return hidden

@@ -1,0 +1,149 @@
+"""Load a model onto its device, quantised and with an adapter if the options say so."""
+
+import logging
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import nn
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+
+from groupwise.backends.choosing import is_mlx_quantized
+from groupwise.backends.common.adapters import is_mlx_adapter, read_adapter, write_peft
+from groupwise.backends.pytorch.device import choose_device, choose_dtype, is_out_of_memory
+from groupwise.backends.pytorch.model.precision import Compact
+from groupwise.backends.pytorch.model.storage import keeping_last_weight, make_compact
+from groupwise.config import ModelOptions
+from groupwise.errors import UsageError, first_line, require
+
+
+def load_model(options: ModelOptions, compact: Compact | None = None) -> Any:
+    """The model on its device, with `options.adapter` if there is one."""
+    model = options.model
+    if compact:
+        model = _from_pretrained(model, options.model_copy(update={"dtype": "bfloat16"}))
+        make_compact(model, compact.skeleton)
+    elif isinstance(model, str):
+        model = _from_pretrained(model, options)
+    elif isinstance(model, PreTrainedModel | PeftModel):
+        if options.quantization != "none":
+            raise UsageError(
+                "quantization applies while loading, but the model is already loaded. Give its "
+                "name, or load it quantised and leave quantization unset."
+            )
+        if options.device != "auto":
+            model.to(choose_device(options))
+        if options.dtype != "auto":
+            model.to(choose_dtype(options, model.device))
+    else:
+        raise UsageError(
+            f"model is a {type(model).__name__}. Give a Hub name, a folder, or a loaded "
+            "transformers or PEFT model."
+        )
+    if not isinstance(model, PeftModel) and hasattr(model, "peft_config"):
+        raise UsageError(
+            "The model already has adapter layers inside it. Give the base model as model and "
+            "the adapter's folder as adapter, or pass a PeftModel."
+        )
+    for module in model.modules():
+        # On some CPUs bitsandbytes would repack a weight for good, in a form with no gradient.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
+    if options.adapter is None:
+        return model
+    if isinstance(model, PeftModel):
+        raise UsageError("The model already has an adapter. Leave adapter unset.")
+    try:
+        with keeping_last_weight(model):
+            adapted = _with_adapter(model, options.adapter)
+    except UsageError:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"Cannot load the adapter {options.adapter}: {first_line(error)} "
+            "Give an adapter that was trained on this model."
+        ) from error
+    if getattr(adapted.active_peft_config, "use_dora", False):
+        refuse_dora_on_int8(model)
+    return adapted
+
+
+def _with_adapter(model: Any, adapter: str) -> Any:
+    """By way of main memory, or every rank would read it onto the first GPU."""
+    if not is_mlx_adapter(Path(adapter)):
+        return PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        write_peft(replace(read_adapter(Path(adapter)), base=model.name_or_path), Path(folder))
+        return PeftModel.from_pretrained(model, folder, torch_device="cpu")
+
+
+def refuse_dora_on_int8(model: Any) -> None:
+    """To take a weight's norms PEFT dequantises it, and an int8 layer then loses its scales."""
+    if getattr(model, "is_loaded_in_8bit", False):
+        raise UsageError("DoRA does not work on 8-bit weights. Use quantization=4bit, or LoRA.")
+
+
+def _from_pretrained(name: str, options: ModelOptions) -> Any:
+    if is_mlx_quantized(name):
+        raise UsageError(f"{name} is quantised in a form that only MLX reads. Use backend=mlx.")
+    device = choose_device(options)
+    dtype = choose_dtype(options, device)
+    quantization = _quantization(options, dtype, device)
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, **quantization
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise UsageError(
+            f"Cannot load the model {name}: {first_line(error)} "
+            "Give the Hub name or the folder of a causal language model."
+        ) from error
+    if Path(name).exists():  # The adapter records this name, and may be loaded from elsewhere.
+        model.name_or_path = str(Path(name).resolve())
+    try:
+        return model if quantization else model.to(device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UsageError(
+            f"The weights of {name} do not fit on {device}. Use a smaller model, or device=cpu."
+        ) from error
+
+
+def _quantization(
+    options: ModelOptions, dtype: torch.dtype, device: torch.device
+) -> dict[str, Any]:
+    if options.quantization == "none":
+        return {}
+    require("bitsandbytes", extra="qlora", purpose="quantization")
+    if options.quantization == "4bit":
+        config = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    else:
+        # Outlier columns are chosen per batch, so sampler and learner would disagree on them.
+        config = BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """bitsandbytes warns at every int8 product that its input is not float16."""
+    return "inputs will be cast" not in record.getMessage()
+
+
+def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
+    """The name and the list of the decoder's repeated blocks."""
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.ModuleList)]
+    if not lists:
+        raise UsageError(f"{type(model).__name__} has no list of blocks to tune.")
+    return max(
+        lists, key=lambda item: (len(item[1]) == count, sum(map(torch.numel, item[1].parameters())))
+    )

@@ -1,0 +1,200 @@
+"""One forward pass over packed segments, each attending to its ancestors and to itself."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
+
+from groupwise.backends.common.packing import BUNDLE_TOKENS, Segment, batches, joined_paths
+from groupwise.backends.pytorch.kernels.tree import TreeAttention, tree_places
+from groupwise.backends.pytorch.model.attention import Variant, additive_mask, run_blocks
+from groupwise.backends.pytorch.model.policy import Policy, overriding
+
+CUDA_BUNDLE_TOKENS = 2048
+"""There, launching a call to attention costs more than the products that a mask discards."""
+
+KeysValues = dict[tuple[Segment, int], tuple[Tensor, Tensor]]
+"""For a segment and a layer, keys and values of shape [1, kv heads, tokens, dim]."""
+
+
+def hidden_states(policy: Policy, segments: Sequence[Segment], context: KeysValues) -> Tensor:
+    """The head's input [tokens, hidden] for completion segments."""
+    return _run(policy, segments, PackedLayout(policy, segments, context))
+
+
+def hidden_states_after(policy: Policy, prompt: Segment, segments: Sequence[Segment]) -> Tensor:
+    """The same in one pass with their prompt, for a model that may not be cut short."""
+    layout = PromptLayout(policy, [prompt, *segments], {})
+    layout.hand_over()
+    return _run(policy, [prompt, *segments], layout)[len(prompt.ids) :]
+
+
+def keys_and_values(policy: Policy, segments: Sequence[Segment], context: KeysValues) -> KeysValues:
+    """The keys and values of prompt segments. The last block computes nothing else."""
+    layout = PromptLayout(policy, segments, context)
+    unused_queries = {
+        module: lambda x, width=module.out_features: x.new_zeros(*x.shape[:-1], width)
+        for name, module in policy.blocks[-1].named_modules()
+        if name.endswith(".q_proj")
+    }
+    with overriding(unused_queries), suppress(_HaveAllKeys):
+        _run(policy, segments, layout)
+    return layout.hand_over()
+
+
+def _run(policy: Policy, segments: Sequence[Segment], layout: "PackedLayout") -> Tensor:
+    ids = [token for segment in segments for token in segment.ids]
+    return run_blocks(policy, policy.tensor(ids), policy.tensor(_positions(segments)), layout)
+
+
+def _positions(segments: Sequence[Segment]) -> list[int]:
+    return [position for segment in segments for position in segment.positions]
+
+
+class PackedLayout:
+    def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
+        self._segments, self._context = segments, context
+        self._kernel = policy.kernels.tree_attention
+        self._bundle_tokens = CUDA_BUNDLE_TOKENS if policy.device.type == "cuda" else BUNDLE_TOKENS
+        self._bundles: dict[bool, list[Bundle]] = {}
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant
+    ) -> Tensor:
+        textbook = not variant.softcap and variant.sinks is None and key.shape == value.shape
+        bundles = self._bundled(as_trees=bool(self._kernel) and textbook)
+        sizes = [bundle.length for bundle in bundles]
+        pieces = zip(*(_split_tokens(x, sizes) for x in (query, key, value)), strict=True)
+        packed_here = self._own_context(layer, key, value)
+        outputs = []
+        for bundle, (q, k, v) in zip(bundles, pieces, strict=True):
+            if past := [packed_here.get(a) or self._context[a, layer] for a in bundle.ancestors]:
+                k = torch.cat([*(keys for keys, _ in past), k], 2)
+                v = torch.cat([*(values for _, values in past), v], 2)
+            outputs.append(bundle.attend(q, k, v, variant).transpose(1, 2))
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+    def _bundled(self, as_trees: bool) -> list["Bundle"]:
+        # The CPU kernel skips what a mask would discard, so it takes all siblings in one call.
+        limit = sys.maxsize if as_trees else self._bundle_tokens
+        if as_trees not in self._bundles:
+            self._bundles[as_trees] = [
+                Bundle(part, self._kernel if as_trees else None)
+                for _, siblings in groupby(self._segments, lambda segment: segment.parent)
+                for part in batches(siblings, lambda segment: len(segment.ids), limit)
+            ]
+        return self._bundles[as_trees]
+
+    def _own_context(
+        self, layer: int, key: Tensor, value: Tensor
+    ) -> dict[Segment, tuple[Tensor, Tensor]]:
+        """The keys and values of ancestors that are in this very pass."""
+        return {}
+
+
+class _HaveAllKeys(Exception):
+    """Ends a prompt's forward pass from inside the last block."""
+
+
+class PromptLayout(PackedLayout):
+    """Keeps each segment's keys and values for later passes."""
+
+    def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
+        super().__init__(policy, segments, context)
+        self._last_layer = len(policy.blocks) - 1 if policy.may_cut_short else None
+        self._kept: KeysValues | None = {}
+
+    def hand_over(self) -> KeysValues:
+        """Stop keeping: a checkpointed graph refers to this layout, which must not refer back."""
+        kept, self._kept = self._kept, None
+        return kept or {}
+
+    def _own_context(
+        self, layer: int, key: Tensor, value: Tensor
+    ) -> dict[Segment, tuple[Tensor, Tensor]]:
+        sizes = [len(segment.ids) for segment in self._segments]
+        pairs = zip(_split_tokens(key, sizes), _split_tokens(value, sizes), strict=True)
+        own = dict(zip(self._segments, pairs, strict=True))
+        if self._kept is not None:
+            self._kept |= {(segment, layer): pair for segment, pair in own.items()}
+        if layer == self._last_layer:
+            raise _HaveAllKeys
+        return own
+
+
+def _split_tokens(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return x.split_with_sizes(sizes, 2) if len(sizes) > 1 else [x]
+
+
+class Bundle:
+    """Sibling segments that share one call to attention."""
+
+    def __init__(self, segments: Sequence[Segment], kernel: TreeAttention | None) -> None:
+        self.ancestors = segments[0].ancestors
+        self.length = sum(len(segment.ids) for segment in segments)
+        self._segments = segments
+        self._paths = joined_paths(segments)
+        self._past = segments[0].start
+        self._masks: dict[int | None, Tensor] = {}
+        self._tree = kernel and (kernel, tree_places(self._past, self._paths, _positions(segments)))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+        """`key` and `value` hold the ancestors' tokens and then the bundle's own."""
+        window = variant.window if (variant.window or 0) < key.shape[2] else None
+        if self._tree:
+            kernel, places = self._tree
+            return kernel(query, key, value, places, variant.scale, window)
+        on_cpu = query.device.type == "cpu"
+        if variant.softcap or variant.sinks is not None:
+            # No fused kernel has these. Recomputing keeps the scores out of memory.
+            mask = self._mask(window, query)
+            out: Tensor = checkpoint(
+                _unfused, query, key, value, mask, variant, use_reentrant=False
+            )
+            return out
+
+        if not on_cpu:  # GPU kernels that take a mask do not take grouped heads.
+            key, value = _repeat_heads(query, key), _repeat_heads(query, value)
+        fused = partial(F.scaled_dot_product_attention, scale=variant.scale, enable_gqa=on_cpu)
+        causal = len(self._paths) == 1 and window is None
+        if causal and self._past <= self.length // 4:
+            # Blank queries for a short past let the kernel skip everything above the diagonal.
+            query = F.pad(query, (0, 0, self._past, 0)) if self._past else query
+            return fused(query, key, value, is_causal=True)[:, :, self._past :]
+        if causal and query.is_cuda:  # Flash attention takes this one without building it.
+            mask = causal_lower_right(self.length, key.shape[2])
+        else:
+            mask = self._mask(window, query)
+        return fused(query, key, value, mask)
+
+    def _mask(self, window: int | None, like: Tensor) -> Tensor:
+        """[own tokens, past and own tokens], built once for all layers."""
+        if window not in self._masks:
+            related = torch.ones(self.length, self._past + self.length, dtype=torch.bool)
+            own = related[:, self._past :].fill_(False)
+            for path in map(torch.tensor, self._paths):
+                own[path[:, None], path] = True
+            at = torch.tensor([*range(self._past), *_positions(self._segments)], device=like.device)
+            query_at = at[self._past :, None]
+            visible = related.to(like.device) & (at <= query_at)
+            if window is not None:
+                visible &= at > query_at - window
+            self._masks[window] = additive_mask(visible, like.dtype)
+        return self._masks[window]
+
+
+def _unfused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, variant: Variant) -> Tensor:
+    scores = query.float() @ _repeat_heads(query, key).mT.float()
+    return variant.probabilities(scores, mask).to(value.dtype) @ _repeat_heads(query, value)
+
+
+def _repeat_heads(query: Tensor, shared: Tensor) -> Tensor:
+    repeats = query.shape[1] // shared.shape[1]
+    return shared.repeat_interleave(repeats, 1) if repeats > 1 else shared

@@ -1,0 +1,128 @@
+"""The model that the sampler and the learner share."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from groupwise.backends.pytorch.kernels import Kernels
+from groupwise.backends.pytorch.kernels.choosing import Cpu, choose_kernels
+from groupwise.backends.pytorch.model.loading import find_blocks
+from groupwise.backends.pytorch.model.storage import activation_dtype
+
+Forwards = Mapping[nn.Module, Callable[..., Any]]
+
+
+@contextmanager
+def overriding(forwards: Forwards) -> Iterator[None]:
+    """Give modules other forward functions for a while.
+
+    Every speed-up is applied this way, so between calls the model is a stock PEFT model.
+    """
+    before = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, previous in before.items():
+            if previous is None:
+                del vars(module)["forward"]
+            else:
+                vars(module)["forward"] = previous
+
+
+class Policy:
+    """A transformers model, its parts, and the reference that it started as."""
+
+    may_cut_short = True
+    """Whether a forward pass may end inside a block, once it has all that it was run for."""
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        training: bool,
+        keep_reference: bool,
+        cpu: Cpu | None = None,
+        products: torch.dtype | None = None,
+    ) -> None:
+        """Without `cpu`, it runs on PyTorch's operators. Only a compact model needs `products`."""
+        self.model = model
+        self.switch_off_dropout()
+        self.causal_lm = model.get_base_model() if isinstance(model, PeftModel) else model
+        self.config = self.causal_lm.config.get_text_config()
+        self.blocks = list(find_blocks(self.causal_lm)[1])
+        self.device: torch.device = self.causal_lm.device
+        self.dtype = activation_dtype(self.causal_lm)
+        """Of the activations."""
+        self.products = products or self.dtype
+        """What the inputs of the large matrix products are rounded to."""
+        self.kernels = Kernels()
+        if cpu and self.device.type == "cpu":
+            self.kernels = choose_kernels(cpu, self.dtype, self.products)
+        self.patched = any("forward" in vars(module) for module in self.causal_lm.modules())
+        """Whether the model's owner has given some module another forward."""
+        self.version = 0
+        self.trainable: dict[str, nn.Parameter] = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if training and parameter.requires_grad
+        }
+        self.reference: dict[str, Tensor] = {
+            name: parameter.detach().clone()
+            for name, parameter in self.trainable.items()
+            if keep_reference
+        }
+        """The starting values of what trains. With the frozen weights, they are the reference."""
+        self.frozen_blocks = self._count_frozen_blocks()
+
+    def _count_frozen_blocks(self) -> int:
+        """How many of the first blocks compute the same for the policy and the reference."""
+        counts = [sum(p.requires_grad for p in block.parameters()) for block in self.blocks]
+        if sum(counts) != len(self.trainable):  # An embedding, say, changes every block's input.
+            return 0
+        return next((index for index, count in enumerate(counts) if count), 0)
+
+    def switch_off_dropout(self) -> None:
+        """Two passes over the same tokens must agree, whatever mode the model's owner left."""
+        self.model.eval()
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        self.switch_off_dropout()
+        with torch.inference_mode():
+            yield
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.as_tensor(values, dtype=dtype, device=self.device)
+
+    @contextmanager
+    def holding(self, values: Mapping[str, Tensor]) -> Iterator[None]:
+        """Give some of what trains other values for a while."""
+        current = {name: self.trainable[name].data for name in values}
+        try:
+            for name, value in values.items():
+                self.trainable[name].data = value
+            yield
+        finally:
+            for name, value in current.items():
+                self.trainable[name].data = value
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Run the model as it was before training, without gradients."""
+        with self.holding(self.reference), torch.no_grad():
+            yield
+
+    def checkpointed_blocks(self) -> Forwards:
+        """Forwards that recompute a block's activations. The last block's are needed at once."""
+        return {
+            block: partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+            for block in self.blocks[self.frozen_blocks : -1]
+        }

@@ -1,0 +1,88 @@
+"""Choose what trains: a new adapter, the one that the model has, or its own weights."""
+
+import warnings
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, PeftType, get_peft_model
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from groupwise.backends.common.trainable import (
+    check_continuing,
+    check_plain,
+    lora_alpha,
+    lora_targets,
+    tuned_blocks,
+)
+from groupwise.backends.pytorch.model.loading import find_blocks, refuse_dora_on_int8
+from groupwise.backends.pytorch.model.storage import activation_dtype, keeping_last_weight
+from groupwise.config import TuningOptions
+from groupwise.errors import UsageError
+
+
+def make_trainable(model: Any, options: TuningOptions, seed: int) -> Any:
+    """The model, or a PEFT model around it, with gradients for what is to train."""
+    if activation_dtype(model) == torch.float16:
+        raise UsageError("Gradients underflow in float16. Set dtype to bfloat16 or float32.")
+    if options.tuning == "full":
+        return _unfreeze(model, options)
+    if isinstance(model, PeftModel):
+        _continue_adapter(model, options)
+        adapted = model
+    else:
+        adapted = _add_adapter(model, options, seed)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:  # bfloat16 would swallow any update below 0.4% of a weight.
+            parameter.data = parameter.data.float()
+    return adapted
+
+
+def _unfreeze(model: Any, options: TuningOptions) -> Any:
+    check_plain(
+        is_plain=not (isinstance(model, PeftModel) or getattr(model, "is_quantized", False))
+    )
+    model.requires_grad_(options.lora_layers is None)
+    _, blocks = find_blocks(model)
+    for index in tuned_blocks(len(blocks), options):
+        blocks[index].requires_grad_(True)
+    return model
+
+
+def _continue_adapter(model: PeftModel, options: TuningOptions) -> None:
+    if model.active_peft_config.peft_type != PeftType.LORA:
+        raise UsageError("Only a LoRA adapter can be trained further. Merge this one first.")
+    check_continuing(options, is_dora=model.active_peft_config.use_dora)
+    model.set_adapter(model.active_adapter)  # An adapter that was loaded for inference is frozen.
+
+
+def _add_adapter(model: Any, options: TuningOptions, seed: int) -> PeftModel:
+    if options.tuning == "dora":
+        refuse_dora_on_int8(model)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=options.lora_rank,
+        lora_alpha=lora_alpha(options),
+        use_dora=options.tuning == "dora",
+        target_modules=_target_names(model, options),
+    )
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), keeping_last_weight(model):
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right for each layer.
+        torch.default_generator.manual_seed(seed)
+        adapted = get_peft_model(model, config)
+    assert isinstance(adapted, PeftModel)
+    return adapted
+
+
+def _target_names(model: Any, options: TuningOptions) -> list[str]:
+    prefix, blocks = find_blocks(model)
+    names = [
+        f"{name}.{leaf}"
+        for index in tuned_blocks(len(blocks), options)
+        for name, module in blocks[index].named_modules(prefix=f"{prefix}.{index}")
+        for leaf, layer in module.named_children()
+        if isinstance(layer, nn.Linear | Conv1D)
+        # State-space kernels read these weights directly, and would bypass an adapter.
+        and not (hasattr(module, "conv1d") and leaf in ("out_proj", "dt_proj"))
+    ]
+    return lora_targets(names, options)

@@ -1,0 +1,122 @@
+"""Recipes: a `Config` as a YAML file."""
+
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from groupwise.config import SECTIONS, Config
+from groupwise.config.presets import overridden
+from groupwise.errors import UsageError
+from groupwise.system.text import read_text
+
+IN_MEMORY = "<given in Python>"
+"""Stands in a saved recipe for an object that a file cannot hold."""
+
+PATH_OPTIONS = (
+    *("model", "reference_model", "judge_model", "auxiliary_model", "embedding_model"),
+    *("tokenizer", "adapter", "data", "eval_data", "output"),
+)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key given twice, where YAML would silently keep the second."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := option_name(str(key.value))) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{name} is set twice", key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def option_name(spelling: str) -> str:
+    return spelling.strip().replace("-", "_")
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{source}{line} is not valid YAML: {error.problem}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{source} is not valid YAML: {error}") from error
+
+
+def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
+    """The options in a recipe file, or in the shipped recipe of that name."""
+    path = _find(Path(name))
+    # Copied from a web page, the space after a key may be a no-break one.
+    text = re.sub(r"(?m)^([\w-]+:)\xa0+", r"\1 ", read_text(path))
+    options = parse_yaml(text, str(path)) or {}
+    if not isinstance(options, dict):
+        raise UsageError(f"{path} is not a recipe. Write one `option: value` on each line.")
+    return {option_name(str(key)): value for key, value in options.items()}
+
+
+def configure(recipe: str | os.PathLike[str] | Config | None, options: dict[str, Any]) -> Config:
+    """`options` over a recipe, over the defaults."""
+    if isinstance(recipe, Config):
+        return recipe.replace(**options)
+    return Config(**overridden(read_recipe(recipe) if recipe else {}, options))
+
+
+def shipped_recipes() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel holds them inside the package; a checkout, beside src/.
+    folder = package / "recipes" if (package / "recipes").is_dir() else package / "../../recipes"
+    return {path.stem: path.resolve() for path in sorted(folder.glob("*.yaml"))}
+
+
+def _find(path: Path) -> Path:
+    if path.is_file():
+        return path
+    shipped = shipped_recipes()
+    for name, found in shipped.items():
+        if path.as_posix() in (name, f"recipes/{name}.yaml"):
+            return found
+    raise UsageError(
+        f"There is no recipe {path}. Give a YAML file, or one that ships with Groupwise: "
+        f"{', '.join(shipped)}."
+    )
+
+
+def as_recipe(config: Config) -> dict[str, Any]:
+    """Every option as plain data, with paths that hold from any folder."""
+    options = {name: getattr(config, name) for part in SECTIONS for name in part.model_fields}
+    for name in PATH_OPTIONS:
+        value = options[name]
+        if value is not None and not isinstance(value, str):
+            value = getattr(value, "name_or_path", None) or IN_MEMORY
+        options[name] = value and _anchored(value)
+    options["rewards"] = [_reward_reference(reward) for reward in config.rewards]
+    return options
+
+
+def _anchored(name: str) -> str:
+    return os.path.abspath(name) if os.path.exists(name) else name
+
+
+def _reward_reference(reward: str | Callable[..., Any]) -> str:
+    if isinstance(reward, str):
+        if os.path.isfile(os.path.join(reward, "config.json")):  # A reward model's folder.
+            return os.path.abspath(reward)
+        file, colon, function = reward.rpartition(":")
+        return _anchored(file) + colon + function
+    # A script is not a place to load a function from: importing it would train again.
+    if inspect.isclass(reward) and reward.__module__ != "__main__":
+        module = sys.modules.get(reward.__module__)
+        if getattr(module, reward.__name__, None) is reward and hasattr(module, "__file__"):
+            return f"{os.path.abspath(inspect.getfile(reward))}:{reward.__name__}"
+    if inspect.isfunction(reward) and reward.__module__ != "__main__":
+        file = reward.__code__.co_filename
+        if reward.__globals__.get(reward.__name__) is reward and os.path.isfile(file):
+            return f"{os.path.abspath(file)}:{reward.__name__}"
+    return f"{IN_MEMORY}:{getattr(reward, '__name__', type(reward).__name__)}"

@@ -1,0 +1,85 @@
+"""Rows from CSV and its kin, whichever separator the header shows."""
+
+import csv
+import io
+import logging
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from groupwise.data.columns import Row, fold
+from groupwise.data.formats import limits
+from groupwise.data.formats.tables import HEADER_WITHIN, Line, find_header, is_blank, table_rows
+from groupwise.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+SEPARATORS = ",;\t|"
+_DECIMAL_COMMA = re.compile(r"-?[\d. ]*\d,\d+")
+
+
+def has_header(text: str, path: Path, names: Collection[str]) -> bool:
+    """Whether some separator shows a header of two or more known columns."""
+    return any(find_header(_top(text, path, each), names)[1] > 1 for each in SEPARATORS)
+
+
+def delimited_rows(text: str, path: Path, names: Collection[str]) -> Iterator[Row]:
+    separator = max(SEPARATORS, key=lambda each: _fit(text, path, each, names))
+    warned = separator != ";"  # Semicolons are how the locales with a decimal comma save.
+    for where, row in table_rows(list(_lines(text, path, separator)), names):
+        for name, value in row.items():
+            if not warned and fold(name) in names and _DECIMAL_COMMA.fullmatch(str(value)):
+                warned = True
+                log.warning(
+                    "%s: %s is read as it stands, and its comma is not a decimal point. If one was "
+                    "meant, write such numbers with a point.",
+                    where,
+                    value,
+                )
+        yield where, row
+
+
+def _fit(text: str, path: Path, separator: str, names: Collection[str]) -> tuple[int, int, int]:
+    """How well a separator suits: by known names, the header's width, and lines that fit it."""
+    if not (top := _top(text, path, separator)):
+        return 0, 0, 0
+    index, known = find_header(top, names)
+    width = len(top[index][1])
+    if width > 1:
+        return known, width, 0
+    # A single column shows no separator in its header, so take one that splits no line.
+    with suppress(UsageError):
+        return known, 1, all(len(cells) == 1 for _, cells in _lines(text, path, separator))
+    return known, 1, 0
+
+
+def _top(text: str, path: Path, separator: str) -> list[Line]:
+    top: list[Line] = []
+    with suppress(UsageError):  # Under the wrong separator, quotes stand in the wrong places.
+        for line in islice(_lines(text, path, separator), HEADER_WITHIN):
+            top.append(line)
+    return top
+
+
+def _lines(text: str, path: Path, separator: str) -> Iterator[Line]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    while True:
+        where = f"{path}, line {reader.line_num + 1}"
+        previous = csv.field_size_limit(limits.MAX_ROW_CHARACTERS)  # It is the whole process's.
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise limits.too_large(where) from error
+            raise UsageError(
+                f"{where} has a quote that is not closed, or text after a closing one ({error}). "
+                'Put the whole cell in double quotes, and write a quote inside it as "".'
+            ) from error
+        finally:
+            csv.field_size_limit(previous)
+        if cells is None:
+            return
+        if not is_blank(cells):
+            yield where, cells

@@ -1,0 +1,68 @@
+"""Rows from JSONL, and from a JSON document that holds a list of them."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from groupwise.data.columns import Row, fold, numbered
+from groupwise.data.formats import limits
+from groupwise.errors import UsageError
+
+
+def json_rows(text: str, path: Path, names: Collection[str]) -> Iterator[Row]:
+    """`names` are the known columns, by which a row is told from an object that wraps the rows."""
+    if _is_document(text, path):
+        rows = _unwrap(_parse(text, path, 1), path, names)
+        yield from numbered(str(path), rows)
+        return
+    # Not splitlines: JSON strings may hold U+2028 and its kin unescaped.
+    for number, line in enumerate(text.split("\n"), 1):
+        if len(line) > limits.MAX_ROW_CHARACTERS:
+            raise limits.too_large(f"{path}, line {number}")
+        if line := line.removeprefix("\ufeff").strip():
+            yield f"{path}, line {number}", _parse(line, path, number)
+
+
+def _is_document(text: str, path: Path) -> bool:
+    """Whether the text is one JSON value, rather than one on each line."""
+    first, _, rest = text.strip().partition("\n")
+    if not rest:
+        return path.suffix.lower() == ".json" or bool(re.match(r"\[\s*[{\]]", first))
+    # A document's first line leaves a bracket open. A row that is merely broken seldom does so.
+    brackets = re.sub(r'"(?:[^"\\]|\\.)*+"', "", first)
+    opens = sum(map(brackets.count, "[{")) > sum(map(brackets.count, "]}"))
+    return opens and (first.startswith("[") or first.rstrip().endswith(("[", "{", ",")))
+
+
+def _unwrap(document: Any, path: Path, names: Collection[str]) -> list[Any]:
+    if isinstance(document, list):
+        is_chat = document and all(isinstance(x, dict) and "role" in x for x in document)
+        return [document] if is_chat and not _is_row(document[0], names) else document
+    if not isinstance(document, dict) or _is_row(document, names):
+        return [document]
+    lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    if len(lists) > 1:
+        raise UsageError(
+            f"{path} holds several lists: {', '.join(lists)}. Save each in a file of its own."
+        )
+    return next(iter(lists.values()), [document])
+
+
+def _is_row(item: dict[str, Any], names: Collection[str]) -> bool:
+    return any(fold(key) in names for key in item)
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{path}, line {line + error.lineno - 1} is not valid JSON: {error.msg} (column "
+            f"{error.colno}). Write one whole JSON object on each line, or one list of them."
+        ) from error
+    except RecursionError as error:
+        raise limits.too_deep(f"{path}, line {line}") from error
+    except ValueError as error:
+        raise UsageError(f"{path}, line {line} has too long a number. Put it in quotes.") from error

@@ -1,0 +1,86 @@
+"""Rows from an xlsx workbook, with each cell as the text that was typed."""
+
+import datetime
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import openpyxl
+from openpyxl.utils.escape import unescape
+
+from groupwise.data.columns import Row
+from groupwise.data.formats.tables import Cell, Doubt, Line, find_header, is_blank, table_rows
+from groupwise.errors import UsageError, first_line
+
+EXCEL_DIGITS = 15
+_RETYPE = "Format the column as Text, and type it again."
+
+
+def workbook_rows(path: Path, names: Collection[str]) -> Iterator[Row]:
+    try:
+        sheets = _read_sheets(path)
+    except (BadZipFile, KeyError, OSError, SyntaxError, ValueError) as error:
+        raise UsageError(
+            f"Cannot read {path} as a workbook: {first_line(error)}. Save it again as .xlsx, "
+            "without a password."
+        ) from error
+    tables = {title: lines for title, lines in sheets.items() if find_header(lines, names)[1]}
+    if len(tables) > 1:
+        raise UsageError(
+            f"{path} has rows on several sheets: {', '.join(tables)}. Save each in a file of its "
+            "own, or hide the others."
+        )
+    return table_rows(next(filter(None, (tables or sheets).values()), []), names)
+
+
+def _read_sheets(path: Path) -> dict[str, list[Line]]:
+    """The lines that are not blank, on each visible sheet."""
+    with path.open("rb") as first, path.open("rb") as second, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="openpyxl")  # Of styles, which are not needed.
+        # Only the second reading tells an empty cell from a formula that has no stored result.
+        results = openpyxl.load_workbook(first, read_only=True, data_only=True)
+        formulas = openpyxl.load_workbook(second, read_only=True)
+        return {
+            sheet.title: list(_lines(path, sheet, formulas[sheet.title]))
+            for sheet in results.worksheets
+            if sheet.sheet_state == "visible"
+        }
+
+
+def _lines(path: Path, results: Any, formulas: Any) -> Iterator[Line]:
+    for sheet in (results, formulas):
+        sheet.reset_dimensions()  # Some programs state them wrongly.
+    for number, pair in enumerate(zip(results.rows, formulas.rows, strict=True), 1):
+        if not is_blank(cells := list(map(_text, *pair))):
+            yield f"{path}, sheet {results.title}, row {number}", cells
+
+
+def _text(cell: Any, formula: Any) -> Cell:
+    value = cell.value
+    if value is None and formula.data_type == "f" and cell.data_type == "n":
+        return Doubt("", "its formula has no result. Open the workbook and save it again.")
+    if cell.data_type == "e":
+        return Doubt(value, f"it holds the error {value}. Mend the formula.")
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return Doubt(
+            str(value), f"it holds the date or time {value}, as typing 1/2 gives. {_RETYPE}"
+        )
+    if type(value) in (int, float):
+        return _number(value, cell.number_format)
+    return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
+
+
+def _number(value: float, style: str) -> Cell:
+    number = Decimal(f"{value:.{EXCEL_DIGITS}g}")
+    if re.fullmatch(r"[0#,.]+ ?%", style):
+        return f"{(number * 100).normalize():f}%"
+    text = f"{number.normalize():f}"
+    if abs(number) >= 10**EXCEL_DIGITS:
+        return Doubt(text, f"a spreadsheet keeps only {EXCEL_DIGITS} digits of {text}. {_RETYPE}")
+    if re.search(r"\?/[?\d]", style):
+        return Doubt(text, f"it shows a fraction, but holds {text}. {_RETYPE}")
+    return text.zfill(len(style)) if re.fullmatch("0+", style) and text.isdigit() else text

@@ -1,0 +1,110 @@
+"""Start the servers, wait for them, run the trainer, and stop them all whatever happens."""
+
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import yaml
+
+from groupwise.backends.vllm import refuse_unservable
+from groupwise.config import Config
+from groupwise.config.recipe import IN_MEMORY, as_recipe
+from groupwise.data.problems import fingerprint, training_problems
+from groupwise.distributed.launching import programs
+from groupwise.distributed.launching.child import Child
+from groupwise.distributed.launching.programs import SERVER_GRACE, TRAINER_GRACE
+from groupwise.distributed.launching.split import Split
+from groupwise.errors import JobFailure, UsageError
+from groupwise.runs.display import Display
+from groupwise.runs.folder import Run
+from groupwise.runs.interrupts import Interrupts
+from groupwise.runs.writer import RunWriter
+from groupwise.system import launched
+
+POLL_SECONDS = 0.2
+
+
+def launch(command: str, config: Config, split: Split) -> Run:
+    """Run `groupwise COMMAND` on the trainer's devices. Returns the run that `train` fills."""
+    _refuse_objects(config)
+    if split.sampler:
+        refuse_unservable(config)
+    planned = programs.servers(config, split)
+    with ExitStack() as stack:
+        stack.enter_context(Interrupts().taken())
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="groupwise-")))
+        with Display() as display:
+            problems = training_problems(config)  # Mistakes show now, not after vLLM has started.
+            if command == "train":
+                config = config.replace(output=RunWriter(config, fingerprint(*problems)).run.path)
+            display.facts(Devices=str(split))
+            servers = {
+                url: stack.enter_context(Child(each, grace=SERVER_GRACE, log=scratch / f"{i}.log"))
+                for i, (url, each) in enumerate(planned.items())
+            }
+            _await_health(servers, display)
+        (scratch / launched.URLS).write_text("\n".join(servers))
+        program = programs.trainer(command, _write_recipe(config, scratch), split)
+        with Child(program, grace=TRAINER_GRACE) as trainer:
+            while trainer.status is None:
+                if death := _death(servers):
+                    raise JobFailure(f"The run was stopped, since {death}")
+                time.sleep(POLL_SECONDS)
+        if trainer.status:
+            if (error := scratch / launched.ERROR).exists():  # torchrun turns a 2 into 1.
+                raise UsageError(error.read_text("utf-8"))
+            raise JobFailure(f"The trainer ended with status {trainer.status}.")
+    return Run(config.output or "")
+
+
+def _refuse_objects(config: Config) -> None:
+    sources = ("model", "tokenizer", "reference_model", "data", "eval_data")
+    loaded = [name for name in sources if not isinstance(getattr(config, name), str | None)]
+    if any(reward.startswith(IN_MEMORY) for reward in as_recipe(config)["rewards"]):
+        loaded.append("rewards")
+    if loaded:
+        raise UsageError(
+            f"With the devices' fractions the trainer is another process, which cannot be handed "
+            f"{loaded[0]} as a Python object. Give a name, a path or, for a reward, file.py:name."
+        )
+    if config.model is None:
+        raise UsageError("There is no model. Give model: a Hub name or a folder.")
+
+
+def _await_health(servers: Mapping[str, Child], display: Display) -> None:
+    """For as long as they live: a first start may download a large model."""
+    progress = display.phase("Starting vLLM")
+    for ready, url in enumerate(servers):
+        while not _is_healthy(url):
+            if death := _death(servers):
+                raise UsageError(f"While starting, {death}\nAdd any flag it needs to vllm_command.")
+            progress(0, ready / len(servers))
+            time.sleep(POLL_SECONDS)
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        with closing(HTTPConnection(urlsplit(url).netloc, timeout=5)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+    except (OSError, HTTPException):
+        return False
+
+
+def _death(servers: Mapping[str, Child]) -> str | None:
+    for server in servers.values():
+        if server.status is not None:
+            return f"vLLM ended with status {server.status}. Its log ends:\n{server.last_words()}"
+    return None
+
+
+def _write_recipe(config: Config, folder: Path) -> Path:
+    recipe = as_recipe(config)
+    del recipe["steps" if config.epochs else "epochs"]  # A recipe gives only one of them.
+    path = folder / "recipe.yaml"
+    path.write_text(yaml.safe_dump(recipe), "utf-8")
+    return path

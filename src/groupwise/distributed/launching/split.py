@@ -1,0 +1,91 @@
+"""Which of a host's devices train, and which sample."""
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from groupwise.backends import count_gpus
+from groupwise.config import Config
+from groupwise.errors import UsageError
+from groupwise.system import launched
+
+Kind = Literal["GPU", "core"]
+
+_BOTH = "trainer_devices_fraction and sampler_devices_fraction"
+
+
+@dataclass(frozen=True)
+class Split:
+    kind: Kind
+    trainer: tuple[str, ...]
+    """GPUs as CUDA_VISIBLE_DEVICES names them, or cores by number."""
+    sampler: tuple[str, ...]
+    """None of them, where the trainer samples."""
+
+    def __str__(self) -> str:
+        def named(devices: Sequence[str]) -> str:
+            return f"{self.kind}{'s' * (len(devices) > 1)} {','.join(devices)}"
+
+        sampler = f", and vLLM on {named(self.sampler)}" if self.sampler else ""
+        return f"the trainer on {named(self.trainer)}{sampler}"
+
+
+def split_for(config: Config) -> Split | None:
+    """None if this process is to train: nothing asks for a split, or a launcher has made it."""
+    trainer, sampler = config.trainer_devices_fraction, config.sampler_devices_fraction
+    if launched.folder() or (trainer is None and sampler is None):
+        return None
+    if trainer is None or sampler is None:
+        raise UsageError(
+            f"{_BOTH} go together. Give both: 0.5 halves the devices, and 1 shares them."
+        )
+    if config.sampler_urls:
+        raise UsageError(f"{_BOTH} decide who samples, and so does sampler_urls. Give only one.")
+    if "LOCAL_RANK" in os.environ:
+        if trainer == sampler == 1:  # The ranks that torchrun has started share their devices.
+            return None
+        raise UsageError(
+            f"{_BOTH} start the ranks, but torchrun has already. Run groupwise by itself, or set "
+            "both to null."
+        )
+    gpus = _gpus(config)
+    if trainer == sampler == 1:
+        return Split("GPU", gpus, ()) if len(gpus) > 1 else None
+    kind: Kind = "GPU" if gpus else "core"
+    return divide(kind, gpus or _cores(), trainer, sampler)
+
+
+def divide(kind: Kind, devices: tuple[str, ...], trainer: float, sampler: float) -> Split:
+    """The first share and the last."""
+    count = len(devices)
+    # In floats, 100 * 0.29 falls just short of 29.
+    first, last = (math.floor(count * share + 1e-9) for share in (trainer, sampler))
+    fact = (
+        f"Of this host's {count} {kind}{'s' * (count > 1)}, trainer_devices_fraction={trainer:g} "
+        f"takes {first} and sampler_devices_fraction={sampler:g} takes {last}"
+    )
+    sharing = "1 for both, to sample in the trainer"
+    if not (first and last):
+        raise UsageError(f"{fact}. Give each at least one, or {sharing}.")
+    if first + last > count:
+        raise UsageError(f"{fact}, so they overlap. Give shares that add up to 1, or {sharing}.")
+    return Split(kind, devices[:first], devices[-last:])
+
+
+def _gpus(config: Config) -> tuple[str, ...]:
+    count = count_gpus() if config.device in ("auto", "cuda") and config.backend != "mlx" else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else map(str, range(count))
+    return tuple(name.strip() for name in names)[:count]
+
+
+def _cores() -> tuple[str, ...]:
+    if sys.platform != "linux":
+        raise UsageError(
+            f"{_BOTH} can split cores only on Linux. Give 1 for both, or start a server yourself "
+            "and give sampler_urls."
+        )
+    return tuple(map(str, sorted(os.sched_getaffinity(0))))

@@ -1,0 +1,97 @@
+"""A connection from rank 0 to each other rank, beside the framework's own.
+
+A collective tells nothing until all ranks have joined it, and NCCL's may wait for a dead rank for
+ever. These carry errors and progress at any moment, and close when a process or a host is gone.
+"""
+
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any
+
+from groupwise.errors import JobFailure, first_line
+from groupwise.system.placement import Placement
+
+CONNECT_SECONDS = 60
+_SILENT_HOST = {
+    "TCP_KEEPIDLE": 10,
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 3,
+    "TCP_USER_TIMEOUT": 25_000,
+}
+"""The kernel answers these probes, so a rank that is only busy is never taken for dead."""
+
+Broadcast = Callable[[Any], Any]
+"""Returns, on every rank, what rank 0 gave."""
+
+
+class Link:
+    """One thread may receive while any number send."""
+
+    def __init__(self, stream: socket.socket) -> None:
+        stream.settimeout(None)
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _SILENT_HOST.items():
+            if hasattr(socket, name):
+                stream.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        self.connection: Connection[Any, Any] = Connection(stream.detach())
+        self._sending = threading.Lock()
+        # A reward's forked helper would keep it open after this rank's death.
+        os.register_at_fork(after_in_child=self.connection.close)
+
+    def send(self, kind: str, content: Any = None) -> None:
+        """That the other end has gone is for whoever receives to find."""
+        try:
+            with self._sending:
+                self.connection.send((kind, content))
+        except OSError:
+            pass
+
+    def receive(self) -> tuple[str, Any]:
+        try:
+            kind, content = self.connection.recv()
+        except (EOFError, OSError):
+            return "gone", None
+        return kind, content
+
+
+def connect(place: Placement, broadcast: Broadcast) -> list[Link]:
+    """On rank 0, the links to ranks 1 and up. On any other, the one to rank 0."""
+    one_host = place.local_size == place.size
+    try:
+        if place.rank:
+            port, key = broadcast(None)
+            address = "127.0.0.1" if one_host else place.leader_host, port
+            link = Link(socket.create_connection(address, CONNECT_SECONDS))
+            answer_challenge(link.connection, key)
+            deliver_challenge(link.connection, key)
+            link.send("rank", place.rank)
+            return [link]
+        with socket.create_server(("127.0.0.1" if one_host else "", 0), backlog=place.size) as door:
+            door.settimeout(CONNECT_SECONDS)
+            _, key = broadcast((door.getsockname()[1], secrets.token_bytes(32)))
+            return _admit(door, key, place.size - 1)
+    except (OSError, EOFError) as error:
+        raise JobFailure(
+            f"The ranks cannot reach rank 0 at {place.leader_host}: {first_line(error)}. Let the "
+            "hosts connect to each other on any port, over IPv4."
+        ) from error
+
+
+def _admit(door: socket.socket, key: bytes, count: int) -> list[Link]:
+    links: dict[int, Link] = {}
+    while len(links) < count:
+        link = Link(door.accept()[0])
+        try:  # Messages are pickles, so nothing is read from one who lacks the key.
+            deliver_challenge(link.connection, key)
+            answer_challenge(link.connection, key)
+        except (AuthenticationError, EOFError, OSError):
+            link.connection.close()
+        else:
+            links[link.receive()[1]] = link
+    return [links[rank] for rank in sorted(links)]

@@ -1,0 +1,129 @@
+"""The figures of an evaluation, from its attempts' rows. docs/evaluation.md defines them."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from groupwise.algorithm.advantages import judged, mean
+from groupwise.algorithm.intervals import accuracy_interval
+from groupwise.data.columns import find_column
+from groupwise.eval.attempts import Attempts, accuracy_metrics, graded_only, main_metrics
+from groupwise.eval.cache import Row
+from groupwise.rewards.answers.equivalence import same_answer
+from groupwise.runs.evidence import paired_change
+
+BREAKDOWNS = {
+    "task": ("example_type",),
+    "level": ("level", "difficulty"),
+    "subject": ("subject", "type"),
+}
+
+
+def pass_at(k: int, attempts: int, right: int) -> float:
+    """The chance that k of the attempts, drawn without replacement, include a right one."""
+    return 1 - math.comb(attempts - right, k) / math.comb(attempts, k)
+
+
+def figures(rows: Sequence[Row], tolerance: float) -> dict[str, Any]:
+    problems = _by_problem(rows)
+    graded = graded_only(problems)
+    written = [row for row in rows if row["completion"] or not row["failure"]]
+    result = main_metrics(problems) | {
+        "grader_failures": sum(row["failure"] is not None for row in rows),
+        "grader_timeouts": sum(row["timed_out"] for row in rows),
+        "characters": _histogram(len(row["completion"]) for row in written),
+    }
+    if (most := max(map(len, graded), default=1)) > 1:
+        sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
+        result["pass_at"] = {str(k): _share(_passes(each, k) for each in graded) for k in sizes}
+        result["majority"] = _share(_majority(each, tolerance) for each in graded)
+        result["best_of_n"] = _share(_best(each) for each in graded)
+        right = Counter(round(sum(row["correct"] for row in each)) for each in graded)
+        result["right_attempts"] = {str(count): right[count] for count in range(most + 1)}
+    for name, columns in BREAKDOWNS.items():
+        if parts := _breakdown(problems, columns):
+            result[f"by_{name}"] = parts
+    return result
+
+
+def difference(first: Sequence[Row], second: Sequence[Row]) -> dict[str, Any] | None:
+    """The first model less the second, problem by problem."""
+    sides = [
+        {
+            key: [mean(row[field] for row in each) for each in _by_problem(rows)]
+            for key, field in (("correct", "correct"), ("rewards", "reward"))
+        }
+        for rows in (second, first)
+    ]
+    if not (change := paired_change(*sides)):
+        return None
+    key = "correct" if change["measure"] == "accuracy" else "rewards"
+    pairs = zip(sides[1][key], sides[0][key], strict=True)
+    gaps = [a - b for a, b in pairs if a is not None and b is not None]
+    return change | {
+        "wins": sum(g > 0 for g in gaps),
+        "losses": sum(g < 0 for g in gaps),
+        "ties": gaps.count(0),
+    }
+
+
+def _by_problem(rows: Sequence[Row]) -> list[Attempts]:
+    return [list(each) for _, each in groupby(rows, itemgetter("problem_index"))]
+
+
+def _share(values: Iterable[float | None]) -> dict[str, Any] | None:
+    present = judged(values)
+    return {"mean": mean(present), "interval": accuracy_interval(present)} if present else None
+
+
+def _breakdown(problems: Sequence[Attempts], columns: Sequence[str]) -> dict[str, Any]:
+    parts: dict[str, list[Attempts]] = {}
+    for each in problems:
+        if (label := find_column(each[0], columns)[1]) is not None:
+            parts.setdefault(str(label), []).append(each)
+    return {label: accuracy_metrics(own) | _components(own) for label, own in sorted(parts.items())}
+
+
+def _components(problems: Sequence[Attempts]) -> dict[str, Any]:
+    """Their means, where the problems are all of one task."""
+    marks = [row["components"] for each in problems for row in each if row["components"]]
+    if not marks or any(each.keys() != marks[0].keys() for each in marks):
+        return {}
+    return {"components": {name: mean(each[name] for each in marks) for name in marks[0]}}
+
+
+def _passes(attempts: Attempts, k: int) -> float | None:
+    right = round(sum(row["correct"] for row in attempts))
+    return pass_at(k, len(attempts), right) if k <= len(attempts) else None
+
+
+def _majority(attempts: Attempts, tolerance: float) -> float | None:
+    """Whether the commonest answer is right. Tied answers share the point."""
+    if attempts[0].get("example_type") == "test_programming":  # It has no answers to vote on.
+        return None
+    camps: list[list[Row]] = []
+    for row in attempts:
+        if row["extracted"] is None:
+            continue
+        alike = (c for c in camps if same_answer(row["extracted"], c[0]["extracted"], tolerance))
+        if camp := next(alike, None):
+            camp.append(row)
+        else:
+            camps.append([row])
+    largest = max(map(len, camps), default=0)
+    return mean(camp[0]["correct"] for camp in camps if len(camp) == largest) or 0.0
+
+
+def _best(attempts: Attempts) -> float | None:
+    """Whether the attempt with the highest reward is right. Tied ones share the point."""
+    top = max(judged(row["reward"] for row in attempts), default=None)
+    return mean(row["correct"] for row in attempts if row["reward"] == top)
+
+
+def _histogram(lengths: Iterable[int]) -> dict[str, int]:
+    """How many lie below each power of two, and not below the one before."""
+    counts = Counter(max(length, 1).bit_length() for length in lengths)
+    return {f"<{2**bits}": counts[bits] for bits in sorted(counts)}

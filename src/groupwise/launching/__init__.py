@@ -1,6 +1,0 @@
-"""One command for a whole host: split its devices, run the servers and the trainer, stop both."""
-
-from groupwise.launching.launcher import launch
-from groupwise.launching.split import split_for
-
-__all__ = ["launch", "split_for"]

@@ -1,0 +1,77 @@
+"""Whether an answer equals the gold one: plain numbers here, and the rest in the worker."""
+
+import atexit
+import logging
+import re
+from fractions import Fraction
+from functools import lru_cache
+
+from groupwise.rewards.answers.notation import normalise
+from groupwise.rewards.answers.quantities import (
+    DEFAULT_TOLERANCE,
+    plain_number,
+    read_quantity,
+    same_quantity,
+)
+from groupwise.rewards.answers.supervisor import Comparison, SymbolicChecker
+
+__all__ = [
+    "DEFAULT_TOLERANCE",
+    "Comparison",
+    "compare",
+    "near_number",
+    "plain_number",
+    "same_answer",
+    "same_number",
+]
+
+log = logging.getLogger(__name__)
+
+DEADLINE_SECONDS = 5.0
+LONGEST_ANSWER = 2000  # Bounds the pattern matching that runs outside the worker's deadline.
+
+_checker = SymbolicChecker(DEADLINE_SECONDS)
+atexit.register(_checker.close)
+
+
+def compare(answer: str, gold: str, tolerance: float = DEFAULT_TOLERANCE) -> Comparison:
+    """Safe to call from any thread. Raises `GraderError` if the worker fails."""
+    if max(len(answer), len(gold)) > LONGEST_ANSWER:
+        return "right" if answer.split() == gold.split() else "wrong"
+    answer, gold = normalise(answer), normalise(gold)
+    if not answer or not gold:
+        return "wrong"
+    if answer == gold or _same_word(answer, gold):
+        return "right"
+    if (given := read_quantity(answer)) and (wanted := read_quantity(gold)):
+        return "right" if same_quantity(given, wanted, tolerance) else "wrong"
+    return _compare_symbolically(answer, gold, tolerance)
+
+
+def same_answer(answer: str, gold: str, tolerance: float = DEFAULT_TOLERANCE) -> bool:
+    return compare(answer, gold, tolerance) == "right"
+
+
+def same_number(answer: str, gold: str) -> bool:
+    """False unless both are plain numbers, so it never waits for the worker."""
+    return (given := plain_number(answer)) is not None and given == plain_number(gold)
+
+
+def near_number(answer: str | None, gold: str | None, share: Fraction) -> bool:
+    """Whether both are plain numbers, no further apart than this share of the gold one."""
+    given, wanted = plain_number(answer or ""), plain_number(gold or "")
+    return given is not None and wanted is not None and abs(given - wanted) <= abs(wanted) * share
+
+
+def _same_word(answer: str, gold: str) -> bool:
+    """Words and choices match in either case, but R and r are different variables."""
+    word = re.fullmatch(r"\(?([A-E]|[^\W\d_]{2,})\)?", gold)
+    return word is not None and answer.strip("()").lower() == word[1].lower()
+
+
+@lru_cache(maxsize=4096)
+def _compare_symbolically(answer: str, gold: str, tolerance: float) -> Comparison:
+    verdict = _checker.compare(answer, gold, tolerance)
+    if verdict == "timeout":
+        log.warning("Checking the answer %.60r took too long. It counts as wrong.", answer)
+    return verdict

@@ -1,0 +1,208 @@
+"""Find the final answer in a completion or a worked solution."""
+
+import re
+from fractions import Fraction
+
+from groupwise.config import TagOptions
+from groupwise.data.gold import BOX, HASHES, MARKUP, Span, find_boxes, joined_boxes
+from groupwise.rewards.answers.quantities import plain_number
+from groupwise.rewards.answers.units import SCALES
+
+_MOST_ANSWERS = 3  # More different answers than this is guessing, whatever stands between them.
+_NEARBY = 60  # Characters either side of a value in which a word can deny it.
+
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
+_NUMBER = rf"(?:(?<![\w)])[-\u2212]\$?)?(?:{_DIGITS}(?:\.\d+)?|(?<!\w)\.\d+)(?:/\d+)?"
+_INSIDE = r"((?:\\\\|\\[^(\[\\]|[^\\])+?)"  # Ends at the next opener, to stay linear in time.
+# Dollars delimit mathematics only if they hug it, so "$5 and $7" is two prices.
+_MATH = rf"\$\$(.+?)\$\$|\\\({_INSIDE}\\\)|\\\[{_INSIDE}\\\]|\$(?!\s)([^$\n]+)(?<!\s)\$(?!\d)"
+_BARE_MATH = r"(?<!\S)[-\d(]*(?:\\(?:d?frac|sqrt|pi)|[√π^])(?:\S*[^\s.,*])?"
+_VALUE = re.compile(
+    rf"{_MATH}|({_BARE_MATH})|(?<![\^\d])({_NUMBER}(?:%| (?:{'|'.join(SCALES)})\b)?)", re.DOTALL
+)
+# Markdown headings also start with ####, but go on with a word, which may be numbered.
+_HEADING = re.compile(r"\W*(?:\d+[.)] \W*)?[^\W\d]{2}")
+_PHRASE = re.compile(
+    rf"\banswer(?: is\b|\**:)[:*\s]*((?:\$\$[^$]+\$\$|\\\[{_INSIDE}\\\]|\S).*)", re.IGNORECASE
+)
+_LABEL = re.compile(r"\W*answer\**:[:*\s]*", re.IGNORECASE)
+_APPROVAL = re.compile(r"(?:correct|right|reasonable|sensible|plausible|consistent|verified)\b")
+_REASON = re.compile(r"(?<![,:])[,:]? \(?(?:because|since)\b")
+_SENTENCE = re.compile(r"[A-Z][a-z]+ [^\n]*\.")
+_NAME = re.compile(r"\**(\(?[^\W\d_]+\)?(?: [A-Z][^\W\d_]+)*)[*.]*")
+# Where mathematics ends: at a word, a rate's unit, a full stop or an aside in brackets.
+_PROSE = (
+    r"[a-zA-Z]{2}| [aI] (?!or\b|and\b)[a-z]{2}|/(?:second|minute|hour|hr|day|week|month|year)\b"
+    r"|\.(?:\s|$)|(?<=[\d*$]) \("
+)
+_FORMULA = re.compile(
+    rf"(?:{_MATH}|\\[a-z]+(?:\{{[a-zA-Z ]+\}})?|sqrt|pi\b|(?:or|and)(?= [-$\\\d]| [a-z] ?[=<>])"
+    rf"|(?:{'|'.join(SCALES)})\b|(?!{_PROSE}).)*",
+    re.DOTALL,
+)
+_QUOTES = str.maketrans("", "", '`"\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}')
+
+_DENIED = re.compile(rf"(?:\bnot|n't|\bnever|\bcannot)(?: be| equal(?: to)?)?{MARKUP}$", re.I)
+_OR = rf"{MARKUP}\(?\bor(?: maybe| perhaps| possibly)?{MARKUP}"
+_RIVAL_BEFORE = re.compile(rf"(?<![\w^{{/.])({_NUMBER})( [a-z]+)?{_OR}$")
+_RIVAL_AFTER = re.compile(rf"{MARKUP}( [a-z]+)?,?{_OR}({_NUMBER})(?![\d%\\/^])( [a-z]+)?")
+_OPERAND = re.compile(r"\b(?:from|plus|minus|times|add|subtract|(?:multiply|divide) by) \$?$")
+_CORRECTION = re.compile(
+    r"\b(?:no[,.!]|(?:wait|actually|oops|sorry|mistake|error|wrong|incorrect|correct(?:ion|ed)?"
+    r"|instead|should be|not right|final answer)\b)",
+    re.IGNORECASE,
+)
+_ALTERNATIVE = re.compile(r"\b(?:or|alternatively|maybe|perhaps)\b[^.!?]*$", re.IGNORECASE)
+
+
+def final_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str | None:
+    """What a completion gives as its answer, after its reasoning. None if it hedges or denies it.
+
+    In order: the answer tag, a box, `#### x`, "the answer is x", a name alone, and the last value.
+    A text that was cut off has an answer only if it had closed a tag or a box.
+    """
+    text = _after_reasoning(text, tags)
+    if f"<{tags.answer_tag}>" in text:
+        given = answer_blocks(text, tags)
+        return _tagged(given[-1]) if len(set(map(_identity, given))) == 1 else None
+    if BOX.search(text):
+        return _boxed(text)
+    if truncated:
+        return None
+    if statements := _statements(text):
+        return _stated(statements)
+    return name[1] if (name := _NAME.fullmatch(text.strip())) else _last_value(text)
+
+
+def answer_blocks(text: str, tags: TagOptions) -> list[str]:
+    """What stands in each closed answer tag after the reasoning."""
+    return blocks(_after_reasoning(text, tags), tags.answer_tag)
+
+
+def blocks(text: str, tag: str) -> list[str]:
+    """What stands in each closed pair of this tag."""
+    parts = (piece.partition(f"</{tag}>") for piece in text.split(f"<{tag}>")[1:])
+    return [inside.strip() for inside, closed, _ in parts if closed]
+
+
+def numbers_in(text: str) -> set[str]:
+    return set(re.findall(_NUMBER, text))
+
+
+def first_number(text: str) -> str | None:
+    return found[0] if (found := re.search(_NUMBER, text)) else None
+
+
+def _after_reasoning(text: str, tags: TagOptions) -> str:
+    return text.rpartition(f"</{tags.reasoning_tag}>")[2].partition(f"<{tags.reasoning_tag}>")[0]
+
+
+def _tagged(text: str) -> str | None:
+    if BOX.search(text):
+        return _boxed(text)
+    if statements := _statements(text):
+        return _stated(statements)
+    if _SENTENCE.fullmatch(text) and len(_values(text)) == 1:
+        return _last_value(text)
+    return text or None
+
+
+def _boxed(text: str) -> str | None:
+    boxes = [box for box in find_boxes(text) if not _DENIED.search(_before(text, box))]
+    if not boxes or not boxes[-1].value or _has_rival(text, boxes[-1]):
+        return None
+    boxes = [box for box in boxes if box.value]  # A prompt's own empty box is often echoed.
+    identities = [_identity(box.value) for box in boxes]
+    if len(set(identities)) == 1:
+        return boxes[-1].value
+    if len(set(identities)) > _MOST_ANSWERS:
+        return None
+    if listed := joined_boxes(text, boxes):
+        return listed
+    replaced = max(i for i, identity in enumerate(identities) if identity != identities[-1])
+    between = text[boxes[replaced].end : boxes[replaced + 1].start]
+    is_corrected = _CORRECTION.search(between) and not _ALTERNATIVE.search(between)
+    return boxes[-1].value if is_corrected else None
+
+
+def _statements(text: str) -> list[str]:
+    """What follows each #### or, failing those, each phrase that announces an answer."""
+    if marked := [line for line in HASHES.findall(text) if not _HEADING.match(line)]:
+        return marked
+    has_value = bool(_VALUE.search(text))
+    said = [found[1] for found in _PHRASE.finditer(_unlabelled(text))]
+    return [each for each in said if not (has_value and _APPROVAL.match(each))]
+
+
+def _unlabelled(text: str) -> str:
+    """Without an opening "Answer:" that goes on with working, and so heads the whole reply."""
+    if not (label := _LABEL.match(text)):
+        return text
+    rest = text[label.end() :]
+    line = _REASON.split(rest.partition("\n")[0])[0]
+    is_working = re.search(r"\d", line) and re.match(r"[A-Z][a-z]*,? [^\W_]|[^a-zA-Z]*=", line)
+    return rest if is_working or line.rstrip(" *").endswith(":") else text
+
+
+def _stated(statements: list[str]) -> str | None:
+    answers = [_opening_value(statement) for statement in statements]
+    different = {_identity(answer) for answer in answers if answer}
+    return answers[-1] if len(different) <= _MOST_ANSWERS else None
+
+
+def _opening_value(statement: str) -> str | None:
+    statement = _REASON.split(statement)[0].translate(_QUOTES)
+    opening = _FORMULA.match(statement)
+    formula = opening[0].strip(" *").rstrip(" *,;:(") if opening else ""
+    values = _values(formula)
+    is_one_value = len(values) == 1 and not _VALUE.sub("", formula).strip("$*")
+    is_arithmetic = "=" in formula and not re.search("[a-zA-Z]|, ", formula)
+    if values and not is_one_value and not is_arithmetic:
+        return formula  # Its first number alone would be a partial reading.
+    if is_arithmetic or (not is_one_value and "$" not in statement):
+        statement = statement.rpartition("=")[2]
+    if not (values := _values(statement)):
+        return statement.strip(" .*") or None
+    return values[0].value if _stands(statement, values[0]) else None
+
+
+def _last_value(text: str) -> str | None:
+    if not (values := _values(text)):
+        return None
+    last = values[-1]
+    breaks_off = not text[last.end :].strip() and _OPERAND.search(_before(text, last))
+    return last.value if _stands(text, last) and not breaks_off else None
+
+
+def _stands(text: str, span: Span) -> bool:
+    return bool(span.value) and not (_DENIED.search(_before(text, span)) or _has_rival(text, span))
+
+
+def _has_rival(text: str, span: Span) -> bool:
+    """Whether "or" offers another number. "2 hours or 120 minutes" only converts one."""
+    after = text[span.end : span.end + _NEARBY]
+    rivals = []
+    if (found := _RIVAL_BEFORE.search(_before(text, span))) and after.startswith(found[2] or ""):
+        rivals.append(found[1])
+    if (found := _RIVAL_AFTER.match(after)) and found[1] in (None, found[3]):
+        rivals.append(found[2])
+    value = plain_number(span.value) if rivals else None
+    # A decimal beside a fraction is taken for its rounding.
+    return value is not None and any(
+        plain_number(rival) != value and ("." in rival) == ("." in span.value) for rival in rivals
+    )
+
+
+def _identity(answer: str) -> Fraction | str:
+    """What two spellings of an answer share, as far as can be told without the worker."""
+    if (number := plain_number(answer)) is not None:
+        return number
+    return re.sub(r"\s|\\(?:left|right|[,!])|(?<=\\)[dt](?=frac)", "", answer)
+
+
+def _before(text: str, span: Span) -> str:
+    return text[max(span.start - _NEARBY, 0) : span.start]
+
+
+def _values(text: str) -> list[Span]:
+    return [Span("".join(m.groups("")).strip(), *m.span()) for m in _VALUE.finditer(text)]

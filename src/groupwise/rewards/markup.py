@@ -1,0 +1,36 @@
+"""The tags and code fences that the tasks ask a model to write."""
+
+import re
+
+from groupwise.rewards.answers.extraction import blocks
+
+LAYOUT = (
+    "Think inside <thinking></thinking>. Then write your reply inside <response></response>, and "
+    "nothing after it."
+)
+
+_WELL_FORMED = re.compile(
+    r"\s*<thinking>\s*\S.*</thinking>\s*<response>\s*\S.*</response>\s*", re.DOTALL
+)
+_TAGS = ("<thinking>", "</thinking>", "<response>", "</response>")
+
+
+def is_well_formed(reply: str) -> bool:
+    return all(reply.count(tag) == 1 for tag in _TAGS) and bool(_WELL_FORMED.fullmatch(reply))
+
+
+def response_of(reply: str, reasoning_tag: str) -> str:
+    """What is to be graded. Several responses are a choice, and so are none."""
+    for tag in ("thinking", reasoning_tag):
+        reply = reply.rpartition(f"</{tag}>")[2].partition(f"<{tag}>")[0]
+    _, *responses = reply.split("<response>")
+    return "" if responses[1:] else (responses or [reply])[0].partition("</response>")[0].strip()
+
+
+def only_block(text: str, tag: str) -> str | None:
+    found = blocks(text, tag)
+    return found[0] if len(found) == 1 else None
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())

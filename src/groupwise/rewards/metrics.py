@@ -1,0 +1,98 @@
+"""What a run's logs record of scored groups. docs/runs.md gives the fields."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from groupwise.algorithm.advantages import is_flat, judged, mean
+from groupwise.algorithm.targets import per_token
+from groupwise.rewards.custom import Context
+from groupwise.rewards.scores import Score, has_zero_variance
+from groupwise.types import Advantage, Group
+
+
+def score_metrics(
+    groups: Sequence[Group], scores: Sequence[Sequence[Score]], context: Context
+) -> dict[str, Any]:
+    every = [score for group in scores for score in group]
+    names = every[0].verdicts
+
+    def varies(group: Sequence[Score], name: str) -> bool | None:
+        steps = [value for score in group for _, value in score.steps.get(name, ())]
+        values = judged(steps or [score.rewards[name] for score in group])
+        return not is_flat(values) if values else None
+
+    return {
+        "accuracy": mean(score.correct for score in every),
+        "answered": mean(score.answer is not None for score in every if score.correct is not None),
+        "rewards": {name: mean(score.rewards[name] for score in every) for name in names},
+        "reward_weights": dict(every[0].weights),
+        "varied": {name: mean(varies(group, name) for group in scores) for name in names},
+        "custom": {name: mean(values) for name, values in context.metrics.items()},
+        **grading_metrics(groups, scores),
+    }
+
+
+def grading_metrics(groups: Sequence[Group], scores: Sequence[Sequence[Score]]) -> dict[str, Any]:
+    """The graders' troubles and, where there are tasks, each one's figures."""
+    by_task: dict[str, list[Score]] = {}
+    for group, judged_scores in zip(groups, scores, strict=True):
+        if group.problem.task:
+            by_task.setdefault(group.problem.task, []).extend(judged_scores)
+    every = [score for group in scores for score in group]
+    return {
+        "grader_failures": sum(score.failure is not None for score in every),
+        "grader_timeouts": sum(score.timed_out for score in every),
+        **(
+            {"tasks": {task: _task_metrics(own) for task, own in by_task.items()}}
+            if by_task
+            else {}
+        ),
+    }
+
+
+def _task_metrics(scores: Sequence[Score]) -> dict[str, Any]:
+    names = dict.fromkeys(name for score in scores for name in score.components)
+    return {
+        "completions": len(scores),
+        "reward": mean(score.reward for score in scores),
+        "accuracy": mean(score.correct for score in scores),
+        "components": {name: mean(s.components.get(name) for s in scores) for name in names},
+    }
+
+
+def sample_rows(
+    step: int,
+    groups: Sequence[Group],
+    scores: Sequence[Sequence[Score]],
+    advantages: Sequence[Sequence[Advantage]] | None = None,
+) -> list[dict[str, Any]]:
+    rows = []
+    for number, (group, own) in enumerate(zip(groups, scores, strict=True)):
+        flat = has_zero_variance(own)
+        for index, (completion, score) in enumerate(zip(group.completions, own, strict=True)):
+            row: dict[str, Any] = {
+                "step": step,
+                "group": number,
+                "prompt": group.problem.prompt,
+                "completion": completion.text,
+                "prefill": group.prefill,
+                "extracted": score.answer,
+                "gold": group.problem.answer,
+                "reward": score.reward,
+                "rewards": score.rewards,
+                "tokens": len(completion.ids),
+                "finish_reason": completion.finish_reason,
+                "custom": score.extra,
+            }
+            if group.problem.task:
+                row |= {"task": group.problem.task, "components": score.components}
+            if score.failure:
+                row["failure"] = score.failure
+            if advantages:
+                row["advantage"] = statistics.fmean(
+                    per_token(completion, advantages[number][index])
+                )
+                row["flat"] = flat
+            rows.append(row | ({"steps": score.steps} if score.steps else {}))
+    return rows

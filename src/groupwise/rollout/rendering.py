@@ -1,0 +1,211 @@
+"""Problems to token ids and back. Training, evaluation and `generate` all come through here."""
+
+import copy
+import logging
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from groupwise.config import ModelOptions, PromptOptions, TagOptions
+from groupwise.errors import UsageError, first_line
+from groupwise.types import Message, Problem, TokenIds
+
+log = logging.getLogger(__name__)
+
+PLAIN_NEXT_TURN = "\nUser:"
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    problem: Problem
+    ids: TokenIds
+    prefill: str
+
+
+@dataclass(frozen=True)
+class StopRule:
+    """Whether a completion has just ended, by any end token or stop string."""
+
+    ids: frozenset[int]
+    strings: tuple[str, ...]
+    decode: Callable[[Sequence[int]], str]
+
+    def __call__(self, written: Sequence[int]) -> bool:
+        if written[-1] in self.ids or not self.strings:
+            return written[-1] in self.ids
+        # A token holds at least a byte, and one more keeps a leading space from being dropped.
+        tail = max(len(string.encode()) for string in self.strings) + 1
+        text = self.decode(written[-tail:])
+        return any(string in text for string in self.strings)
+
+
+def load_tokenizer(options: ModelOptions) -> Any:
+    from transformers import AutoTokenizer  # Takes seconds to import.
+
+    source = options.tokenizer
+    if source is None:
+        model = options.model
+        source = model if isinstance(model, str) else getattr(model, "name_or_path", None)
+        if not source:
+            raise UsageError("This model does not say where its tokenizer is. Give tokenizer too.")
+    if not isinstance(source, str):
+        return source
+    if source.endswith(".gguf") or Path(source, "model.gguf").is_file():
+        raise UsageError(
+            f"{source} is GGUF, which only a server runs. Start llama-server on it, and give "
+            "`groupwise eval` its --url."
+        )
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot load a tokenizer from {source}: {first_line(error)} "
+            "Check the model's name or folder, or give tokenizer."
+        ) from error
+    # Without its files, transformers builds an empty tokenizer of the model's class.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UsageError(f"{source} has no tokenizer files. Give tokenizer.")
+    return tokenizer
+
+
+def check_vocabulary(tokenizer: Any, reference_model: Any) -> None:
+    """A reference reads the policy's token ids, so they must mean the same to it."""
+    try:
+        theirs = load_tokenizer(ModelOptions(model=reference_model)).get_vocab()
+    except UsageError:
+        log.warning("reference_model has no tokenizer, so it is taken to share the model's.")
+        return
+    if differing := [text for text, i in tokenizer.get_vocab().items() if theirs.get(text) != i]:
+        raise UsageError(
+            f"reference_model's vocabulary differs from the model's in {len(differing):,} tokens, "
+            f"such as {min(differing)!r}. Give a reference with the same tokenizer."
+        )
+
+
+def conversation(problem: Problem, options: PromptOptions) -> list[Message]:
+    """The problem's messages, with the system prompt and the template."""
+    messages, template = problem.messages, options.prompt_template
+    if template:
+        for index in [i for i, m in enumerate(messages) if m["role"] == "user"][-1:]:
+            # Not str.format: templates are full of LaTeX braces.
+            content = template.replace("{prompt}", messages[index]["content"])
+            messages[index] = messages[index] | {"content": content}
+    system = problem.system or options.system_prompt
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return messages
+
+
+def transcript(messages: Sequence[Message], prompt_format: str) -> str:
+    """Messages in the raw or the plain format, neither of which needs a tokenizer."""
+    if prompt_format == "raw":
+        return "\n\n".join(message["content"] for message in messages)
+    turns = [
+        m["content"] + "\n" if m["role"] == "system" else f"{m['role'].title()}: {m['content']}"
+        for m in messages
+    ]
+    return "\n".join(turns if messages[-1]["role"] == "assistant" else [*turns, "Assistant:"])
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, options: PromptOptions, tags: TagOptions) -> None:
+        self.tokenizer, self._options = tokenizer, options
+        has_template = bool(options.chat_template or tokenizer.chat_template)
+        self.format: str = options.prompt_format
+        if self.format == "auto":
+            self.format = "chat" if has_template else "plain"
+            if not has_template:
+                log.warning("The tokenizer has no chat template: using User: and Assistant: turns.")
+        if self.format == "chat" and not has_template:
+            raise UsageError(
+                "The model has no chat template. Give one, or use prompt_format=plain."
+            )
+        if self.format != "chat" and (options.chat_template or options.chat_template_kwargs):
+            raise UsageError("chat_template and chat_template_kwargs need prompt_format=chat.")
+
+        self._opened_reasoning = re.compile(rf"<{re.escape(tags.reasoning_tag)}>\s*\Z")
+        names = (tags.reasoning_tag, tags.answer_tag)
+        markup = {f"<{slash}{name}>" for name in names for slash in ("", "/")}
+        # Some tokenizers count the tags as special, but the rewards have to see them.
+        self._hidden = frozenset(
+            token_id
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token.special and token.content not in markup
+        )
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """Write the tokenizer with the chat template that is in use."""
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = self._options.chat_template or tokenizer.chat_template
+        tokenizer.save_pretrained(folder)
+
+    def render(self, problem: Problem) -> str:
+        """The exact text that the model is given."""
+        messages = conversation(problem, self._options)
+        continues = messages[-1]["role"] == "assistant"
+        if self.format != "chat":
+            return transcript(messages, self.format)
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=self._options.chat_template,
+                tokenize=False,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
+                **self._options.chat_template_kwargs,
+            )
+        except TemplateError as error:
+            raise UsageError(
+                f"The chat template fails on {str(problem.prompt)[:60]!r}: {first_line(error)}. "
+                "Change the messages, or give another chat_template."
+            ) from error
+        return text
+
+    def encode(self, problems: Sequence[Problem]) -> list[Prompt]:
+        prompts = []
+        for start in range(0, len(problems), 256):  # The tokenizer's own records are bulky.
+            batch = problems[start : start + 256]
+            texts = [self.render(problem) for problem in batch]
+            encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            opening = () if self.format == "chat" else self._opening_ids()
+            for problem, text, ids in zip(batch, texts, map(tuple, encoded), strict=True):
+                opened = self._opened_reasoning.search(text)
+                whole = ids if ids[: len(opening)] == opening else opening + ids
+                prompts.append(Prompt(problem, whole, opened[0] if opened else ""))
+        return prompts
+
+    def _opening_ids(self) -> TokenIds:
+        """What the tokenizer puts before any text. A chat template writes that itself."""
+        bare = self.tokenizer("a", add_special_tokens=False)["input_ids"]
+        dressed = self.tokenizer("a")["input_ids"]
+        return tuple(dressed[: dressed.index(bare[0])]) if bare else ()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        visible = [token for token in ids if token not in self._hidden]
+        return str(self.tokenizer.decode(visible, clean_up_tokenization_spaces=False))
+
+    def reply(self, ids: Sequence[int]) -> str:
+        """A completion's text, without the start of a next turn that ended it."""
+        text = self.decode(ids)
+        return text.partition(PLAIN_NEXT_TURN)[0] if self.format == "plain" else text
+
+    def tokens_up_to(self, ids: Sequence[int], end: int) -> int:
+        """How many tokens write the reply's first `end` characters. The last has the stop token."""
+        text = self.reply(ids)
+        if not text[end:].strip():
+            return len(ids)
+        # Length alone would not do: half a character's bytes decode as one character too.
+        counts = range(1, len(ids))
+        return 1 + bisect_left(counts, True, key=lambda n: self.decode(ids[:n])[:end] == text[:end])
+
+    def stop_rule(self, model_stop_ids: Collection[int], strings: Sequence[str]) -> StopRule:
+        ids = {*model_stop_ids, self.tokenizer.eos_token_id} - {None}
+        strings = [*strings, PLAIN_NEXT_TURN] if self.format == "plain" else strings
+        # A stop string may be a special token, which `decode` would hide.
+        ids |= {i for text, i in self.tokenizer.get_added_vocab().items() if text in strings}
+        return StopRule(frozenset(ids), tuple(strings), self.decode)

@@ -1,0 +1,113 @@
+"""A `InferenceClient` behind an OpenAI-compatible API."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from groupwise.backends.protocols import Progress, no_progress
+from groupwise.config import Config
+from groupwise.errors import GraderError, UsageError
+from groupwise.rollout.inference import SamplingParams
+from groupwise.rollout.openai_api import Client
+from groupwise.rollout.rendering import PLAIN_NEXT_TURN, conversation, transcript
+from groupwise.system.threads import attempt_each
+from groupwise.types import Completion, FinishReason, Group, Problem
+
+log = logging.getLogger(__name__)
+
+SUSPECT_GROUPS = 3
+
+
+class ServedModel:
+    """Each completion is a request of its own, since servers ignore `n`, cap it, or count seeds."""
+
+    def __init__(self, config: Config, url: str) -> None:
+        self._config, self._url, self._client = config, url, Client(url, config)
+        self._identical = self._varied = 0
+        try:
+            self._model = config.model or self._only_model()
+            # Now, rather than after a first batch has been sampled.
+            self._complete(Problem("Hello"), SamplingParams(max_tokens=1), 0, tries=2)
+        except GraderError as error:
+            raise UsageError(f"{error} Check that it is running, and its URL.") from error
+
+    def usable(self, problems: Sequence[Problem]) -> list[Problem]:
+        return list(problems)
+
+    def answer(
+        self, problems: Sequence[Problem], asking: SamplingParams, progress: Progress = no_progress
+    ) -> list[Group | GraderError]:
+        rng = np.random.default_rng((self._config.seed, asking.stream))
+        jobs = [(p, int(rng.integers(2**31))) for p in problems for _ in range(asking.count)]
+        written, tokens = [], 0
+        for each in attempt_each(
+            lambda job: self._complete(job[0], asking, job[1]),
+            jobs,
+            self._config.server_concurrency,
+        ):
+            written.append(each if isinstance(each, GraderError) else each[0])
+            tokens += 0 if isinstance(each, GraderError) else each[1]
+            progress(tokens, len(written) / len(jobs))
+        return [
+            self._group(problem, written[index * asking.count : (index + 1) * asking.count])
+            for index, problem in enumerate(problems)
+        ]
+
+    def _only_model(self) -> str:
+        listed = self._client.request("models", tries=2)
+        names = [str(model.get("id")) for model in listed.get("data") or ()]
+        if len(names) != 1:
+            some = ", ".join(names[:5])
+            raise UsageError(f"The server at {self._url} has {len(names)} models. Name one: {some}")
+        return names[0]
+
+    def _complete(
+        self, problem: Problem, asking: SamplingParams, seed: int, **patience: int
+    ) -> tuple[Completion, int]:
+        """A completion, which has no token ids, and how many tokens the server counted in it."""
+        config, messages = self._config, conversation(problem, self._config)
+        stop = [*config.stop, *[PLAIN_NEXT_TURN] * (config.prompt_format == "plain")]
+        body: dict[str, Any] = {
+            "model": self._model,
+            "max_tokens": asking.max_tokens,
+            "temperature": asking.temperature,
+            "top_p": config.top_p,
+            "top_k": config.top_k,
+            "min_p": 0.0,
+            "seed": seed,
+            **({"stop": stop} if stop else {}),
+        }
+        if config.prompt_format in ("plain", "raw"):
+            path, body["prompt"] = "completions", transcript(messages, config.prompt_format)
+        else:
+            path, body["messages"] = "chat/completions", messages
+            if config.chat_template_kwargs:
+                body["chat_template_kwargs"] = config.chat_template_kwargs
+        reply = self._client.request(path, body, **patience)
+        try:
+            choice = reply["choices"][0]
+            text = choice["text"] if "prompt" in body else choice["message"]["content"]
+            reason: FinishReason = "length" if choice.get("finish_reason") == "length" else "stop"
+            tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise GraderError(f"The server at {self._url} sent no completion.") from error
+        return Completion((), (), (), reason, 0, str(text or "")), tokens
+
+    def _group(
+        self, problem: Problem, written: Sequence[Completion | GraderError]
+    ) -> Group | GraderError:
+        completions = tuple(each for each in written if isinstance(each, Completion))
+        if len(completions) < len(written):
+            return next(each for each in written if isinstance(each, GraderError))
+        if len(completions) > 1:
+            same = len(set(completions)) == 1
+            self._identical, self._varied = self._identical + same, self._varied + (not same)
+            if (self._identical, self._varied) == (SUSPECT_GROUPS, 0):
+                log.warning(
+                    "The server at %s gives every sample of a prompt the same text. It may be "
+                    "ignoring temperature, and then more samples add nothing.",
+                    self._url,
+                )
+        return Group(problem, (), completions)

@@ -1,0 +1,1 @@
+"""What any program needs of its host: signals, files, threads, HTTP and text."""

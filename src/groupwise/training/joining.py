@@ -1,0 +1,84 @@
+"""Join the other ranks, if a launcher such as torchrun has started several."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from groupwise.config import Config, MemoryOptions
+from groupwise.config.recipe import PATH_OPTIONS, as_recipe
+from groupwise.distributed.follower import Follower
+from groupwise.distributed.leader import Leader
+from groupwise.distributed.links import connect
+from groupwise.errors import UsageError
+from groupwise.system.placement import Placement
+from groupwise.training.engine import Engine
+
+
+def on_all_ranks(config: Config, lead: Callable[[Leader | None], Path | None]) -> Any:
+    """Run `lead` on rank 0, while the others load the model and serve it. All return its result."""
+    place = Placement.from_environment()
+    if place is None:
+        return lead(None)
+    _refuse_early(config)
+    from groupwise.backends.pytorch.process_group import broadcast_value, join_group
+
+    join_group(place, config)
+    leaders, dtype = broadcast_value((_settings(config), config.resumed_dtype))
+    links = connect(place, broadcast_value)
+    if place.rank:
+        return _follow(Follower(place, links[0]), config.resuming_in(dtype), leaders)
+    leader = Leader(place, links)
+    try:
+        outcome = lead(leader)
+    except BaseException as error:
+        leader.abort(error)
+        raise
+    leader.dismiss(outcome)
+    return outcome
+
+
+def check_shared(workers: Leader, file: Path) -> None:
+    """Before any step can be lost to it: each rank saves and loads its own shards."""
+    seen = workers.call(os.path.exists, [(file.absolute(),)] * workers.place.size)
+    if not all(seen):
+        raise UsageError(
+            f"With sharding=fsdp every rank writes to {file.parent}, but rank {seen.index(False)} "
+            "does not see it. Give an --output that all hosts share."
+        )
+
+
+def _follow(follower: Follower, config: Config, leaders: dict[str, Any]) -> Any:
+    # What is worth a warning while loading, rank 0 warns of too.
+    logging.getLogger("groupwise").addHandler(logging.NullHandler())
+    try:
+        for name, value in _settings(config).items():
+            if value != (theirs := leaders.get(name)):
+                raise UsageError(
+                    f"{name} is {value!r} here, but {theirs!r} on rank 0. Give every host "
+                    "the same recipe."
+                )
+        Engine(config, follower)
+    except Exception as error:
+        follower.tell(error)
+    return follower.serve()
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """What decides the result. Paths may differ between hosts, so only their presence counts."""
+    recipe = as_recipe(config)
+    recipe |= {name: recipe[name] and "set" for name in PATH_OPTIONS}
+    recipe["rewards"] = [os.path.basename(reward) for reward in recipe["rewards"]]
+    return {name: value for name, value in recipe.items() if name not in MemoryOptions.model_fields}
+
+
+def _refuse_early(config: Config) -> None:
+    if config.backend == "mlx":
+        raise UsageError("The MLX back end runs in one process. Start one, or use backend=pytorch.")
+    for plugin in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
+        if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
+            raise UsageError(
+                f"accelerate is set up for {plugin}, but Groupwise shards by itself. Launch with "
+                "--multi_gpu, and give sharding=fsdp."
+            )

@@ -1,0 +1,154 @@
+"""Load what a run needs and check all that can be checked, before anything is written."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from groupwise.backends.common.packing import shape_of
+from groupwise.config import Config
+from groupwise.data.curriculum import Curriculum
+from groupwise.data.order import fixed_subset
+from groupwise.data.problems import wording
+from groupwise.distributed.group import WorkerGroup
+from groupwise.errors import UsageError
+from groupwise.eval.evaluate import answer_budget
+from groupwise.rewards.custom import Context
+from groupwise.rollout.rendering import Prompt
+from groupwise.runs.folder import Run, is_run
+from groupwise.runs.trackers import require_trackers
+from groupwise.training.engine import Engine
+from groupwise.types import Problem, Shape
+
+log = logging.getLogger(__name__)
+
+
+class Job:
+    """A loaded model, the problems that it can take, and the config with its length settled."""
+
+    def __init__(
+        self,
+        config: Config,
+        problems: list[Problem],
+        held_out: list[Problem],
+        workers: WorkerGroup | None,
+    ) -> None:
+        _refuse_early(config, held_out)
+        self.stepper = stepper = Engine(config, workers)
+        problems = stepper.rubric.pose(self._judgeable(problems), drop=True)
+        held_out = stepper.rubric.pose(held_out, drop=True)
+        self.prompts = stepper.collector.prompts(problems, drop_long=True)
+        self.problems = [prompt.problem for prompt in self.prompts]
+        self.held_out = stepper.collector.prompts(
+            fixed_subset(held_out, config.eval_size), drop_long=True
+        )
+        if config.epochs:
+            if config.dynamic_sampling:
+                log.warning("dynamic_sampling adds prompts, so the run will exceed its epochs.")
+            batches = math.ceil(config.epochs * len(self.problems) / config.groups_per_step)
+            config = config.replace(steps=batches * config.updates_per_batch)
+        self.config = stepper.config = config
+
+        self.curriculum = Curriculum(self.problems, config)
+
+        trained_on = set(map(wording, self.problems))
+        self.leaked = sum(wording(prompt.problem) in trained_on for prompt in self.held_out)
+        """How many of the held-out problems are in the training data."""
+        if repeats := len(self.prompts) - len({prompt.ids for prompt in self.prompts}):
+            log.warning(
+                "%d of %d training problems repeat an earlier one, and are drawn that much more "
+                "often. Remove them unless you mean that; use epochs to train for longer.",
+                repeats,
+                len(self.problems),
+            )
+        self._warn_of_limits()
+        self.facts = self._describe()
+
+    def context(self) -> Context:
+        """What a reward function may know of the run as it now stands."""
+        epoch = self.curriculum.total / len(self.problems)
+        return Context(self.stepper.learner.version, self.config.steps, epoch)
+
+    def _judgeable(self, problems: list[Problem]) -> list[Problem]:
+        rubric = self.stepper.rubric
+        answered = [problem for problem in problems if problem.answer is not None]
+        missing = len(problems) - len(answered)
+        if not missing or not rubric.has_accuracy:
+            return problems
+        if not answered:
+            columns = ", ".join(map(str, problems[0].columns))
+            raise UsageError(
+                f"The accuracy reward needs answers, but no row has one; the columns are: "
+                f"{columns}. Add an answer column, or choose other rewards."
+            )
+        fate = "are left out" if rubric.only_accuracy else "get only the other rewards"
+        log.warning("%d of %d problems have no answer, and %s.", missing, len(problems), fate)
+        return answered if rubric.only_accuracy else problems
+
+    def _warn_of_limits(self) -> None:
+        config, collector = self.config, self.stepper.rollouts
+        budget = config.max_completion_length
+        if cramped := sum(collector.room(prompt, budget) < budget for prompt in self.prompts):
+            log.warning(
+                "%d prompts leave less than max_completion_length of the model's %d-token "
+                "context, so their completions will be cut off sooner.",
+                cramped,
+                collector.backend.context_length,
+            )
+        # A preset that makes one update itself says what its ratio would be if there were more.
+        preset = Config(algorithm=config.algorithm)
+        usual = preset if preset.updates_per_batch == 1 else Config()
+        for name in ("epsilon", "epsilon_high", "surrogate", "ratio_level"):
+            if config.updates_per_batch == 1 and getattr(config, name) != getattr(usual, name):
+                log.warning(
+                    "%s has no effect here: each batch is used once, so its ratio is 1. Raise "
+                    "updates_per_batch.",
+                    name,
+                )
+        if config.patience and config.patience > (config.steps - 1) // config.eval_every:
+            log.warning("The run will end before patience can stop it. Lower eval_every.")
+        if not (config.uses_servers or config.judge_url or config.auxiliary_url):
+            for name in config.differing("api_key_env", "server_concurrency", "server_timeout"):
+                log.warning("%s has no effect: this run uses no server.", name)
+        if not self.held_out:
+            log.warning("Without eval_data, this run cannot tell whether the model improves.")
+
+    def _describe(self) -> dict[str, str]:
+        config, backend = self.config, self.stepper.collector.backend
+        budget, count = config.max_completion_length, config.groups_per_step
+        step = self._shape(self.prompts, count, config.group_size, budget)
+        evaluation = None
+        if self.held_out:
+            size, room = config.eval_samples, answer_budget(config)
+            evaluation = self._shape(self.held_out, len(self.held_out), size, room)
+        name = config.model if isinstance(config.model, str) else type(config.model).__name__
+        reuse = config.updates_per_batch
+        return {
+            "Model": f"{name}; {backend.describe()}",
+            "Data": f"{len(self.prompts):,} problems to train on, {len(self.held_out):,} to "
+            "evaluate on",
+            "Steps": f"{config.steps}, each {count} prompts x {config.group_size} completions of "
+            f"up to {budget} tokens" + f", sampled once for {reuse} steps" * (reuse > 1),
+            "Memory": backend.plan(step, evaluation),
+        }
+
+    def _shape(self, prompts: Sequence[Prompt], count: int, size: int, budget: int) -> Shape:
+        """The largest batch of `count` prompts that `prompts` can give."""
+        room = max(self.stepper.collector.room(prompt, budget) for prompt in prompts)
+        every = [prompt.ids for prompt in prompts]
+        # A prompt that has a step to itself is all prefix.
+        whole = shape_of([max(every, key=len)] if count == 1 else every, size, room)
+        return Shape(count, size, whole.prompt_length, room, whole.shared_length)
+
+
+def _refuse_early(config: Config, held_out: Sequence[Problem]) -> None:
+    """What is wrong whatever the model, which may take minutes to load."""
+    if isinstance(config.model, str) and is_run(Path(config.model)):
+        run = Run(config.model)
+        flags = f"--model {run.config.model} --adapter {run.path / 'adapter'}"
+        if run.config.tuning == "full":
+            flags = f"--model {run.path / 'model'}"
+        raise UsageError(f"{run.path} is a run. To train on from its result, give {flags}.")
+    if config.patience and not held_out:
+        raise UsageError("patience watches the held-out score. Give eval_data, or leave it unset.")
+    require_trackers(config)

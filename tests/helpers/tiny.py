@@ -1,0 +1,237 @@
+"""Tiny models and a tokenizer, built on the spot, and plain references to test against."""
+
+import string
+from dataclasses import replace
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
+
+from groupwise import Config, Trainer
+from groupwise.backends.pytorch.backend import TorchBackend
+from groupwise.types import Completion, Group, Problem, Request, Sampling, Target, TargetGroup
+
+PAD, BOS, EOS, TURN = range(4)
+PIECES = ["<pad>", "<s>", "</s>", "<turn>", *string.printable[:97], "ab"]
+VOCABULARY = len(PIECES)
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<turn>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+WINDOW = 5
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.2,  # Large enough that a wrong mask or position shows.
+    "pad_token_id": PAD,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+_LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
+_MIXED = {
+    **_LLAMA,
+    "head_dim": 8,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+FAST = {
+    "llama": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": {**_LLAMA, "head_dim": 16},
+    "gemma3_text": _MIXED,
+    "mistral": {**_LLAMA, "sliding_window": WINDOW},
+    "phi3": _LLAMA,
+    "gpt2": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2},
+    "gemma2": {**_MIXED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "granite": {**_LLAMA, "logits_scaling": 4.0},
+    "cohere": {**_LLAMA, "logit_scale": 0.5},
+    "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 1},
+}
+FOR_MLX = {
+    # Not mlx-lm's default, which it would take for one that it failed to read.
+    "llama": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    # mlx-lm rounds the square root of the width to bfloat16.
+    "gemma3_text": {"hidden_size": 64},
+}
+PLAIN = {
+    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 4},
+    "bloom": {},
+}
+
+
+def tokenizer(template=TEMPLATE, **special):
+    """A token per character and one merge, "ab". Like many real ones, it adds a BOS."""
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(PIECES)}, [("a", "b")]))
+    core.decoder = decoders.Fuse()
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokens = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"} | special
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, extra_special_tokens=["<turn>"], **tokens
+    )
+
+
+def model(kind="llama", **changes):
+    config = AutoConfig.for_model(kind, **_COMMON | (FAST | PLAIN)[kind] | changes)
+    torch.manual_seed(0)
+    attention = {"attn_implementation": "eager"} if kind == "gemma2" else {}
+    return AutoModelForCausalLM.from_config(config, **attention).eval()
+
+
+def saved_in_bfloat16(folder, kind="llama", **changes):
+    model(kind, **changes).bfloat16().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def classifier(folder, kind="llama", labels=1, template=TEMPLATE, **changes):
+    """Saves a sequence classifier with its tokenizer, and returns it."""
+    settings = _COMMON | FAST.get(kind, {"intermediate_size": 48}) | changes
+    config = AutoConfig.for_model(kind, num_labels=labels, **settings)
+    torch.manual_seed(0)
+    made = AutoModelForSequenceClassification.from_config(config).eval()
+    made.save_pretrained(folder)
+    tokenizer(template, **({"sep_token": "<turn>"} if kind == "bert" else {})).save_pretrained(
+        folder
+    )
+    return made
+
+
+def scripted_model(script):
+    """A GPT-2 that says `script[i]` after position i, whatever it has read."""
+    gpt2 = model("gpt2", hidden_size=64, tie_word_embeddings=False)
+    with torch.no_grad():
+        for name, parameter in gpt2.named_parameters():
+            parameter.fill_(float("ln_" in name and name.endswith("weight")))
+        for position, token in enumerate(script):
+            gpt2.transformer.wpe.weight[position, position] = 1
+            gpt2.lm_head.weight[token, position] = 10
+    return gpt2
+
+
+def ids_of(text):
+    return tuple(PIECES.index(character) for character in text)
+
+
+def config(source="llama", **options):
+    loaded = model(source) if isinstance(source, str) else source
+    defaults = {"tokenizer": tokenizer(), "group_size": 4, "max_completion_length": 8}
+    return Config(model=loaded, **defaults | options)
+
+
+def trainer(source="llama", **options):
+    return Trainer(config(source, **options))
+
+
+def backend(source="llama", **options):
+    """A back end whose adapter has moved away from its reference."""
+    built = TorchBackend(config(source, **options), training=True)
+    disturb(built.policy.model)
+    return built
+
+
+def backend_of(a_trainer):
+    return a_trainer._stepper.collector.backend
+
+
+def disturb(peft_model, size=0.03):
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for name, parameter in peft_model.named_parameters():
+            if "lora_B" in name:
+                parameter.copy_(size * torch.randn(parameter.shape, generator=generator))
+
+
+def gradients(a_backend):
+    return torch.cat([p.grad.flatten() for p in a_backend.policy.trainable.values()])
+
+
+def weights(a_backend):
+    return torch.cat([p.detach().flatten() for p in a_backend.policy.trainable.values()])
+
+
+def own_logprobs(a_model, prompt_ids, ids, temperature=1.0):
+    """The stock forward pass over one unpadded sequence."""
+    logits = a_model(input_ids=torch.tensor([[*prompt_ids, *ids]])).logits[0].float()
+    logprobs = (logits[len(prompt_ids) - 1 : -1] / temperature).log_softmax(-1)
+    return logprobs[range(len(ids)), list(ids)]
+
+
+def scored(a_backend, groups, plan):
+    """The policy's and the reference's log-probabilities, as the learner gets them."""
+    policy, reference = {}, {}
+    groups = [replace(g, targets=tuple(map(replace, g.targets))) for g in groups]
+
+    def keep(targets, scores):
+        for found, joined in ((policy, scores.logprobs), (reference, scores.reference)):
+            if joined is not None:
+                pieces = joined.detach().split([len(each.ids) for each in targets])
+                found.update(zip(map(id, targets), pieces, strict=True))
+
+    a_backend.scorer.score(groups, plan, keep)
+    order = [id(each) for group in groups for each in group.targets]
+    return [
+        torch.cat([found[key] for key in order]) if found else None for found in (policy, reference)
+    ]
+
+
+def target(ids, advantage=1.0, weight=0.05):
+    return Target(tuple(ids), (advantage,) * len(ids), (weight,) * len(ids))
+
+
+def random_groups(
+    rng, prompt_lengths=(9, 14, 6), shared=4, size=3, longest=12, letters=VOCABULARY - 4
+):
+    def draw(count):
+        return tuple(4 + rng.randrange(letters) for _ in range(count))
+
+    prefix = draw(shared)
+    return [
+        TargetGroup(
+            (prefix + draw(length))[:length],
+            tuple(target(draw(rng.randint(1, longest)), rng.gauss()) for _ in range(size)),
+        )
+        for length in prompt_lengths
+    ]
+
+
+def sample(a_backend, prompts, count=3, max_tokens=12, temperature=1.0, stop_below=12, **cuts):
+    """Any id below `stop_below` ends a completion, so lengths differ."""
+    requests = [Request(tuple(ids), max_tokens, (0, i)) for i, ids in enumerate(prompts)]
+    sampling = Sampling(count, temperature, lambda ids: ids[-1] < stop_below, **cuts)
+    return a_backend.sampler.sample(requests, sampling)
+
+
+def group(prompt_ids, *completions, truncated=(), version=0):
+    return Group(
+        Problem("prompt"),
+        tuple(prompt_ids),
+        tuple(
+            Completion(
+                tuple(ids),
+                (-1.0,) * len(ids),
+                (True,) * len(ids),
+                "length" if index in truncated else "stop",
+                version,
+            )
+            for index, ids in enumerate(completions)
+        ),
+    )
+
+
+def as_sampled(a_model, prompt_ids, completions, temperature):
+    """A group as if `a_model` had written these completions."""
+    made = group(prompt_ids, *completions)
+    logprobs = [own_logprobs(a_model, prompt_ids, ids, temperature).tolist() for ids in completions]
+    pairs = zip(made.completions, logprobs, strict=True)
+    return replace(made, completions=tuple(replace(c, logprobs=tuple(v)) for c, v in pairs))

@@ -1,0 +1,181 @@
+"""The fast path against the plain path, and both against the stock forward pass."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from groupwise.backends.common.planner import LearningPlan
+from groupwise.types import TargetGroup
+from tests.helpers import tiny
+from tests.helpers.watching import close, count_tokens
+
+ONE_PASS = LearningPlan(micro_batch_tokens=4096, head_chunk=700, checkpointing=False)
+
+
+def same_gradients(first, second, groups):
+    losses = [backend.learner.accumulate(groups)[0] for backend in (first, second)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4, rel=1e-5)  # Some sums pass 100.
+    assert tiny.gradients(second).abs().max() > 1e-3
+    close(tiny.gradients(first), tiny.gradients(second))
+
+
+@pytest.mark.parametrize("kind", tiny.FAST)
+def test_logprobs_and_gradients_equal_the_plain_paths(kind):
+    options = {"beta": 0.1, "temperature": 0.8}
+    fast, plain = tiny.backend(kind, **options), tiny.backend(kind, fast_path=False, **options)
+    assert fast.fast
+    assert not plain.fast
+    groups = tiny.random_groups(random.Random(0))
+    assert min(len(group.prompt_ids) for group in groups) > tiny.WINDOW
+
+    def stock(model):
+        pairs = [(group.prompt_ids, target.ids) for group in groups for target in group.targets]
+        return torch.cat([tiny.own_logprobs(model, *pair, 0.8) for pair in pairs]).detach()
+
+    for backend in (fast, plain):
+        policy, reference = tiny.scored(backend, groups, ONE_PASS)
+        close(policy, stock(plain.policy.model))
+        close(reference, stock(tiny.model(kind)))
+    same_gradients(fast, plain, groups)
+
+
+@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.PLAIN])
+def test_the_samplers_logprobs_equal_the_learners(kind):
+    backend = tiny.backend(kind, temperature=0.8)
+    prompts = [group.prompt_ids for group in tiny.random_groups(random.Random(1))]
+    sampled = tiny.sample(backend, prompts, temperature=0.8)
+    assert len({len(each.ids) for group in sampled for each in group}) > 2
+
+    groups = [
+        TargetGroup(prompt, tuple(tiny.target(each.ids) for each in group))
+        for prompt, group in zip(prompts, sampled, strict=True)
+    ]
+    recorded = [value for group in sampled for each in group for value in each.logprobs]
+    close(tiny.scored(backend, groups, ONE_PASS)[0], torch.tensor(recorded))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gemma2", "opt"])
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_splitting_a_group_keeps_the_prompts_gradient(kind, tokens, checkpointing):
+    split = tiny.backend(
+        kind, beta=0.1, micro_batch_tokens=tokens, gradient_checkpointing=checkpointing
+    )
+    plain = tiny.backend(kind, beta=0.1, fast_path=False)
+    same_gradients(split, plain, tiny.random_groups(random.Random(2), (9, 30, 14, 6)))
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return tiny.backend("gemma3_text", beta=0.1), tiny.backend(
+        "gemma3_text", beta=0.1, fast_path=False
+    )
+
+
+@settings(max_examples=25)
+@given(
+    lengths=st.lists(st.integers(1, 40), min_size=1, max_size=4),
+    shared=st.integers(0, 40),
+    longest=st.sampled_from([2, 12, 260]),
+    letters=st.sampled_from([1, 2, 90]),
+    seed=st.integers(0, 99),
+)
+def test_any_arrangement_of_prompts(pair, lengths, shared, longest, letters, seed):
+    """One-token prompts, long completions, and sequences that are equal or begin alike."""
+    same_gradients(
+        *pair, tiny.random_groups(random.Random(seed), lengths, shared, 4, longest, letters)
+    )
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize("beta", [0, 0.1])
+def test_tuning_the_last_blocks(beta, layers, checkpointing):
+    def build(**options):
+        model = tiny.model(num_hidden_layers=4)
+        return tiny.backend(model, lora_layers=layers, beta=beta, **options)
+
+    fast = build(gradient_checkpointing=checkpointing, micro_batch_tokens=16)
+    tuned = {name.split(".layers.")[1][0] for name in fast.policy.trainable}
+    assert tuned == set("0123"[-layers:])
+    same_gradients(fast, build(fast_path=False), tiny.random_groups(random.Random(3)))
+
+
+def test_each_token_is_computed_once():
+    backend = tiny.backend(tiny.model(num_hidden_layers=3), lora_layers=2, beta=0.1)
+    groups = tiny.random_groups(random.Random(4), (9, 14, 6), shared=4)
+    prompts = 4 + (9 - 5) + (14 - 5) + (6 - 5)
+    groups[0] = TargetGroup(
+        groups[0].prompt_ids, tuple(map(tiny.target, [(5, 6, 7), (8,), (5, 6), (5, 9)]))
+    )
+    completions = 5 + sum(len(target.ids) for group in groups[1:] for target in group.targets)
+    counts = count_tokens(backend, "mlp")
+    backend.learner.accumulate(groups)
+    assert counts == {
+        0: prompts + completions,  # Frozen: once for the policy and the reference.
+        1: 2 * (prompts + completions),
+        2: 2 * completions,  # The last block gives a prompt only keys and values.
+    }
+
+
+def test_sampling_computes_each_distinct_token_once():
+    backend = tiny.backend()
+    prompts = [group.prompt_ids for group in tiny.random_groups(random.Random(4), (9, 14, 6), 4)]
+    counts = count_tokens(backend, "mlp")
+    sampled = tiny.sample(backend, prompts, 8, temperature=0.3)
+    written = sum(len({c.ids[:i] for c in group for i in range(len(c.ids))}) for group in sampled)
+    assert written < sum(len(each.ids) for group in sampled for each in group) - 3 * 7
+    assert counts == {0: 4 + 4 + 9 + 1 + written, 1: written}
+
+
+@pytest.mark.parametrize("kind", tiny.PLAIN)
+def test_other_models_train_on_the_plain_path_and_say_so(kind, caplog):
+    trainer = tiny.trainer(kind, beta=0.1, gradient_checkpointing=True)
+    assert "Using the plain path" in caplog.text
+    assert "plain path" in tiny.backend_of(trainer).describe()
+    metrics = trainer.update(trainer.generate(["hi", "there"]), [[1, 0, 0, 0]] * 2)
+    assert metrics["grad_norm"] > 0
+    assert metrics["kl"] == pytest.approx(0, abs=1e-6)
+
+
+def test_the_probe_catches_a_model_that_mixes_tokens_outside_attention(caplog):
+    model = tiny.model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out.cumsum(1))
+    assert not tiny.backend(model).fast
+    assert "log-probabilities differ" in caplog.text
+
+
+def test_the_probe_catches_a_cap_that_only_large_logits_feel(caplog):
+    def cap(_, __, output):
+        output.logits = output.logits.clamp(max=50)
+
+    model = tiny.model()
+    model.register_forward_hook(cap)
+    assert not tiny.backend(model).fast
+    assert "transforms its logits" in caplog.text
+
+
+def test_between_calls_the_model_is_a_stock_one():
+    trainer = tiny.trainer(beta=0.1, gradient_checkpointing=True)
+    trainer.update(trainer.generate(["hi"]), [[1, 0, 0, 0]])
+    model = tiny.backend_of(trainer).policy.model
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert model.generate(
+        input_ids=torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3
+    ).shape == (1, 5)
+
+
+def test_bfloat16_stays_near_float32():
+    half = tiny.backend(tiny.model(initializer_range=0.05), dtype="bfloat16", beta=0.1)
+    full = tiny.backend(tiny.model(initializer_range=0.05), beta=0.1)
+    assert half.fast
+    groups = tiny.random_groups(random.Random(5))
+    for backend in (half, full):
+        backend.learner.accumulate(groups)
+    assert torch.cosine_similarity(tiny.gradients(half), tiny.gradients(full), 0) > 0.999
+    ((completion,),) = tiny.sample(half, [(5, 6, 7)], count=1, stop_below=0)
+    expected = tiny.own_logprobs(full.policy.model, (5, 6, 7), completion.ids)
+    assert completion.logprobs == pytest.approx(expected.tolist(), abs=0.02)

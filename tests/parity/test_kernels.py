@@ -1,0 +1,355 @@
+"""The C kernels against PyTorch in float64, at every vector width."""
+
+import platform
+import random
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from groupwise.backends.common.packing import completion_segments
+from groupwise.backends.pytorch.kernels import library
+from groupwise.backends.pytorch.kernels.decode import DecodeAttention
+from groupwise.backends.pytorch.kernels.elementwise import RmsNorm, Rotate, SwiGlu
+from groupwise.backends.pytorch.kernels.library import Format
+from groupwise.backends.pytorch.kernels.linear import DecodeLinear, LinearWeights
+from groupwise.backends.pytorch.kernels.matmul import CompiledMatmul, OneDnnMatmul, torch_matmul
+from groupwise.backends.pytorch.kernels.tree import tree_attention, tree_places
+from groupwise.backends.pytorch.model import fused_blocks
+from groupwise.backends.pytorch.model.attention import Variant
+from tests.helpers import tiny
+
+pytestmark = pytest.mark.skipif(
+    platform.system() != "Linux" or not shutil.which("cc"), reason="needs a compiler with OpenMP"
+)
+OTHERS = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
+OTHERS += ["-DLANES=16 -O1"]  # AVX-512's layout, on whatever vectors this CPU has.
+few = settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+@pytest.fixture(
+    params=["-march=native", *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)]
+)
+def kernels(request, monkeypatch):
+    built = (
+        library.load()
+        if request.param == "-march=native"
+        else library.build(*request.param.split())
+    )
+    monkeypatch.setattr(library, "load", lambda: built)
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+def draw(*shape, scale=1.0):
+    return scale * torch.randn(*shape)
+
+
+def agree(kernel, reference, *inputs):
+    """In value and in every input's gradient."""
+    results = []
+    for function, dtype in ((kernel, torch.float32), (reference, torch.float64)):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in inputs]
+        out = function(*leaves)
+        flow = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+        results.append([x.float() for x in (out, *torch.autograd.grad(out, leaves, flow))])
+    torch.testing.assert_close(*results, atol=3e-5, rtol=1e-4)
+
+
+def stored(weight, how):
+    return weight if how == Format.FLOAT32 else weight.bfloat16()
+
+
+def exact_product(x, weight, how):
+    return (x.bfloat16() if how >= Format.ROUNDED else x).double() @ weight.double()
+
+
+def laid_out(matrix, layout):
+    """The same numbers by rows, by columns, or with gaps in both directions."""
+    if layout == "gaps":
+        return matrix.repeat_interleave(2, 0).repeat_interleave(2, 1)[::2, ::2]
+    return matrix if layout == "rows" else matrix.T.contiguous().T
+
+
+LAYOUTS = st.sampled_from(["rows", "columns", "gaps"])
+
+
+@pytest.mark.parametrize("how", Format)
+@few
+@given(
+    rows=st.integers(1, 40),
+    inner=st.sampled_from([1, 7, 32, 65, 289, 576, 1201]),
+    columns=st.sampled_from([1, 16, 47, 96, 200, 433]),
+    layouts=st.tuples(LAYOUTS, LAYOUTS),
+    add=st.booleans(),
+)
+def test_matmul(kernels, how, rows, inner, columns, layouts, add):
+    torch.manual_seed(0)
+    a, b, out = draw(rows, inner), stored(draw(inner, columns, scale=0.1), how), draw(rows, columns)
+    expected = exact_product(a, b, how) + add * out
+    found = CompiledMatmul(how)(*map(laid_out, (a, b), layouts), out, add=add)
+    assert found is out
+    torch.testing.assert_close(found.double(), expected, atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("how", Format)
+def test_a_row_of_a_product_depends_on_neither_the_other_rows_nor_the_threads(kernels, how):
+    a, b = draw(50, 700), stored(draw(300, 700), how).T
+    together = CompiledMatmul(how)(a, b)
+    torch.set_num_threads(1)
+    assert torch.equal(CompiledMatmul(how)(a[17:18], b), together[17:18])
+
+
+@pytest.mark.parametrize("how", [Format.ROUNDED, Format.PAIRED])
+def test_inputs_round_as_pytorchs_do(kernels, how):
+    """Ties go to the even neighbour, and a NaN stays one whatever its bits."""
+    odd_nan = torch.tensor([-1], dtype=torch.int32).view(torch.float32).item()
+    values = [1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8 - 2**-20, 3.4e38, torch.inf, odd_nan]
+    x, one = torch.zeros(len(values), 64), torch.ones(1, 64, dtype=torch.bfloat16)
+    x[:, 5] = torch.tensor(values)
+    for found in (CompiledMatmul(how)(x, one.T), DecodeLinear(how, LinearWeights(one))(x)):
+        expected = x[:, 5].bfloat16().float()
+        torch.testing.assert_close(found[:, 0], expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_onednn_gives_the_same_product_in_the_inputs_type(dtype, tolerance, layout):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    torch.manual_seed(0)
+    a, b, out = draw(37, 64), laid_out(draw(64, 80, scale=0.1).to(dtype), layout), draw(37, 80)
+    matmul, expected = OneDnnMatmul(dtype, otherwise=None), (a.double() @ b.double()).float()
+    torch.testing.assert_close(matmul(a, b), expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(
+        matmul(a, b, out.clone(), add=True), out + expected, atol=tolerance, rtol=0
+    )
+    narrow = b[:, :16].float()
+    assert torch.equal(OneDnnMatmul(dtype, torch_matmul)(a, narrow), a @ narrow)
+
+
+@pytest.mark.parametrize("how", Format)
+@few
+@given(
+    rows=st.sampled_from([1, 3, 6, 11, 23, 64, 101]),
+    inputs=st.sampled_from([7, 32, 65, 576, 1216]),
+    outputs=st.integers(1, 110),
+    rank=st.sampled_from([0, 3, 16, 40]),
+    extras=st.booleans(),
+)
+def test_a_decoding_layer_adds_its_own_update(kernels, how, rows, inputs, outputs, rank, extras):
+    torch.manual_seed(0)
+    x, weight = draw(1, rows, inputs), stored(draw(outputs, inputs, scale=0.1), how)
+    down, up = draw(rank, inputs, scale=0.1), draw(outputs, rank, scale=0.1)
+    stretch, bias = draw(2, outputs)
+    expected = exact_product(x, weight.T, how) + x.double() @ (up.double() @ down.double()).T
+    factors = (down, up) if rank else (None, None)
+    weights = LinearWeights(weight, *factors, *((stretch, bias) if extras else ()))
+    torch.testing.assert_close(
+        DecodeLinear(how, weights)(x).double(),
+        expected * stretch + bias if extras else expected,
+        atol=3e-5,
+        rtol=0,
+    )
+
+
+@few
+@given(st.integers(1, 300), st.integers(1, 40), st.sampled_from([1e-3, 1.0, 40.0]))
+def test_elementwise_steps_on_columns_of_a_wider_tensor(kernels, rows, half, scale):
+    torch.manual_seed(0)
+    width, angles = 6 * half, draw(1, rows, half).repeat(1, 1, 2)
+    (first, second), weight = draw(1, rows, 2 * width, scale=scale).chunk(2, -1), draw(width)
+
+    def rotated(x):
+        heads = x.unflatten(-1, (3, -1))
+        turned = torch.cat([-heads[..., half:], heads[..., :half]], -1)
+        return (heads * angles.cos()[:, :, None] + turned * angles.sin()[:, :, None]).flatten(2)
+
+    agree(lambda x: Rotate.run(x, angles.cos(), angles.sin(), 1.0), rotated, first)
+    agree(
+        lambda x: RmsNorm.run(x, weight, 1e-2),
+        lambda x: F.rms_norm(x, [width], weight.double(), 1e-2),
+        first,
+    )
+    agree(SwiGlu.run, lambda gate, up: F.silu(gate) * up, first, second / scale)
+
+
+@few
+@given(
+    seed=st.integers(0, 99),
+    past=st.integers(0, 150),
+    heads=st.sampled_from([(1, 1), (4, 2), (9, 3)]),
+    dim=st.sampled_from([6, 64, 80]),
+    window=st.sampled_from([None, 1, 7, 90]),
+)
+def test_tree_attention_equals_each_path_alone(kernels, seed, past, heads, dim, window):
+    torch.manual_seed(0)
+    (group,) = tiny.random_groups(random.Random(seed), [1], size=5, longest=60, letters=2)
+    (segment,) = completion_segments(group, None, 1000)
+    positions = [past + position for position in segment.positions]
+    visible = torch.zeros(len(positions), past + len(positions), dtype=torch.bool)
+    for path in segment.paths:
+        for depth, token in enumerate(path):
+            history = [*range(past), *(past + index for index in path[: depth + 1])]
+            visible[token, history[-(window or 0) :]] = True
+
+    places = tree_places(past, segment.paths, positions)
+    agree(
+        lambda *qkv: tree_attention(*qkv, places, 0.3, window),
+        lambda *qkv: F.scaled_dot_product_attention(*qkv, visible, scale=0.3, enable_gqa=True),
+        draw(1, heads[0], len(positions), dim),
+        *draw(2, 1, heads[1], len(places), dim),
+    )
+
+
+@few
+@given(
+    lengths=st.lists(st.tuples(st.integers(0, 140), st.integers(1, 70)), min_size=1, max_size=4),
+    dim=st.sampled_from([6, 64, 80, 128]),
+    window=st.sampled_from([None, 1, 80]),
+    cap=st.sampled_from([None, 2.0]),
+    sinks=st.booleans(),
+    sharing=st.sampled_from([1, 3, 5, 7]),
+)
+def test_decoding_reads_each_rows_own_history(kernels, lengths, dim, window, cap, sinks, sharing):
+    torch.manual_seed(0)
+    rows, variant = len(lengths), Variant(0.3, window, cap, draw(2 * sharing) if sinks else None)
+    prompts, own = (
+        SimpleNamespace(keys=draw(2, n, 2, 140, dim), values=draw(2, n, 2, 140, dim))
+        for n in (2, rows)
+    )
+    entries = torch.tensor([(row % 2, row) for row in range(rows)])
+    query, key, value = (
+        draw(1, 2 * sharing, rows, dim),
+        draw(1, 2, rows, dim),
+        draw(1, 2, rows, dim),
+    )
+    layout = DecodeAttention([prompts, own], entries, torch.tensor(lengths))
+    out = layout.attend(1, query, key, value, variant)
+
+    for row, (shared, written) in enumerate(lengths):
+        keys, values = (
+            torch.cat([a[1, row % 2, :, :shared], b[1, row, :, :written]], 1)[:, -(window or 0) :]
+            for a, b in ((prompts.keys, own.keys), (prompts.values, own.values))
+        )
+        assert torch.equal(keys[:, -1], key[0, :, row])
+        assert torch.equal(values[:, -1], value[0, :, row])
+        scores = query[:, :, row, None] @ keys.repeat_interleave(sharing, 0).mT
+        expected = variant.probabilities(scores, torch.zeros(1)) @ values.repeat_interleave(
+            sharing, 0
+        )
+        torch.testing.assert_close(out[0, row], expected[0, :, 0], atol=3e-5, rtol=0)
+
+
+def test_a_nan_comes_through(kernels):
+    x = torch.full((1, 1, 2, 4), torch.nan)
+    assert SwiGlu.run(x, torch.ones_like(x)).isnan().all()
+    places = tree_places(0, [range(2)], range(2))
+    assert tree_attention(x, *torch.ones(2, 1, 1, 2, 4), places, 1.0, None).isnan().all()
+
+
+def test_another_number_type_is_refused_not_misread():
+    with pytest.raises(TypeError, match="take float32 or bfloat16"):
+        CompiledMatmul(Format.WIDENED)(torch.ones(2, 2), torch.ones(2, 2, dtype=torch.float16))
+    with pytest.raises(TypeError, match="take float32"):
+        SwiGlu.run(*torch.ones(2, 4, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("kind", tiny.FAST)
+def test_a_model_learns_the_same_without_them(kind):
+    groups = tiny.random_groups(random.Random(0), (9, 300, 6))
+    backends = [tiny.backend(kind, beta=0.1, cpu_kernels=on) for on in (True, False)]
+    assert ["C kernels" in backend.describe() for backend in backends] == [True, False]
+    for backend in backends:
+        backend.learner.accumulate(groups)
+    torch.testing.assert_close(*map(tiny.gradients, backends), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 64}),
+        ("mistral", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+        ("qwen3", {}),
+    ],
+)
+def test_whole_blocks_decode_as_the_model_does(kind, changes, monkeypatch):
+    model, calls = tiny.model(kind, **changes), []
+    for parameter in model.parameters():
+        if (
+            parameter.dim() == 1
+        ):  # Norms start at one and biases at zero, which would hide a mix-up.
+            parameter.data += draw(len(parameter), scale=0.2)
+    backend = tiny.backend(model)
+    monkeypatch.setattr(fused_blocks, "call", lambda *args: (calls.append(1), library.call(*args)))
+    prompts = [group.prompt_ids for group in tiny.random_groups(random.Random(1))]
+    for prompt, group in zip(
+        prompts, tiny.sample(backend, prompts, 4, temperature=0.5), strict=True
+    ):
+        for each in group:
+            expected = tiny.own_logprobs(backend.policy.model, prompt, each.ids, 0.5)
+            assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert calls
+
+
+@pytest.mark.parametrize("part", ["", "mlp", "self_attn", "input_layernorm"])
+def test_a_forward_that_the_owner_replaced_is_still_run(part):
+    model = tiny.model()
+    module = model.model.layers[0].get_submodule(part)
+
+    def halved(*args, forward=module.forward, **keywords):
+        out = forward(*args, **keywords)
+        return (out[0] / 2, None) if isinstance(out, tuple) else out / 2
+
+    module.forward = halved
+    backend = tiny.backend(model)
+    ((each,),) = tiny.sample(backend, [(5, 6, 7)], count=1, stop_below=0)
+    expected = tiny.own_logprobs(backend.policy.model, (5, 6, 7), each.ids)
+    assert backend.fast
+    assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_training_goes_on_and_says_so(compiler, monkeypatch, caplog):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(library, "load", library.build)
+    monkeypatch.setattr(library, "available", library.available.__wrapped__)
+    trainer = tiny.trainer()
+    assert "cannot be compiled" in caplog.text
+    assert trainer.update(trainer.generate(["hi"]), [[1, 0, 0, 0]])["grad_norm"] > 0
+
+
+def test_a_build_is_stored_mended_or_done_without(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "SOURCES", [library.FOLDER / "elementwise.c"])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
+    library.build("-O0")
+    (stored,) = tmp_path.glob("first/groupwise/*")
+    stamp = stored.stat().st_mtime_ns
+    library.build("-O0")
+    assert stored.stat().st_mtime_ns == stamp
+
+    damaged = tmp_path / "second/groupwise" / stored.name
+    damaged.parent.mkdir(parents=True)
+    damaged.write_bytes(b"")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "second"))
+    assert library.build("-O0").swiglu
+    assert damaged.stat().st_size
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(damaged))  # A file, so nothing can be stored there.
+    assert library.build("-O0").swiglu
+
+
+def test_a_user_with_no_home(monkeypatch):
+    def homeless():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(library, "SOURCES", [library.FOLDER / "elementwise.c"])
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr(library.Path, "home", homeless)
+    assert library.build("-O0").swiglu

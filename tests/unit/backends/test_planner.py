@@ -1,0 +1,154 @@
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import groupwise
+from groupwise import Config, UsageError
+from groupwise.backends.common.packing import plan_passes
+from groupwise.backends.common.planner import DeviceLimits, MemoryModel, Planner
+from groupwise.backends.pytorch.device import DeviceMemory
+from groupwise.system import host_memory
+from groupwise.types import Shape
+from tests.helpers import tiny
+from tests.helpers.watching import run_out_of_memory
+
+GB = 10**9
+CPU = DeviceMemory(torch.device("cpu"))
+SMOL = MemoryModel(GB, 540_000_000, 46_080, 42_000, 2304, 30, 49_152, shares_prompts=True)
+LONG = Shape(prompts=4, group_size=2, prompt_length=1000, completion_length=1000)
+
+
+def planner(limit, **options):
+    return Planner(SMOL, DeviceLimits(64, 512, 2**19), int(limit), Config(**options), CPU)
+
+
+def test_speed_is_given_up_only_as_memory_requires():
+    roomy, tight = planner(20 * GB), planner(1.7 * GB)
+    assert (roomy.sampling(LONG).width, roomy.sampling(LONG).merged) == (8, True)
+    assert not roomy.learning(LONG).checkpointing
+    assert not tight.sampling(LONG).merged
+    assert planner(1.4 * GB).sampling(LONG).width < 8
+    assert tight.learning(LONG).checkpointing
+
+
+def test_the_prefix_is_handed_over_only_where_it_pays_and_fits():
+    alone = Shape(1, 8, 1000, 64, shared_length=999)
+    kept, plain = (planner(20 * GB).sampling(alone, to_learn) for to_learn in (True, False))
+    assert (kept.reuses_prefix, plain.reuses_prefix) == (True, False)
+    assert kept.memory - plain.memory == 999 * 30 * 42_000
+    assert not planner(2.5 * GB).sampling(alone, to_learn=True).reuses_prefix
+    assert not planner(20 * GB).sampling(Shape(4, 8, 140, 64, 80), to_learn=True).reuses_prefix
+
+
+@given(
+    st.floats(1.0, 8.0),
+    st.integers(1, 64),
+    st.integers(2, 64),
+    st.integers(1, 4000),
+    st.integers(1, 4000),
+)
+def test_a_plan_fits_or_is_refused_with_a_remedy(limit, prompts, size, prompt, completion):
+    try:
+        outcome = planner(limit * GB).peak(Shape(prompts, size, prompt, completion)) <= limit * GB
+    except UsageError as error:
+        outcome = "raise memory_limit" in str(error)
+    assert outcome
+
+
+def test_what_cannot_fit_is_refused_before_anything_is_written(model_folder, tmp_path):
+    with pytest.raises(UsageError, match=r"need at least .* the limit is 0\.10 GB"):
+        groupwise.train(
+            model=model_folder, data=[{"prompt": "a", "answer": 1}], memory_limit="100MB"
+        )
+    assert not list(tmp_path.iterdir())
+
+
+def test_learning_retries_with_less_and_gets_the_same_gradient(caplog):
+    groups = tiny.random_groups(random.Random(0), size=8, longest=60)
+    unbroken, broken = tiny.backend(), tiny.backend()
+    first_plan = broken.planner.learning(Shape(3, 8, 14, 60))
+    # The second pass over completions: the first has already left its gradients.
+    run_out_of_memory(broken.policy.blocks[-1].mlp, on_call=2)
+    assert broken.learner.accumulate(groups)[0] == pytest.approx(
+        unbroken.learner.accumulate(groups)[0], abs=1e-4
+    )
+    torch.testing.assert_close(tiny.gradients(broken), tiny.gradients(unbroken), atol=1e-4, rtol=0)
+    assert "Memory ran out" in caplog.text
+    assert broken.planner.learning(Shape(3, 8, 14, 60)).memory < first_plan.memory
+
+
+def test_sampling_retries_with_less_and_gets_the_same_tokens(caplog):
+    def tokens(backend):
+        return [
+            [each.ids for each in group] for group in tiny.sample(backend, [(5, 6), (7, 8, 9)], 16)
+        ]
+
+    broken = tiny.backend()
+    run_out_of_memory(broken.policy.blocks[-1].mlp, on_call=3)
+    assert tokens(broken) == tokens(tiny.backend())
+    assert "Memory ran out" in caplog.text
+
+
+def test_retries_end_with_a_remedy_and_other_errors_are_not_retried():
+    def always(error):
+        def work(_):
+            raise error
+
+        return work
+
+    roomy = planner(20 * GB)
+    with pytest.raises(RuntimeError, match="shapes differ"):
+        roomy.attempt(roomy.learning, LONG, always(RuntimeError("shapes differ")))
+    with pytest.raises(UsageError, match="lower max_completion_length"):
+        roomy.attempt(roomy.learning, LONG, always(torch.OutOfMemoryError()))
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "files"),
+    [
+        ("0::/job/task", "job", ("memory.max", "memory.current", "inactive_file")),
+        (
+            "4:memory:/docker/1",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, membership, folder, files):
+    limit, usage, reclaimable = files
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(membership + "\n")
+    group = tmp_path / "sys/fs/cgroup" / folder
+    group.mkdir(parents=True)
+    (group / usage).write_text("700\n")
+    (group / "memory.stat").write_text(f"anon 1\n{reclaimable} 200\n")
+    (group / limit).write_text("max\n")
+    assert host_memory.available(tmp_path) > 10**6
+    (group / limit).write_text("1000\n")
+    assert host_memory.available(tmp_path) == 500
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.integers(0, 30), st.integers(1, 64))
+def test_passes_hold_every_sequence_once_and_stay_within_their_size(lengths, shared, limit):
+    groups = tiny.random_groups(random.Random(0), lengths, shared, letters=2)
+    found = []
+
+    def visit(node, seen):
+        own = [s for s in node.segments if s.parent or s.targets or len(node.segments) == 1]
+        assert len(own) == 1 or sum(len(s.ids) for s in own) <= limit
+        seen = seen | set(node.segments)
+        for segment in node.segments:
+            assert set(segment.ancestors) <= seen
+            prompt = sum((ancestor.ids for ancestor in segment.ancestors), ())
+            for path, target in zip(segment.paths, segment.targets, strict=False):
+                assert tuple(segment.predictions[index] for index in path) == target.ids
+                found.append((*prompt, *(segment.ids[index] for index in path), target.ids[-1]))
+        for child in node.children:
+            visit(child, seen)
+
+    for root in plan_passes(groups, limit):
+        visit(root, set())
+    assert sorted(found) == sorted(g.prompt_ids + t.ids for g in groups for t in g.targets)

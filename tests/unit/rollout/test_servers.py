@@ -1,0 +1,158 @@
+"""The client, against a server that misbehaves on request; and rewards that take their time."""
+
+import asyncio
+import threading
+import time
+from email.utils import formatdate
+from pathlib import Path
+
+import pytest
+
+from groupwise import Config, UsageError
+from groupwise.errors import GraderError
+from groupwise.rollout import SamplingParams, open_client
+from groupwise.rollout import openai_api as client
+from groupwise.types import Problem
+from tests.helpers.scoring import score
+
+KEY = "sk-0123456789"
+
+
+def ask(url, count=1, problems=1, **options):
+    model = open_client(Config(model="m", **options), url)
+    return model.answer([Problem(f"Q{n}") for n in range(problems)], SamplingParams(9, count, 0.7))
+
+
+def test_every_setting_is_sent_and_each_sample_has_a_seed_of_its_own(serve):
+    url, requests = serve(lambda body: str(body["seed"]))
+    (group,) = ask(url, count=5, system_prompt="S", stop="x")
+    assert len({each.text for each in group.completions}) == 5
+    assert group == ask(url, count=5)[0]
+    wanted = {
+        "temperature": 0.7,
+        "top_k": 0,
+        "top_p": 1,
+        "max_tokens": 9,
+        "stop": ["x"],
+        "key": None,
+    }
+    assert wanted.items() <= requests[0].items()
+    assert (requests[0]["messages"][0]["content"], "n" in requests[0]) == ("S", False)
+    ask(url, prompt_format="plain")
+    assert (requests[-1]["path"], requests[-1]["prompt"]) == (
+        "/v1/completions",
+        "User: Q0\nAssistant:",
+    )
+
+
+@pytest.mark.parametrize("header", ["7", "a date"])
+def test_retry_after_is_honoured(serve, monkeypatch, header):
+    waits = []
+    value = header if header == "7" else formatdate(time.time() + 8, usegmt=True)
+    replies = [
+        "4",
+        (200, {}, {"choices": []}),
+        "2",
+        (500, {}, ""),
+        (429, {"Retry-After": value}, ""),
+    ]
+    url, _ = serve(lambda _: replies.pop())
+    monkeypatch.setattr(
+        client, "time", type("Clock", (), {"sleep": waits.append, "time": time.time})
+    )
+    answered, empty, last = ask(url, problems=3, server_concurrency=1)
+    assert 4 < waits[0] <= 8
+    assert (answered.completions[0].text, last.completions[0].text, len(waits)) == ("2", "4", 2)
+    assert "sent no completion" in str(empty)
+
+
+def test_a_server_that_stays_down_or_slow_is_a_graders_failure(serve):
+    url, requests = serve(lambda _: (503, {}, "down"))
+    assert isinstance(ask(url)[0], GraderError)
+    assert len(requests) == client.TRIES
+    over = threading.Event()
+    url, _ = serve(lambda _: over.wait(60) and "late")
+    assert "timed out" in str(ask(url, server_timeout=0.5)[0])
+    over.set()
+
+
+def test_concurrency_is_bounded_and_used(serve):
+    lock, three, active, seen = threading.Lock(), threading.Barrier(3, timeout=30), [], []
+
+    def slow(_):
+        with lock:
+            active.append(1)
+            seen.append(len(active))
+        three.wait()
+        time.sleep(0.05)  # For a fourth to arrive in.
+        active.pop()
+        return "x"
+
+    ask(serve(slow)[0], problems=9, server_concurrency=3)
+    assert max(seen) == 3
+
+
+def test_quirks_are_pointed_out(serve, caplog):
+    url, requests = serve(
+        lambda body: (422, {}, "Unexpected: top_k") if "top_k" in body else "same"
+    )
+    assert all(group.completions[0].text == "same" for group in ask(url, count=2, problems=3))
+    assert caplog.text.count("refuses top_k") == 1
+    assert "min_p" in requests[-1]
+    assert "may be ignoring temperature" in caplog.text
+
+
+def test_the_key_is_sent_and_never_shown_or_saved(serve, train, monkeypatch, capsys):
+    monkeypatch.setenv("MY_KEY", KEY)
+    url, _ = serve(lambda body: (401, {}, f"Bad {body['key']}"))
+    with pytest.raises(UsageError, match=r"Bad Bearer \[key\].* variable MY_KEY"):
+        ask(url, api_key_env="MY_KEY")
+
+    url, requests = serve(lambda body: (400, {}, f"No, {body['key']}"))
+    run = train(rewards="solution", judge_url=url, api_key_env="MY_KEY", steps=1, eval_data=None)
+    assert requests[0]["key"] == f"Bearer {KEY}"
+    assert run.metrics[0]["grader_failures"] > 0
+    saved = b"".join(file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
+    assert b"[key]" in saved
+    assert KEY.encode() not in saved + capsys.readouterr().out.encode()
+
+    for options in ({"judge_url": f"http://me:{KEY}@localhost/v1"}, {"api_key_env": KEY}):
+        with pytest.raises(UsageError) as refusal:
+            Config(**options)
+        assert KEY not in str(refusal.value)
+
+
+def test_async_rewards_run_side_by_side():
+    arrived = []
+
+    async def meet(completions):
+        arrived.append(1)
+        while len(arrived) < 2:
+            await asyncio.sleep(0.01)
+        return [1]
+
+    assert score([meet, meet], "x", reward_timeout=5)[0].reward == 2
+
+
+def test_a_reward_that_takes_too_long_judges_nothing(caplog):
+    async def never(completions):
+        await asyncio.sleep(60)
+
+    for slow in (never, lambda completions: time.sleep(60)):
+        (result,) = score(["accuracy", slow], "4", reward_timeout=0.05)
+        assert (result.reward, result.correct) == (None, 1)
+        assert "took over reward_timeout" in result.failure
+
+
+def test_a_checker_that_dies_or_times_out_is_counted(train, monkeypatch):
+    def compare(answer, *_):
+        if int(answer[-1]) % 2:
+            raise GraderError("It died.")
+        return "timeout"
+
+    monkeypatch.setattr("groupwise.rewards.builtin.compare", compare)
+    monkeypatch.setattr(
+        "groupwise.rewards.builtin.final_answer", lambda text, *_, **__: str(sum(text.encode()))
+    )
+    (step,) = train(steps=1, eval_data=None, rewards="accuracy").metrics
+    assert step["grader_failures"] + step["grader_timeouts"] == 8 > step["grader_failures"] > 0
