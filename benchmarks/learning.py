@@ -17,9 +17,11 @@ import groupwise
 from benchmarks.job import isolated
 from groupwise.config.recipe import read_recipe
 from groupwise.data.problems import training_problems
-from groupwise.eval.evaluate import answer_budget, evaluate
-from groupwise.rewards.rubric import Rubric
+from groupwise.rewards.protocol import Context
+from groupwise.rollout import SamplingParams
 from groupwise.rollout.collector import Collector
+from groupwise.tasks.loading import load_environment
+from groupwise.types import no_progress
 
 Curve = list[tuple[int, float, float]]
 """Step, seconds of training, and held-out accuracy."""
@@ -27,9 +29,10 @@ Curve = list[tuple[int, float, float]]
 
 def accuracy_of(adapter: str | None) -> dict[str, float]:
     config = groupwise.Config(**read_recipe("quickstart"), adapter=adapter)
-    collector = Collector(config, training=False)
-    prompts = collector.prompts(training_problems(config)[1])
-    return evaluate(collector, Rubric(config), prompts, answer_budget(config)).figures()
+    client, problems = Collector.load(config), training_problems(config)[1]
+    pending = client.start(client.prompts(problems), SamplingParams(config.answer_budget))
+    scores = load_environment(config).score(pending(no_progress), Context())
+    return {"accuracy": sum(score.correct for (score,) in scores) / len(scores)}
 
 
 def seconds_to(curve: Curve, goal: float) -> float | None:

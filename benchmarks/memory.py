@@ -13,13 +13,13 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import groupwise
 from benchmarks.job import isolated
 from benchmarks.workloads import MODEL, never_flat
-from groupwise.algorithm.targets import build_targets
+from groupwise.algorithm.samples import build_samples
+from groupwise.backends import load_backend
 from groupwise.backends.common.packing import shape_of
-from groupwise.backends.pytorch.backend import TorchBackend
 from groupwise.backends.pytorch.device import DEVICE_LIMITS
 from groupwise.backends.pytorch.model.head import Head
 from groupwise.system import host_memory
-from groupwise.types import Group, Problem, Request, Sampling, Shape
+from groupwise.types import Group, Problem, Request, Sampling, Shape, no_progress
 
 SHAPES: list[tuple[Shape, dict[str, Any]]] = [
     (Shape(8, 8, 60, 16, 24), {}),
@@ -34,21 +34,23 @@ def full_step(shape: list[int], options: dict[str, Any]) -> dict[str, Any]:
     """One step of exactly this shape: random prompts, and completions that never stop early."""
     size, rng = Shape(*shape), random.Random(0)
     config = groupwise.Config(model=MODEL, **options)
-    backend = TorchBackend(config, training=True)
+    backend = load_backend(config)
     prefix = rng.choices(range(100, 40_000), k=size.shared_length)
     prompts = [
         (*prefix, *rng.choices(range(100, 40_000), k=size.prompt_length - len(prefix)))
         for _ in range(size.prompts)
     ]
     planned = shape_of(prompts, size.group_size, size.completion_length)
-    predicted, plan = backend.planner.peak(planned), backend.plan(planned)
+    predicted = backend.planner.predict(planned, None, samples=True)
+    plan = backend.planner.describe(planned, None, samples=True)
     requests = [Request(ids, size.completion_length, (i,)) for i, ids in enumerate(prompts)]
     sampling = Sampling(size.group_size, 1.0, lambda _: False, to_learn=True)
     start = time.perf_counter()
-    sampled = backend.sampler.sample(requests, sampling)
-    groups = [Group(Problem(""), ids, tuple(g)) for ids, g in zip(prompts, sampled, strict=True)]
+    sampled = backend.sampler.start(requests, sampling)(no_progress)
+    groups = {n: Group(Problem(""), prompts[n], tuple(each)) for n, each in enumerate(sampled)}
     advantages = [[(-1.0) ** i for i in range(size.group_size)]] * size.prompts
-    backend.learner.step(build_targets(groups, advantages, config, size.completion_length, 0), 1e-5)
+    samples, _ = build_samples(groups, advantages, {}, config, size.completion_length)
+    backend.learner.optimizer_step(backend.learner.forward_backward(samples).sums.loss, 1e-5)
     return {"predicted": predicted, "plan": plan, "seconds": time.perf_counter() - start}
 
 

@@ -77,7 +77,7 @@ def row(name: str, options: Config) -> str:
         held = replace(cost, resident=resident(policy, ranks))
         planner = Planner(held, DEVICE_LIMITS["cuda"], LIMIT, options, SimpleNamespace())
         try:
-            peak, plan = planner.peak(EACH_RANK), planner.learning(EACH_RANK)
+            peak, plan = planner.predict(EACH_RANK, None, True), planner.learning(EACH_RANK)
         except UsageError:
             continue
         how = f"{plan.micro_batch_tokens:,}" + ", checkpointed" * plan.checkpointing

@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import signal
+import sys
 from collections import namedtuple
 from contextlib import ExitStack
 
@@ -10,19 +11,16 @@ os.environ["MLX_ENABLE_TF32"] = "0"  # Some tests use MLX before Groupwise has s
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For children too.
 
 import pytest
-import torch
 from hypothesis import settings
 
 import groupwise
 from groupwise.cli.main import main
-from tests.helpers import tiny
 from tests.helpers.server import serving
 from tests.helpers.task import HELD_OUT, ROWS, digits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
-torch.set_num_threads(1)  # Tiny tensors only lose from more.
 
 Outcome = namedtuple("Outcome", "status out err")
 
@@ -38,7 +36,15 @@ def _keep_builds_out_of_the_users_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def model_folder(tmp_path_factory):
+def tiny():
+    """Imported late, so that tests without a model need no tensor framework."""
+    from tests.helpers import tiny
+
+    return tiny
+
+
+@pytest.fixture(scope="session")
+def model_folder(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     tiny.model(initializer_range=0.3).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
@@ -46,13 +52,13 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def bfloat16_folder(tmp_path_factory):
+def bfloat16_folder(tiny, tmp_path_factory):
     """Stored as most published models are."""
     return tiny.saved_in_bfloat16(tmp_path_factory.mktemp("bfloat16"))
 
 
 @pytest.fixture(scope="session")
-def uniform_folder(tmp_path_factory):
+def uniform_folder(tiny, tmp_path_factory):
     """A model that finds every token equally likely, as the mock of vLLM does."""
     folder, model = tmp_path_factory.mktemp("uniform"), tiny.model(num_hidden_layers=1)
     model.lm_head.weight.data.zero_()
@@ -69,7 +75,7 @@ def _work_in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _hide_gpus(request, monkeypatch):
     """Exact comparisons need the CPU's float32, whatever else the machine has."""
-    if request.path.name != "test_gpu.py":
+    if (torch := sys.modules.get("torch")) and request.path.name != "test_gpu.py":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.mps, "is_available", lambda: False)
     monkeypatch.setattr("groupwise.backends.choosing.on_apple_silicon", lambda: False)

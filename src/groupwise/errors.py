@@ -20,7 +20,7 @@ class JobFailure(Exception):
 
 
 class GraderError(Exception):
-    """A grader could not give a verdict, through no fault of the completion."""
+    """A grader could not give a result, through no fault of the completion."""
 
 
 def printable(text: str) -> str:

@@ -2,17 +2,25 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 TokenIds = tuple[int, ...]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
 Steps = tuple[tuple[int, float], ...]
 """A completion's steps: where each ends, and its score."""
-Logprobs = Mapping[tuple[TokenIds, TokenIds], tuple[float, ...]]
-"""Completions' log-probabilities, by the prompt's ids and their own."""
+Index = tuple[int, int]
+"""A completion's place: the number of its group, and its number within that."""
+Logprobs = Sequence[Sequence[tuple[float, ...]]]
+"""For each group and each of its completions, the log-probability of each token."""
 Advantage = float | tuple[float, ...]
 """One for a whole completion, or one for each token."""
+Progress = Callable[[int, float], None]
+"""Told the tokens processed so far and the fraction of the work done."""
+
+
+def no_progress(tokens: int, fraction: float) -> None:
+    """The `Progress` of a caller who is not watching."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +60,7 @@ class Completion:
     """How many updates the policy had had when it wrote this."""
     text: str = ""
     sampler_logprobs: tuple[float, ...] | None = None
-    """A server's, whose model is only a copy of the learner's. `logprobs` start out as these."""
+    """A server's, whose model is only a copy of the learner's. `logprobs` are the same."""
 
     def is_on_policy(self, version: int) -> bool:
         """Whether the ratio starts from the policy of that version.
@@ -60,7 +68,7 @@ class Completion:
         A server's completion starts from the first policy that learns from it, however old it is.
         Importance sampling makes up the rest.
         """
-        return self.policy_version == version or self.logprobs == self.sampler_logprobs
+        return self.policy_version == version or self.sampler_logprobs is not None
 
     @property
     def truncated(self) -> bool:
@@ -76,18 +84,6 @@ class Group:
     completions: tuple[Completion, ...]
     prefill: str = ""
     """The end of the prompt that already belongs to the reply, such as an opened `<think>`."""
-
-
-@dataclass(frozen=True, slots=True)
-class Batch:
-    """Scored groups, ready for one update or several."""
-
-    groups: list[Group]
-    advantages: list[list[Advantage]]
-    dropped: list[int]
-    """The groups that take no part in the loss, nor in its denominators."""
-    figures: dict[str, Any]
-    """The metrics that hold for every update on it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,47 +110,74 @@ class Sampling:
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
     """With `stop_ids`, what `is_finished` looks for: a server cannot call it."""
+    policy_version: int = 0
+    """How many updates the policy has had. A server is sent the weights when this changes."""
+
+
+class TokenGroup(NamedTuple):
+    """What a model scores: completions of one prompt, which is computed once for them all."""
+
+    prompt_ids: TokenIds
+    completions: tuple[TokenIds, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
-    """A completion as a learner sees it. Its tuples have an entry per token."""
+class Sample:
+    """A completion to learn from. Its tuples have an entry per token.
+
+    A weight is the token's share of one term of the step's loss, so a learner only sums. A token
+    whose weights are all zero is read, but not trained on.
+    """
 
     ids: TokenIds
     advantages: tuple[float, ...]
-    weights: tuple[float, ...]
-    """Each token's share of the step's loss, mask included. A learner only sums."""
+    policy_weights: tuple[float, ...]
+    """For the policy gradient and the entropy bonus."""
+    kl_weights: tuple[float, ...]
+    cross_entropy_weights: tuple[float, ...]
     old_logprobs: tuple[float, ...] | None = None
-    """None if the policy has not changed since it wrote the completion."""
-    reference_logprobs: tuple[float, ...] | None = None
-    """A separate reference model's."""
-    exact_logprobs: tuple[float, ...] | None = None
-    """The policy's own, where the pass that takes the gradient has dropout."""
+    """None if the ratio starts from the policy as it now stands."""
     sampler_logprobs: tuple[float, ...] | None = None
     """A server's, whose difference from the old policy's is to be corrected."""
 
 
-@dataclass(frozen=True, slots=True)
-class TargetGroup:
+class SampleGroup(NamedTuple):
     prompt_ids: TokenIds
-    targets: tuple[Target, ...]
+    samples: tuple[Sample, ...]
+
+    @property
+    def tokens(self) -> TokenGroup:
+        return TokenGroup(self.prompt_ids, tuple(sample.ids for sample in self.samples))
+
+
+class LossSums(NamedTuple):
+    """A step's loss and its parts, each a sum over tokens."""
+
+    loss: float = 0.0
+    policy: float = 0.0
+    kl: float = 0.0
+    clipped: float = 0.0
+
+
+class Backward(NamedTuple):
+    """What a learner measured while it took the gradient."""
+
+    sums: LossSums
+    reference_seconds: float
+    logprobs: Logprobs | None
+    """The policy's. None if they were computed only under dropout."""
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
-    """What a learner measured in one optimiser step."""
-
-    loss: float
-    policy_loss: float
-    kl: float | None
-    """The mean over the tokens learned from; None if there were none, or no KL term in the loss."""
-    clipped: float
-    grad_norm: float
-    skipped: bool
-    """The gradient was not finite, so the weights were left alone."""
-    reference_seconds: float
-    logprobs: Logprobs
-    """The policy's before the step, for as many as it computed."""
+class ModelInfo:
+    description: str
+    """The framework, device, number type and path in use, in a line."""
+    dtype: str
+    """What its matrix products are computed in, which the run records."""
+    vocabulary: int
+    context_length: int | None
+    stop_ids: frozenset[int]
+    """Every end-of-sequence id that the model's configuration names."""
 
 
 @dataclass(frozen=True, slots=True)

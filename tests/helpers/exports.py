@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaTokenizer, PreTrainedTokeniz
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 import groupwise
-from groupwise.rollout.rendering import Renderer, load_tokenizer
+from groupwise.rollout.rendering import Renderer
 from groupwise.types import Problem
 from tests.helpers import tiny
 from tests.helpers.task import HELD_OUT, ROWS
@@ -126,7 +126,7 @@ def gap(first, second):
 
 
 def training_ids(config, prompt):
-    renderer = Renderer(load_tokenizer(config), config, config)
+    renderer = Renderer(config)
     return list(renderer.encode([Problem(prompt)])[0].ids)
 
 

@@ -9,7 +9,6 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from groupwise import Config
-from groupwise.algorithm.targets import build_targets
 from groupwise.backends import load_backend
 from groupwise.backends.common.tensor_files import read_tensors
 from tests.helpers import tiny
@@ -25,7 +24,7 @@ COMPLETIONS = [
 PROMPTS = [(4, 5, 6, 7), (4, 5, 8), (4, 9, 10, 11, 12)]
 
 
-def targets(config):
+def samples(config):
     groups = []
     for prompt in PROMPTS:
         group = tiny.group(prompt, *(ids for ids, _, _ in COMPLETIONS))
@@ -35,7 +34,7 @@ def targets(config):
         ]
         groups.append(replace(group, completions=tuple(masked)))
     advantages = [[advantage for *_, advantage in COMPLETIONS]] * len(groups)
-    return build_targets(groups, advantages, config, 8, 0)
+    return tiny.samples_of(groups, advantages, config)
 
 
 def config(model, adapter, **options):
@@ -44,10 +43,10 @@ def config(model, adapter, **options):
     return Config(model=model, adapter=adapter, **plain | options)
 
 
-def assert_gradient(learner, config):
-    learner.step(targets(config), 1e-3)
+def assert_gradient(backend, config):
+    tiny.step(backend, samples(config), 1e-3)
     with tempfile.TemporaryDirectory() as folder:
-        learner.save_state(Path(folder))
+        backend.learner.save_state(Path(folder))
         saved = read_tensors(Path(folder, "learner.safetensors"))
 
     base = AutoModelForCausalLM.from_pretrained(config.model)
@@ -68,4 +67,4 @@ def assert_gradient(learner, config):
 
 def step(model, adapter, backend, micro_batch_tokens):
     settings = config(model, adapter, backend=backend, micro_batch_tokens=micro_batch_tokens)
-    assert_gradient(load_backend(settings, training=True).learner, settings)
+    assert_gradient(load_backend(settings), settings)

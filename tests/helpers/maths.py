@@ -1,5 +1,11 @@
 """One maths problem, and replies to it for each task."""
 
+from groupwise import Config
+from groupwise.data.problems import to_problem
+from groupwise.rewards.protocol import Context
+from groupwise.tasks.loading import load_environment
+from groupwise.types import Completion, Group
+
 PROBLEM = "A crate holds 6 rows of 9 pears, and 18 more lie beside it. How many pears are there?"
 ROW = {"problem": PROBLEM, "answer": "72"}
 FIRST = "<step>Step 1: The crate holds 6 * 9 = 54 pears.</step>"
@@ -38,3 +44,10 @@ def plan(approach="Multiply rows by pears, then add the rest.", **changes):
         "pitfalls": "Adding before multiplying gives too many.",
     }
     return reply("".join(f"<{k}>{v}</{k}>" for k, v in (parts | changes).items() if v))
+
+
+def scores(task, *texts, row=ROW, **options):
+    environment = load_environment(Config(rewards=task, **options))
+    (problem,) = environment.build_prompts([to_problem(row, "row")])
+    completions = tuple(Completion((), (), (), "stop", 0, text) for text in texts)
+    return environment.score([Group(problem, (), completions)], Context())[0]

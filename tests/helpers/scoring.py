@@ -2,7 +2,8 @@
 
 from groupwise import Config
 from groupwise.data.problems import to_problem
-from groupwise.rewards.rubric import Rubric
+from groupwise.rewards.protocol import Context
+from groupwise.tasks.loading import load_environment
 from groupwise.types import Completion, Group
 
 ROW = {"prompt": "2 + 2?", "answer": "2 + 2 is 4\n#### 4", "level": 3}
@@ -12,7 +13,7 @@ def score(rewards, *texts, row=ROW, prefill="", context=None, **options):
     completions = tuple(Completion(tuple(range(len(t))), (), (), "stop", 0, t) for t in texts)
     config = Config(rewards=rewards, **options)
     group = Group(to_problem(row, "row"), (), completions, prefill)
-    return Rubric(config).score([group], context)[0]
+    return load_environment(config).score([group], context or Context())[0]
 
 
 def totals(*args, **kwargs):

@@ -2,6 +2,7 @@
 
 import string
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
@@ -13,8 +14,19 @@ from transformers import (
 )
 
 from groupwise import Config, Trainer
-from groupwise.backends.pytorch.backend import TorchBackend
-from groupwise.types import Completion, Group, Problem, Request, Sampling, Target, TargetGroup
+from groupwise.algorithm.samples import build_samples
+from groupwise.backends import load_backend, load_model
+from groupwise.backends.common.model import LocalSampler
+from groupwise.types import (
+    Completion,
+    Group,
+    Problem,
+    Request,
+    Sample,
+    SampleGroup,
+    Sampling,
+    no_progress,
+)
 
 PAD, BOS, EOS, TURN = range(4)
 PIECES = ["<pad>", "<s>", "</s>", "<turn>", *string.printable[:97], "ab"]
@@ -135,13 +147,19 @@ def trainer(source="llama", **options):
 
 def backend(source="llama", **options):
     """A back end whose adapter has moved away from its reference."""
-    built = TorchBackend(config(source, **options), training=True)
-    disturb(built.policy.model)
+    built = load_backend(config(source, **options))
+    disturb(built.model.policy.model)
     return built
 
 
+def frozen(spec):
+    """A model that only samples and scores, with the parts of a back end that tests reach for."""
+    loaded = load_model(spec)
+    return SimpleNamespace(model=loaded, sampler=LocalSampler(loaded), info=loaded.info)
+
+
 def backend_of(a_trainer):
-    return a_trainer._stepper.collector.backend
+    return a_trainer._engine.backend
 
 
 def disturb(peft_model, size=0.03):
@@ -153,11 +171,11 @@ def disturb(peft_model, size=0.03):
 
 
 def gradients(a_backend):
-    return torch.cat([p.grad.flatten() for p in a_backend.policy.trainable.values()])
+    return torch.cat([p.grad.flatten() for p in a_backend.model.policy.trainable.values()])
 
 
 def weights(a_backend):
-    return torch.cat([p.detach().flatten() for p in a_backend.policy.trainable.values()])
+    return torch.cat([p.detach().flatten() for p in a_backend.model.policy.trainable.values()])
 
 
 def own_logprobs(a_model, prompt_ids, ids, temperature=1.0):
@@ -169,24 +187,42 @@ def own_logprobs(a_model, prompt_ids, ids, temperature=1.0):
 
 def scored(a_backend, groups, plan):
     """The policy's and the reference's log-probabilities, as the learner gets them."""
-    policy, reference = {}, {}
-    groups = [replace(g, targets=tuple(map(replace, g.targets))) for g in groups]
+    policy, reference, tokens = {}, {}, [group.tokens for group in groups]
 
-    def keep(targets, scores):
-        for found, joined in ((policy, scores.logprobs), (reference, scores.reference)):
+    def keep(indices, outputs):
+        for found, joined in ((policy, outputs.logprobs), (reference, outputs.reference)):
             if joined is not None:
-                pieces = joined.detach().split([len(each.ids) for each in targets])
-                found.update(zip(map(id, targets), pieces, strict=True))
+                pieces = joined.detach().split([len(tokens[g].completions[i]) for g, i in indices])
+                found.update(zip(indices, pieces, strict=True))
 
-    a_backend.scorer.score(groups, plan, keep)
-    order = [id(each) for group in groups for each in group.targets]
+    a_backend.model.scorer.score(tokens, plan, keep)
+    return [torch.cat([f[at] for at in sorted(f)]) if f else None for f in (policy, reference)]
+
+
+def logprobs(a_model, groups):
+    """(prompt, completion, log-probabilities) for each sample."""
+    found = a_model.logprobs([group.tokens for group in groups])
     return [
-        torch.cat([found[key] for key in order]) if found else None for found in (policy, reference)
+        (group.prompt_ids, each.ids, values)
+        for group, own in zip(groups, found, strict=True)
+        for each, values in zip(group.samples, own, strict=True)
     ]
 
 
-def target(ids, advantage=1.0, weight=0.05):
-    return Target(tuple(ids), (advantage,) * len(ids), (weight,) * len(ids))
+def step(a_backend, groups, rate, number=0):
+    """One optimiser step. Returns the loss, the sums of the KL and of clipping, and the norm."""
+    sums = a_backend.learner.forward_backward(groups, number).sums
+    norm = a_backend.learner.optimizer_step(sums.loss, rate)
+    return SimpleNamespace(**sums._asdict(), grad_norm=norm)
+
+
+def sample_of(ids, advantage=1.0, weight=0.05):
+    weights = (weight,) * len(ids)
+    return Sample(tuple(ids), (advantage,) * len(ids), weights, weights, (0.0,) * len(ids))
+
+
+def samples_of(groups, advantages, options, max_length=8):
+    return build_samples(dict(enumerate(groups)), advantages, {}, options, max_length)[0]
 
 
 def random_groups(
@@ -197,9 +233,9 @@ def random_groups(
 
     prefix = draw(shared)
     return [
-        TargetGroup(
+        SampleGroup(
             (prefix + draw(length))[:length],
-            tuple(target(draw(rng.randint(1, longest)), rng.gauss()) for _ in range(size)),
+            tuple(sample_of(draw(rng.randint(1, longest)), rng.gauss()) for _ in range(size)),
         )
         for length in prompt_lengths
     ]
@@ -209,7 +245,7 @@ def sample(a_backend, prompts, count=3, max_tokens=12, temperature=1.0, stop_bel
     """Any id below `stop_below` ends a completion, so lengths differ."""
     requests = [Request(tuple(ids), max_tokens, (0, i)) for i, ids in enumerate(prompts)]
     sampling = Sampling(count, temperature, lambda ids: ids[-1] < stop_below, **cuts)
-    return a_backend.sampler.sample(requests, sampling)
+    return a_backend.sampler.start(requests, sampling)(no_progress)
 
 
 def group(prompt_ids, *completions, truncated=(), version=0):
@@ -232,6 +268,6 @@ def group(prompt_ids, *completions, truncated=(), version=0):
 def as_sampled(a_model, prompt_ids, completions, temperature):
     """A group as if `a_model` had written these completions."""
     made = group(prompt_ids, *completions)
-    logprobs = [own_logprobs(a_model, prompt_ids, ids, temperature).tolist() for ids in completions]
-    pairs = zip(made.completions, logprobs, strict=True)
+    values = [own_logprobs(a_model, prompt_ids, ids, temperature).tolist() for ids in completions]
+    pairs = zip(made.completions, values, strict=True)
     return replace(made, completions=tuple(replace(c, logprobs=tuple(v)) for c, v in pairs))

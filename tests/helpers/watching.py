@@ -12,7 +12,7 @@ def close(actual, expected):
 def count_tokens(backend, part):
     """How many tokens pass through `part` of each block, from now on."""
     counts = Counter()
-    for index, block in enumerate(backend.policy.blocks):
+    for index, block in enumerate(backend.model.policy.blocks):
         block.get_submodule(part).register_forward_hook(
             lambda _, inputs, __, index=index: counts.update({index: inputs[0].shape[1]})
         )

@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 
 from groupwise import Config, Run
-from groupwise.cli import commands
+from groupwise.cli import train as commands
 from groupwise.runs.folder import read_log
 from tests.helpers import migrating, tiny
 from tests.helpers.maths import PROGRAM, ROW

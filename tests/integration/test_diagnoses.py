@@ -7,9 +7,10 @@ import pytest
 
 import groupwise
 from groupwise import Config, UsageError
-from groupwise.runs import stopping
 from groupwise.runs.diagnoses import diagnose
 from groupwise.runs.summary import describe_best, summarize
+from groupwise.training import stopping
+from groupwise.training.state import TrainState
 from tests import ROOT
 from tests.helpers import tiny
 from tests.helpers.task import HELD_OUT, ROWS, digits
@@ -139,7 +140,10 @@ def test_the_kl_guard_stops_a_run_and_leaves_it_whole(train):
 )
 def test_the_guards_other_causes(values, changes, cause):
     steps = [step(n, kl=kl, **changes) for n, kl in enumerate(values, 1)]
-    said = stopping.runaway(steps, Config(beta=0.01))
+    state = TrainState()
+    for each in steps:
+        state = state.after_update(each["kl"], each["skipped"])
+    said = stopping.reason(state, Config(beta=0.01), steps)
     assert cause in said if cause else said is None
 
 

@@ -77,15 +77,15 @@ def test_an_interrupted_evaluation_resumes(cli, jsonl, model_folder, monkeypatch
         "max_completion_length=5",
     ]
     whole = cli(*flags, "--output", "whole")
-    calls, sit = [], evaluator.Evaluator.sit
+    calls, evaluate = [], evaluator.Evaluator.evaluate
 
     def interrupted(*arguments):
         calls.append(arguments[2])
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return sit(*arguments)
+        return evaluate(*arguments)
 
-    monkeypatch.setattr(evaluator.Evaluator, "sit", interrupted)
+    monkeypatch.setattr(evaluator.Evaluator, "evaluate", interrupted)
     assert cli(*flags, "--output", "out").status == 1
     attempts = Path("out/attempts.jsonl")
     attempts.write_bytes(attempts.read_bytes()[:-9])

@@ -80,13 +80,13 @@ def test_an_export_has_the_trained_weights_and_prompt(kind, base, run, export, c
     assert tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"] == expected
     assert expected.count(tiny.BOS) == 1
 
-    seen, sample = [], Collector.sample
+    seen, start = [], Collector.start
 
-    def watched(self, prompts, **options):
-        seen.append((list(prompts[0].ids), self._config.stop))
-        return sample(self, prompts, **options)
+    def watched(self, prompts, params):
+        seen.append((list(prompts[0].ids), self._spec.stop))
+        return start(self, prompts, params)
 
-    monkeypatch.setattr(Collector, "sample", watched)
+    monkeypatch.setattr(Collector, "start", watched)
     replies = [cli("generate", "--model", m, "--no-fast-path", "Say it") for m in (run.path, "out")]
     assert seen == [(expected, ["<turn>", "STOP"])] * 2
     assert replies[0].out == replies[1].out

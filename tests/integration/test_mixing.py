@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from groupwise import Config, UsageError
-from groupwise.data.curriculum import Curriculum
+from groupwise.data.curriculum import Curriculum, Cursor
 from groupwise.data.problems import to_problem
 from groupwise.runs.folder import read_log
 from groupwise.tasks.math import TASKS
@@ -24,8 +24,10 @@ def problems(labels, column="level", task=None):
 def test_the_mix_holds_over_any_stretch_whatever_the_datas():
     rows = problems([1] * 50, task="a") + problems([1] * 3, task="b")
     curriculum = Curriculum(rows, Config(task_mix="a=0.3,b=0.7"))
+    cursor = Cursor()
     for _ in range(5):
-        assert Counter(each.task for each in curriculum.draw(10)) == {"a": 3, "b": 7}
+        drawn, cursor = curriculum.draw(cursor, 10)
+        assert Counter(each.task for each in drawn) == {"a": 3, "b": 7}
     with pytest.raises(UsageError, match="names a, but the usable rows are for a, b"):
         Curriculum(rows, Config(task_mix="a=1"))
 
@@ -42,21 +44,21 @@ def test_stages_by_step(column, labels, caplog):
     curriculum = Curriculum(
         problems(labels, column), Config(curriculum=True, curriculum_steps="2,5,9")
     )
-    seen = []
+    seen, cursor = [], Cursor()
     for step in range(7):
-        curriculum.advance([{}] * step)
-        seen.append(len({each.prompt for each in curriculum.draw(4)}))
+        drawn, cursor = curriculum.draw(curriculum.advance(cursor, step), 4)
+        seen.append(len({each.prompt for each in drawn}))
     assert seen == [1, 1, 2, 2, 2, 4, 4]
     assert "1 of 4 problems have none of the curriculum's difficulties" in caplog.text
 
 
 def test_stages_by_pass_rate():
     options = Config(curriculum=True, curriculum_pass_rate=0.6, curriculum_difficulties=[1, 2, 3])
-    curriculum, metrics = Curriculum(problems([1, 2, 3]), options), []
-    for accuracy in [0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 0]:
-        curriculum.advance(metrics)
-        metrics.append(curriculum.figures() | {"accuracy": accuracy, "reused": False})
-    assert [step["stage"] for step in metrics] == [1] * 6 + [2] * 5 + [3]
+    curriculum, cursor, stages = Curriculum(problems([1, 2, 3]), options), Cursor(), []
+    for step, accuracy in enumerate([0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 0]):
+        cursor = curriculum.advance(cursor, step).after_batch(accuracy)
+        stages.append(cursor.stage)
+    assert stages == [0] * 6 + [1] * 5 + [2]
     with pytest.raises(UsageError, match="no row has that difficulty"):
         Curriculum(problems([2]), options)
 
@@ -104,4 +106,12 @@ def test_a_loop_of_your_own_gets_the_tasks_prompt():
     trainer = tiny.trainer(rewards="solution")
     groups = trainer.generate([{"problem": "1 + 1", "answer": 2}])
     assert TASKS["solution"].instruction in tiny.tokenizer().decode(groups[0].prompt_ids)
-    assert trainer.update(groups)["reward"] is not None
+    right, wrong = (
+        replace(each, text=f"<thinking>So.</thinking><response>\\boxed{{{n}}}</response>")
+        for each, n in zip(groups[0].completions, (2, 3), strict=False)
+    )
+    ends = [replace(each, finish_reason="stop") for each in (right, right, wrong, wrong)]
+    better = trainer.update([replace(groups[0], completions=(*ends[:3], ends[0]))])
+    worse = trainer.update([replace(groups[0], completions=(*ends[1:], ends[3]))])
+    assert (better["accuracy"], worse["accuracy"]) == (0.75, 0.25)
+    assert better["reward"] - worse["reward"] == pytest.approx(3 * 0.5)  # The weight of `correct`.

@@ -73,13 +73,13 @@ def test_each_preset_raises_reward(train, algorithm):
 @pytest.mark.parametrize("algorithm", ["gspo", "rloo"])
 def test_micro_batches_do_not_show_in_a_sequences_ratio(algorithm):
     groups = [
-        replace(g, targets=tuple(replace(t, old_logprobs=(-6.0,) * len(t.ids)) for t in g.targets))
+        g._replace(samples=tuple(replace(t, old_logprobs=(-6.0,) * len(t.ids)) for t in g.samples))
         for g in tiny.random_groups(random.Random(0), longest=4)
     ]
     gradients = []
     for tokens in (1, 1000):
         backend = tiny.backend(algorithm=algorithm, micro_batch_tokens=tokens)
-        backend.learner.accumulate(groups)
+        backend.learner.forward_backward(groups)
         gradients.append(tiny.gradients(backend))
     assert gradients[0].any()
     assert (gradients[0] - gradients[1]).norm() < 1e-5 * gradients[0].norm()
@@ -88,7 +88,7 @@ def test_micro_batches_do_not_show_in_a_sequences_ratio(algorithm):
 def test_the_kl_and_the_clipped_share_do_not_depend_on_the_normalisation():
     def measured(normalization):
         trainer = tiny.trainer(beta=0.1, loss_normalization=normalization)
-        tiny.disturb(tiny.backend_of(trainer).policy.model)
+        tiny.disturb(tiny.backend_of(trainer).model.policy.model)
         metrics = trainer.update([stale_group([6, 1], [0.5, 1, 1, 1])], [[1, 0]])
         return metrics["kl"], metrics["clipped"]
 

@@ -29,13 +29,13 @@ def written(*completions):
 @pytest.fixture
 def advantages(monkeypatch):
     """What the learner is given for "ab;c" (ab, ;, c, stop) and "d;ef" (d, ;, e, f)."""
-    seen, step = [], TorchLearner.step
-    monkeypatch.setattr(TorchLearner, "step", lambda *args: seen.extend(args[1]) or step(*args))
+    seen, work = [], TorchLearner.forward_backward
+    monkeypatch.setattr(TorchLearner, "forward_backward", lambda *a: seen.extend(a[1]) or work(*a))
 
     def update(given=None, **options):
         group = written([AB, *tiny.ids_of(";c"), tiny.EOS], tiny.ids_of("d;ef"))
         metrics = tiny.trainer(**options).update([group], given)
-        return [value for target in seen[0].targets for value in target.advantages], metrics
+        return [value for target in seen[0].samples for value in target.advantages], metrics
 
     return update
 
@@ -75,8 +75,8 @@ def test_a_step_ends_with_the_token_that_completes_its_last_character(text, data
         pre_tokenizers.ByteLevel(add_prefix_space=False),
         decoders.ByteLevel(),
     )
-    config = Config(prompt_format="raw")
-    renderer = Renderer(PreTrainedTokenizerFast(tokenizer_object=core), config, config)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
+    renderer = Renderer(Config(prompt_format="raw", tokenizer=tokenizer))
     end = data.draw(st.integers(1, len(text)))
     ids = core.encode(text + "x").ids
     assert renderer.tokens_up_to(ids, end) == len(text[:end].encode())

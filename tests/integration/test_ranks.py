@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import groupwise
 from groupwise import Run
-from groupwise.system.placement import deal
+from groupwise.system.placement import partition
 from tests import ROOT
 from tests.helpers.ports import free_port
 from tests.helpers.ranks import assert_same_result, finish, recipe, started, torchrun
@@ -66,7 +66,7 @@ def options(model_folder, jsonl):
 
 @given(st.lists(st.integers(1, 100), max_size=20), st.integers(1, 5))
 def test_work_is_dealt_once_and_evenly(costs, ranks):
-    shares = deal(costs, ranks)
+    shares = partition(costs, ranks)
     assert sorted(index for share in shares for index in share) == list(range(len(costs)))
     loads = [sum(costs[index] for index in share) for share in shares]
     assert max(loads) - min(loads) <= max(costs, default=0)
@@ -314,9 +314,10 @@ def test_ranks_with_other_recipes_are_refused(options):
 
 
 UNSHARED = """
-import genericpath, os, groupwise
+import os, groupwise
+from groupwise.distributed.worker import Worker
 if os.environ["RANK"] == "1":  # As if its host had a disk of its own.
-    genericpath.exists = lambda path: False
+    Worker.can_see = lambda self, path: False
 groupwise.train("run.yaml")
 """
 
@@ -333,13 +334,13 @@ def test_sharding_without_a_shared_folder_is_refused_before_any_step(options):
 
 MASKED = """
 import sys
-from groupwise.training.joining import on_all_ranks
+from groupwise.distributed.joining import on_all_ranks
 from groupwise.training.engine import Engine
 from tests.helpers import masked
 
 for sharding in ("none", "fsdp"):
     config = masked.config(*sys.argv[1:], sharding=sharding, device="cpu", micro_batch_tokens=8)
-    on_all_ranks(config, lambda all: masked.assert_gradient(Engine(config, all).learner, config))
+    on_all_ranks(config, lambda all: masked.assert_gradient(Engine(config, all).backend, config))
 """
 
 

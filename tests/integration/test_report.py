@@ -105,7 +105,7 @@ def test_the_command_overwrites_only_reports(train, cli):
     Path("notes.html").write_text("mine")
     for argv, message in [
         (["run", "--output", "notes.html"], "is not a Groupwise report"),
-        (["run", "--output", "no/where.html"], "Cannot write no/where.html"),
+        (["run", "--output", "notes.html/a.html"], "Cannot write notes.html/a.html"),
         (["nothing"], "is not a Groupwise run"),
         ([], "needs the folder of a run"),
     ]:

@@ -12,7 +12,7 @@ import pytest
 
 from groupwise import Config, Run, Trainer, UsageError
 from groupwise.backends import load_backend
-from groupwise.types import Target, TargetGroup
+from groupwise.types import SampleGroup
 from tests.helpers import tiny
 from tests.helpers.mock_vllm import mocking
 from tests.helpers.task import digits
@@ -59,18 +59,18 @@ def test_tokens_are_weighted_by_the_learner_over_the_server_up_to_the_cap(
 ):
     options = {"backend": backend, "dtype": "float32", "cpu_kernels": backend == "mlx"}
     config = Config(model=model_folder, sampler_urls=mock.url, importance_cap=3, **options)
-    learner = load_backend(config, training=True).learner
+    built = load_backend(config)
     prompt, ids, advantages = (1, 9, 8), (5, 6, 7), (1.0, 2.0, -1.0)
     own = tiny.own_logprobs(tiny.model(initializer_range=0.3), prompt, ids).tolist()
     theirs = tuple(p - math.log(r) for p, r in zip(own, (0.5, 2, 10), strict=True))
-    plain = Target(ids, advantages, (0.1, 0.1, 0.1))
+    plain = replace(tiny.sample_of(ids, weight=0.1), advantages=advantages)
 
-    def update(target):
-        return learner.step([TargetGroup(prompt, (target,))], learning_rate=0)
+    def update(sample):
+        return tiny.step(built, [SampleGroup(prompt, (sample,))], rate=0)
 
     weighted = update(replace(plain, sampler_logprobs=theirs))
     assert weighted.loss == pytest.approx(-0.1 * (0.5 * 1 + 2 * 2 + 3 * -1), abs=1e-5)
-    by_hand = update(replace(plain, weights=(0.05, 0.2, 0.3)))
+    by_hand = update(replace(plain, policy_weights=(0.05, 0.2, 0.3)))
     assert weighted.grad_norm == pytest.approx(by_hand.grad_norm, rel=1e-4)
     assert weighted.grad_norm != pytest.approx(update(plain).grad_norm, rel=0.1)
 
@@ -105,7 +105,7 @@ def test_start_returns_while_the_server_works_and_new_weights_wait_for_it(traine
     a_trainer, release = trainer(tuning="full"), threading.Event()
     groups = a_trainer.generate(["Hi"])
     mock.before = lambda body: release.wait(10)
-    pending = a_trainer._stepper.start([groups[0].problem])
+    pending = a_trainer._engine.start([groups[0].problem])
     a_trainer.update(groups, [[1, 0]])
     assert len(mock.served) == 1
     threading.Timer(0.2, release.set).start()
@@ -166,7 +166,7 @@ def _error(status, message=""):
 def test_what_cannot_work_is_refused_before_the_model_loads(mock, options, fault, message):
     vars(mock).update(fault)
     with pytest.raises(UsageError, match=message):
-        load_backend(Config(model="absent", sampler_urls=mock.url, **options), training=True)
+        Trainer(Config(model="absent", sampler_urls=mock.url, **options))
 
 
 @pytest.mark.parametrize(

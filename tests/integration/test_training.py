@@ -49,12 +49,40 @@ def test_the_run_folder(train):
         0
     ].keys()
     assert [(each["step"], each["n"]) for each in run.evaluations] == [(0, 12), (2, 12), (4, 12)]
-    assert all(0 <= run.summary[when]["accuracy"] <= 1 for when in ("before", "after"))
     samples = [sample for sample in read_log(run, "samples") if sample["step"] == 2]
     assert len(samples) == 8
     assert {"prompt", "completion", "extracted", "gold", "rewards"} <= samples[0].keys()
     assert statistics.fmean(s["reward"] for s in samples) == pytest.approx(run.metrics[1]["reward"])
     assert run.summary["verdict"] in Path("run/report.html").read_text()
+
+
+def test_accuracy_is_the_share_of_right_answers(train):
+    says_seven = tiny.scripted_model(tiny.ids_of("7" * 5) + (tiny.EOS,) * 20)
+    rows = [{"prompt": f"No {n}", "answer": 7 if n < 3 else 8} for n in range(8)]
+    options = {"model": says_seven, "tokenizer": tiny.tokenizer(), "prompt_format": "raw"}
+    run = train(**options, eval_data=rows, steps=1, learning_rate=0)
+    assert {sample["completion"] for sample in read_log(run, "eval_samples")} == {"7"}
+    assert [run.summary[when]["accuracy"] for when in ("before", "after")] == [3 / 8] * 2
+
+
+def test_a_resume_takes_its_state_from_the_checkpoint_and_not_from_the_logs(train):
+    train(steps=2, keep_best=False)
+    log = Path("run/metrics.jsonl")
+    assert '"prompts": 4' in log.read_text()
+    log.write_text(log.read_text().replace('"prompts": 4', '"prompts": 1'))
+    runs = train(resume=True, keep_best=False), train(output="unbroken", keep_best=False)
+    assert list(read_log(runs[0], "samples")) == list(read_log(runs[1], "samples"))
+
+
+def test_every_name_for_a_result_gives_the_same_answer(train, cli):
+    train(prompt_template="Q: {prompt}", steps=8)
+    assert cli("export", "run", "--output", "exported").status == 0
+    names = ("run", "run/adapter", "exported")
+    answers = {cli("generate", "--model", n, "max_completion_length=8", "Hi").out for n in names}
+    assert len(answers) == 1
+    assert answers != {""}
+    refusal = cli("generate", "--model", "run/checkpoints/step-000008", "Hi")
+    assert (refusal.status, "is a checkpoint" in refusal.err) == (2, True)
 
 
 def test_the_saved_recipe_repeats_the_run_from_another_folder(train, jsonl, monkeypatch):
@@ -81,15 +109,15 @@ def test_the_saved_recipe_repeats_the_run_from_another_folder(train, jsonl, monk
 @pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(train, monkeypatch, stop_at, options):
     options |= {"steps": 6, "save_every": 2, "eval_every": 3, "beta": 0.1, "schedule": "cosine"}
-    step = TorchLearner.step
+    forward_backward = TorchLearner.forward_backward
 
-    def interrupted(learner, *args):
-        if learner.version == stop_at:
+    def interrupted(learner, groups, step, progress):
+        if step == stop_at:
             raise KeyboardInterrupt
-        return step(learner, *args)
+        return forward_backward(learner, groups, step, progress)
 
     with monkeypatch.context() as patch:
-        patch.setattr(TorchLearner, "step", interrupted)
+        patch.setattr(TorchLearner, "forward_backward", interrupted)
         with pytest.raises(KeyboardInterrupt):
             train(**options)
     assert_same_run(train(**options, resume=True), train(**options, output="unbroken"))

@@ -106,7 +106,7 @@ def test_loss_and_gradients_equal_trls(model_folder, monkeypatch, beta, case):
         max_grad_norm=0,
         learning_rate=3e-3,
     )
-    policy = tiny.backend_of(trainer).policy
+    policy = tiny.backend_of(trainer).model.policy
 
     def take_weights(step):
         for name, parameter in policy.trainable.items():

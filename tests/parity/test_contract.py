@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from groupwise import Config, UsageError
 from groupwise.backends import load_backend
 from groupwise.backends.common.tensor_files import read_tensors
+from groupwise.types import SampleGroup
 from tests.helpers import masked, tiny
 from tests.helpers.task import assert_learned, digits
 
@@ -43,7 +44,7 @@ def folders(tmp_path_factory):
 
 def load(backend, model, training=True, **options):
     config = Config(model=model, backend=backend, dtype="float32", **options)
-    return load_backend(config, training=training)
+    return load_backend(config) if training else tiny.frozen(config)
 
 
 def stock(model, adapter=None):
@@ -58,9 +59,9 @@ def state(learner, folder):
 
 
 def assert_scores_like(a_backend, model, temperature=1.0):
-    found = a_backend.logprobs(GROUPS)
+    found = tiny.logprobs(a_backend.model, GROUPS)
     assert len(found) == 12
-    for (prompt, ids), values in found.items():
+    for prompt, ids, values in found:
         expected = tiny.own_logprobs(model, prompt, ids, temperature).tolist()
         assert values == pytest.approx(expected, abs=1e-4)
 
@@ -112,15 +113,16 @@ def test_five_steps_agree(options, folders, tmp_path):
 
     def five_steps(backend):
         built = load(backend, folders(), adapter=adapter, temperature=0.8, **options)
-        before, old = state(built.learner, tmp_path / f"{backend}-0"), built.logprobs(GROUPS)
+        before = state(built.learner, tmp_path / f"{backend}-0")
+        old = {(prompt, ids): values for prompt, ids, values in tiny.logprobs(built.model, GROUPS)}
         reused = [
-            replace(
-                g, targets=[replace(t, old_logprobs=old[g.prompt_ids, t.ids]) for t in g.targets]
+            g._replace(
+                samples=[replace(t, old_logprobs=old[g.prompt_ids, t.ids]) for t in g.samples]
             )
             for g in GROUPS
         ]
-        updates = [built.learner.step(reused if i else GROUPS, 1e-3) for i in range(5)]
-        figures = [(u.loss, u.kl or 0, u.clipped, u.grad_norm) for u in updates]
+        updates = [tiny.step(built, reused if i else GROUPS, 1e-3, i) for i in range(5)]
+        figures = [(u.loss, u.kl, u.clipped, u.grad_norm) for u in updates]
         return np.array(figures), before, state(built.learner, tmp_path / backend)
 
     (figures, before, after), (mlx_figures, _, mlx_after) = map(five_steps, BACKENDS)
@@ -133,35 +135,33 @@ def test_five_steps_agree(options, folders, tmp_path):
 
 
 @each_backend
-def test_an_interrupted_step_changes_nothing_and_an_empty_one_counts(backend, folders):
+def test_an_interrupted_step_changes_nothing_and_an_empty_one_has_no_gradient(backend, folders):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     options = {"adapter": folders(tuning="lora"), "gradient_checkpointing": True, "beta": 0.1}
     whole, broken = (load(backend, folders(), **options) for _ in range(2))
     with pytest.raises(KeyboardInterrupt):
-        broken.learner.step(GROUPS, 1e-2, interrupt)
-    assert broken.learner.version == 0
+        broken.learner.forward_backward(GROUPS, 0, interrupt)
     for built in (whole, broken):
-        assert built.learner.step(GROUPS, 1e-2).kl == pytest.approx(0, abs=1e-6)
-        assert built.learner.step([], 1e-2).grad_norm == 0
-    assert broken.logprobs(GROUPS) == whole.logprobs(GROUPS)
-    assert tiny.sample(broken, [(4, 5)])[0][0].policy_version == 2
+        assert tiny.step(built, GROUPS, 1e-2).kl == pytest.approx(0, abs=1e-4)
+        assert tiny.step(built, [], 1e-2).grad_norm == 0
+    assert tiny.logprobs(broken.model, GROUPS) == tiny.logprobs(whole.model, GROUPS)
 
 
 @each_backend
 def test_a_gradient_that_is_not_finite_is_skipped(backend, folders):
     built = load(backend, folders())
-    before = built.logprobs(GROUPS)
-    wild = replace(GROUPS[0], targets=(tiny.target((5, 6), float("inf")),))
-    assert built.learner.step([wild], 1e-2).skipped
-    assert built.logprobs(GROUPS) == before
+    before = tiny.logprobs(built.model, GROUPS)
+    wild = GROUPS[0]._replace(samples=(tiny.sample_of((5, 6), float("inf")),))
+    assert not np.isfinite(tiny.step(built, [wild], 1e-2).grad_norm)
+    assert tiny.logprobs(built.model, GROUPS) == before
 
 
 @each_backend
 def test_a_separate_reference_is_measured(backend, folders):
     built = load(backend, folders(), reference_model=folders("qwen2"), beta=0.1)
-    for (prompt, ids), values in built.learner.reference_logprobs(GROUPS[:1]).items():
+    for prompt, ids, values in tiny.logprobs(built.reference, GROUPS[:1]):
         expected = tiny.own_logprobs(stock(folders("qwen2")), prompt, ids).tolist()
         assert values == pytest.approx(expected, abs=1e-4)
 
@@ -178,7 +178,7 @@ def test_a_result_loads_everywhere(backend, tuning, folders, tmp_path):
     result, model = tmp_path / "result", folders("qwen3")
     built = load(backend, model, tuning=tuning, lora_layers=1)
     for _ in range(2):
-        built.learner.step(GROUPS, 1e-2)
+        tiny.step(built, GROUPS, 1e-2)
     built.learner.save_result(result)
     sources = {"model": str(result)} if tuning == "full" else {"model": model, "adapter": result}
     own = stock(**sources)
@@ -237,3 +237,22 @@ def test_a_resume_is_exact_and_may_change_back_end(backend, train):
 @pytest.mark.parametrize("micro_batch_tokens", [None, 6])
 def test_a_masked_span_is_read_but_not_trained_on(backend, micro_batch_tokens, folders):
     masked.step(folders(), folders(tuning="lora"), backend, micro_batch_tokens)
+
+
+@each_backend
+def test_cross_entropy_weights_give_the_supervised_gradient(backend, folders, tmp_path):
+    """The first completion is only imitated, at two of its tokens. The second is only read."""
+    model, adapter, prompt, ids = folders(), folders(tuning="lora"), (4, 5, 6), (20, 21, 22)
+    silent = tiny.sample_of(ids, advantage=3.0, weight=0.0)
+    imitated = replace(silent, cross_entropy_weights=(0.5, 0.0, 0.25))
+    built = load(backend, model, adapter=adapter, adam_beta1=0, max_grad_norm=0)
+    loss = tiny.step(built, [SampleGroup(prompt, (imitated, silent))], 1e-3).loss
+
+    own = PeftModel.from_pretrained(stock(model), adapter, is_trainable=True)
+    expected = -tiny.own_logprobs(own, prompt, ids) @ torch.tensor([0.5, 0.0, 0.25])
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), abs=1e-4)
+    saved = state(built.learner, tmp_path / "state")
+    for name, weight in own.named_parameters():
+        if weight.requires_grad:
+            np.testing.assert_allclose(saved[f"exp_avg/{name}"], weight.grad, atol=1e-4)

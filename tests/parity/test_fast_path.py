@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from groupwise.backends.common.planner import LearningPlan
-from groupwise.types import TargetGroup
+from groupwise.types import SampleGroup
 from tests.helpers import tiny
 from tests.helpers.watching import close, count_tokens
 
@@ -16,7 +16,7 @@ ONE_PASS = LearningPlan(micro_batch_tokens=4096, head_chunk=700, checkpointing=F
 
 
 def same_gradients(first, second, groups):
-    losses = [backend.learner.accumulate(groups)[0] for backend in (first, second)]
+    losses = [backend.learner.forward_backward(groups).sums for backend in (first, second)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4, rel=1e-5)  # Some sums pass 100.
     assert tiny.gradients(second).abs().max() > 1e-3
     close(tiny.gradients(first), tiny.gradients(second))
@@ -26,18 +26,18 @@ def same_gradients(first, second, groups):
 def test_logprobs_and_gradients_equal_the_plain_paths(kind):
     options = {"beta": 0.1, "temperature": 0.8}
     fast, plain = tiny.backend(kind, **options), tiny.backend(kind, fast_path=False, **options)
-    assert fast.fast
-    assert not plain.fast
+    assert fast.model.fast
+    assert not plain.model.fast
     groups = tiny.random_groups(random.Random(0))
     assert min(len(group.prompt_ids) for group in groups) > tiny.WINDOW
 
     def stock(model):
-        pairs = [(group.prompt_ids, target.ids) for group in groups for target in group.targets]
+        pairs = [(group.prompt_ids, target.ids) for group in groups for target in group.samples]
         return torch.cat([tiny.own_logprobs(model, *pair, 0.8) for pair in pairs]).detach()
 
     for backend in (fast, plain):
         policy, reference = tiny.scored(backend, groups, ONE_PASS)
-        close(policy, stock(plain.policy.model))
+        close(policy, stock(plain.model.policy.model))
         close(reference, stock(tiny.model(kind)))
     same_gradients(fast, plain, groups)
 
@@ -50,7 +50,7 @@ def test_the_samplers_logprobs_equal_the_learners(kind):
     assert len({len(each.ids) for group in sampled for each in group}) > 2
 
     groups = [
-        TargetGroup(prompt, tuple(tiny.target(each.ids) for each in group))
+        SampleGroup(prompt, tuple(tiny.sample_of(each.ids) for each in group))
         for prompt, group in zip(prompts, sampled, strict=True)
     ]
     recorded = [value for group in sampled for each in group for value in each.logprobs]
@@ -99,7 +99,7 @@ def test_tuning_the_last_blocks(beta, layers, checkpointing):
         return tiny.backend(model, lora_layers=layers, beta=beta, **options)
 
     fast = build(gradient_checkpointing=checkpointing, micro_batch_tokens=16)
-    tuned = {name.split(".layers.")[1][0] for name in fast.policy.trainable}
+    tuned = {name.split(".layers.")[1][0] for name in fast.model.policy.trainable}
     assert tuned == set("0123"[-layers:])
     same_gradients(fast, build(fast_path=False), tiny.random_groups(random.Random(3)))
 
@@ -108,12 +108,12 @@ def test_each_token_is_computed_once():
     backend = tiny.backend(tiny.model(num_hidden_layers=3), lora_layers=2, beta=0.1)
     groups = tiny.random_groups(random.Random(4), (9, 14, 6), shared=4)
     prompts = 4 + (9 - 5) + (14 - 5) + (6 - 5)
-    groups[0] = TargetGroup(
-        groups[0].prompt_ids, tuple(map(tiny.target, [(5, 6, 7), (8,), (5, 6), (5, 9)]))
+    groups[0] = SampleGroup(
+        groups[0].prompt_ids, tuple(map(tiny.sample_of, [(5, 6, 7), (8,), (5, 6), (5, 9)]))
     )
-    completions = 5 + sum(len(target.ids) for group in groups[1:] for target in group.targets)
+    completions = 5 + sum(len(target.ids) for group in groups[1:] for target in group.samples)
     counts = count_tokens(backend, "mlp")
-    backend.learner.accumulate(groups)
+    backend.learner.forward_backward(groups)
     assert counts == {
         0: prompts + completions,  # Frozen: once for the policy and the reference.
         1: 2 * (prompts + completions),
@@ -133,18 +133,27 @@ def test_sampling_computes_each_distinct_token_once():
 
 @pytest.mark.parametrize("kind", tiny.PLAIN)
 def test_other_models_train_on_the_plain_path_and_say_so(kind, caplog):
-    trainer = tiny.trainer(kind, beta=0.1, gradient_checkpointing=True)
+    backend = tiny.backend(kind, gradient_checkpointing=True, micro_batch_tokens=30)
     assert "Using the plain path" in caplog.text
-    assert "plain path" in tiny.backend_of(trainer).describe()
-    metrics = trainer.update(trainer.generate(["hi", "there"]), [[1, 0, 0, 0]] * 2)
-    assert metrics["grad_norm"] > 0
-    assert metrics["kl"] == pytest.approx(0, abs=1e-6)
+    assert "plain path" in backend.info.description
+    groups, policy = tiny.random_groups(random.Random(6)), backend.model.policy
+    loss = sum(
+        -0.05 * each.advantages[0] * tiny.own_logprobs(policy.model, prompt, each.ids).sum()
+        for prompt, samples in groups
+        for each in samples
+    )
+    expected = torch.cat(
+        [g.flatten() for g in torch.autograd.grad(loss, [*policy.trainable.values()])]
+    )
+    backend.learner.forward_backward(groups)
+    assert expected.abs().max() > 1e-3
+    close(tiny.gradients(backend), expected)
 
 
 def test_the_probe_catches_a_model_that_mixes_tokens_outside_attention(caplog):
     model = tiny.model()
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out.cumsum(1))
-    assert not tiny.backend(model).fast
+    assert not tiny.backend(model).model.fast
     assert "log-probabilities differ" in caplog.text
 
 
@@ -154,14 +163,14 @@ def test_the_probe_catches_a_cap_that_only_large_logits_feel(caplog):
 
     model = tiny.model()
     model.register_forward_hook(cap)
-    assert not tiny.backend(model).fast
+    assert not tiny.backend(model).model.fast
     assert "transforms its logits" in caplog.text
 
 
 def test_between_calls_the_model_is_a_stock_one():
     trainer = tiny.trainer(beta=0.1, gradient_checkpointing=True)
     trainer.update(trainer.generate(["hi"]), [[1, 0, 0, 0]])
-    model = tiny.backend_of(trainer).policy.model
+    model = tiny.backend_of(trainer).model.policy.model
     assert not any("forward" in vars(module) for module in model.modules())
     assert model.generate(
         input_ids=torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3
@@ -171,11 +180,11 @@ def test_between_calls_the_model_is_a_stock_one():
 def test_bfloat16_stays_near_float32():
     half = tiny.backend(tiny.model(initializer_range=0.05), dtype="bfloat16", beta=0.1)
     full = tiny.backend(tiny.model(initializer_range=0.05), beta=0.1)
-    assert half.fast
+    assert half.model.fast
     groups = tiny.random_groups(random.Random(5))
     for backend in (half, full):
-        backend.learner.accumulate(groups)
+        backend.learner.forward_backward(groups)
     assert torch.cosine_similarity(tiny.gradients(half), tiny.gradients(full), 0) > 0.999
     ((completion,),) = tiny.sample(half, [(5, 6, 7)], count=1, stop_below=0)
-    expected = tiny.own_logprobs(full.policy.model, (5, 6, 7), completion.ids)
+    expected = tiny.own_logprobs(full.model.policy.model, (5, 6, 7), completion.ids)
     assert completion.logprobs == pytest.approx(expected.tolist(), abs=0.02)

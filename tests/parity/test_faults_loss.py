@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from groupwise import Config, UsageError
 from groupwise.algorithm.advantages import group_advantages, is_flat
 from groupwise.algorithm.objective import Tokens, grpo_loss
-from groupwise.algorithm.targets import build_targets
+from groupwise.backends import load_backend, load_model
 from groupwise.backends.common.planner import LearningPlan
-from groupwise.backends.pytorch.backend import TorchBackend
+from groupwise.backends.pytorch.learn.learner import TorchLearner
 from groupwise.backends.pytorch.model.head import Head
-from groupwise.types import TargetGroup
+from groupwise.types import SampleGroup
 from tests.helpers import tiny
 
 PLAN = LearningPlan(4096, 64, checkpointing=False)
@@ -28,11 +28,9 @@ def test_temperature_reaches_policy_old_and_reference(fast_path):
     with torch.no_grad():  # Logits [2, 0], and nothing else possible.
         model.transformer.ln_f.bias[0] = 1
         model.lm_head.weight[:, 0] = torch.tensor([2.0, 0.0] + [-50.0] * (tiny.VOCABULARY - 2))
-    backend = TorchBackend(
-        tiny.config(model, temperature=0.5, beta=0.1, fast_path=fast_path), training=True
-    )
+    backend = load_backend(tiny.config(model, temperature=0.5, beta=0.1, fast_path=fast_path))
     old = next(c for c in tiny.sample(backend, [(5, 6)], temperature=0.5)[0] if c.ids == (0,))
-    policy, reference = tiny.scored(backend, [TargetGroup((5, 6), (tiny.target([0]),))], PLAN)
+    policy, reference = tiny.scored(backend, [SampleGroup((5, 6), (tiny.sample_of([0]),))], PLAN)
     assert [*old.logprobs, float(policy), float(reference)] == pytest.approx(
         [-0.01815] * 3, abs=1e-5
     )
@@ -50,7 +48,7 @@ def test_dropout_is_off_in_scoring(fast_path):
 
 
 def test_the_soft_cap_is_applied_to_raw_logits():
-    head = Head.of(tiny.backend(tiny.model("gemma2", final_logit_softcapping=30.0)).policy)
+    head = Head.of(tiny.backend(tiny.model("gemma2", final_logit_softcapping=30.0)).model.policy)
     head.linear.weight.data[0] = 124 / 32
     assert head.logits(torch.ones(1, 32))[0, 0].item() == pytest.approx(29.985, abs=1e-3)
 
@@ -58,11 +56,11 @@ def test_the_soft_cap_is_applied_to_raw_logits():
 @BOTH_PATHS
 def test_the_token_mean_does_not_depend_on_the_split(fast_path):
     groups = [tiny.group((5, 6, 7), [8], [9, 10, 11])]
-    targets = build_targets(groups, [[1.0, -1.0]], Config(), 8, policy_version=0)
+    targets = tiny.samples_of(groups, [[1.0, -1.0]], Config())
     results = []
     for tokens in (1, 3, 100):
         backend = tiny.backend(micro_batch_tokens=tokens, fast_path=fast_path)
-        assert backend.learner.accumulate(targets)[0][0] == pytest.approx(0.5)
+        assert backend.learner.forward_backward(targets).sums.loss == pytest.approx(0.5)
         results.append(tiny.gradients(backend))
     for other in results[1:]:
         torch.testing.assert_close(other, results[0])
@@ -70,8 +68,8 @@ def test_the_token_mean_does_not_depend_on_the_split(fast_path):
 
 def test_masked_truncations_leave_the_denominator(caplog):
     mixed = tiny.group((5, 6), [7, 8, 9], range(10, 18), truncated={1})
-    (kept,) = build_targets([mixed], [[1.0, -1.0]], Config(mask_truncated=True), 8, 0)
-    assert [target.weights for target in kept.targets] == [(1 / 3,) * 3]
+    (kept,) = tiny.samples_of([mixed], [[1.0, -1.0]], Config(mask_truncated=True))
+    assert [each.policy_weights for each in kept.samples] == [(1 / 3,) * 3]
 
     trainer = tiny.trainer(mask_truncated=True, beta=0.1)
     all_cut = tiny.group((5, 6), range(10, 18), range(20, 28), truncated={0, 1})
@@ -89,7 +87,9 @@ def test_a_huge_gap_to_the_reference_stays_finite(weight):
         on_policy=torch.tensor([False, False]),
         reference_logprobs=torch.tensor([-1.0, -1.0]),
         advantages=torch.ones(2),
-        weights=torch.tensor([weight, 0.5]),
+        policy_weights=torch.tensor([weight, 0.5]),
+        kl_weights=torch.tensor([weight, 0.5]),
+        cross_entropy_weights=torch.zeros(2),
     )
     loss = grpo_loss(tokens, Config(beta=0.1), torch, torch.Tensor.detach).total
     loss.backward()
@@ -102,7 +102,9 @@ def test_a_non_finite_step_is_skipped_and_reported(caplog):
     trainer = tiny.trainer()
     backend, groups = tiny.backend_of(trainer), trainer.generate(["hi"])
     before = tiny.weights(backend)
-    hook = next(iter(backend.policy.trainable.values())).register_hook(lambda g: g * torch.nan)
+    hook = next(iter(backend.model.policy.trainable.values())).register_hook(
+        lambda g: g * torch.nan
+    )
     assert trainer.update(groups, [[1, 0, 0, 0]])["skipped"]
     assert torch.equal(tiny.weights(backend), before)
     assert "Step 1 was skipped" in caplog.text
@@ -143,7 +145,7 @@ def test_a_group_of_one_is_refused():
 def test_a_micro_batch_smaller_than_a_group_keeps_the_metrics():
     def metrics(tokens):
         trainer = tiny.trainer(micro_batch_tokens=tokens, beta=0.1)
-        tiny.disturb(tiny.backend_of(trainer).policy.model)
+        tiny.disturb(tiny.backend_of(trainer).model.policy.model)
         result = trainer.update(trainer.generate(["hello"]), [[1, 0, 0.5, 0]])
         return result | {"reference_seconds": 0}
 
@@ -166,7 +168,7 @@ def test_the_defaults_move_the_winner_ahead(start, adapter):
         trainer = tiny.trainer(PeftModel.from_pretrained(tiny.model(), adapter))
     else:
         trainer = tiny.trainer(adapter=adapter if start == "folder" else None)
-    model = tiny.backend_of(trainer).policy.model
+    model = tiny.backend_of(trainer).model.policy.model
 
     def lead():
         winner, loser = (tiny.own_logprobs(model, (5, 6), ids).sum() for ids in ([7, 8], [9, 10]))
@@ -178,9 +180,9 @@ def test_the_defaults_move_the_winner_ahead(start, adapter):
 
 
 def test_no_trainable_parameter_is_an_error():
-    frozen = TorchBackend(tiny.config(tiny.model().requires_grad_(False)), training=False)
+    config = tiny.config(tiny.model().requires_grad_(False))
     with pytest.raises(UsageError, match="No parameter of the model is trainable"):
-        _ = frozen.learner
+        TorchLearner(load_model(config), None, config)
 
 
 @BOTH_PATHS
@@ -196,7 +198,7 @@ def test_the_reference_includes_the_starting_adapter_after_a_resume_too(
     resumed = tiny.backend_of(start())
     resumed.learner.load_state(tmp_path)
 
-    policy, reference = tiny.scored(resumed, [TargetGroup((5, 6), (tiny.target([7, 8]),))], PLAN)
+    policy, reference = tiny.scored(resumed, [SampleGroup((5, 6), (tiny.sample_of([7, 8]),))], PLAN)
     original = PeftModel.from_pretrained(tiny.model(), adapter)
     torch.testing.assert_close(reference, tiny.own_logprobs(original, (5, 6), [7, 8]))
     assert (policy - reference).abs().min() > 0.01
@@ -206,7 +208,7 @@ def test_the_reference_includes_the_starting_adapter_after_a_resume_too(
 @pytest.mark.slow
 def test_rollouts_never_touch_the_base_weights(dtype):
     trainer = tiny.trainer(dtype=dtype, learning_rate=0, max_completion_length=1)
-    model = tiny.backend_of(trainer).policy.model
+    model = tiny.backend_of(trainer).model.policy.model
     tiny.disturb(model)
     before = {name: value.clone() for name, value in model.state_dict().items()}
     for _ in range(100):
@@ -217,13 +219,13 @@ def test_rollouts_never_touch_the_base_weights(dtype):
 def test_small_updates_add_up_under_bfloat16():
     backend = tiny.backend(dtype="bfloat16", lora_layers=1, lora_targets="q_proj", max_grad_norm=0)
     learner = backend.learner
-    for parameter in backend.policy.trainable.values():
+    for parameter in backend.model.policy.trainable.values():
         parameter.data.fill_(1.0)
         parameter.grad.fill_(1.0)
 
     for _ in range(1000):
-        learner.advance(0.0, learning_rate=1e-6)
-    assert backend.policy.dtype == torch.bfloat16
+        learner.optimizer_step(0.0, learning_rate=1e-6)
+    assert backend.model.policy.dtype == torch.bfloat16
     assert tiny.weights(backend).mean().item() == pytest.approx(0.999, abs=5e-5)
 
 
@@ -250,8 +252,8 @@ def test_the_heads_memory_is_set_by_its_chunk_backward_included():
     backend = tiny.backend(
         tiny.model(vocab_size=vocabulary, hidden_size=8, max_position_embeddings=2048)
     )
-    groups = [TargetGroup((5, 6), tuple(tiny.target(range(i, i + 1024)) for i in range(8)))]
+    groups = [SampleGroup((5, 6), tuple(tiny.sample_of(range(i, i + 1024)) for i in range(8)))]
     with PeakTensors() as memory:
-        backend.learner.accumulate(groups)
+        backend.learner.forward_backward(groups)
     assert tiny.gradients(backend).any()
     assert 1e6 < memory.peak < 0.5e9  # Whole logits would be 5 GB a copy.

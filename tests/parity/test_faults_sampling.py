@@ -10,9 +10,10 @@ from transformers import AutoTokenizer
 import groupwise
 from groupwise import UsageError
 from groupwise.backends.common.planner import LearningPlan
-from groupwise.rewards.rubric import Rubric
+from groupwise.rewards.protocol import Context
 from groupwise.rollout.collector import Collector
-from groupwise.types import TargetGroup
+from groupwise.tasks.loading import load_environment
+from groupwise.types import SampleGroup
 from tests.helpers import tiny
 from tests.helpers.tiny import BOS, EOS, TURN
 
@@ -27,7 +28,7 @@ def test_one_bos_in_training_and_evaluation(prompt_format, text):
     (group,) = tiny.trainer(prompt_format=prompt_format).generate([text])
     assert group.prompt_ids[0] == BOS
     assert group.prompt_ids.count(BOS) == 1
-    evaluating = Collector(tiny.config(prompt_format=prompt_format), training=False)
+    evaluating = Collector.load(tiny.config(prompt_format=prompt_format))
     assert evaluating.prompts([group.problem])[0].ids == group.prompt_ids
 
 
@@ -62,10 +63,10 @@ def test_pad_equal_to_eos_masks_nothing(fast_path):
 
     backend = tiny.backend(tiny.model(pad_token_id=EOS), **options)
     actual, _ = tiny.scored(
-        backend, [TargetGroup(group.prompt_ids, (tiny.target((5, EOS)),))], PLAN
+        backend, [SampleGroup(group.prompt_ids, (tiny.sample_of((5, EOS)),))], PLAN
     )
     torch.testing.assert_close(
-        actual, tiny.own_logprobs(backend.policy.model, group.prompt_ids, (5, EOS))
+        actual, tiny.own_logprobs(backend.model.policy.model, group.prompt_ids, (5, EOS))
     )
 
 
@@ -73,9 +74,9 @@ def test_pad_equal_to_eos_masks_nothing(fast_path):
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_a_longer_neighbour_changes_nothing(kind, fast_path):
     backend = tiny.backend(kind, fast_path=fast_path)
-    short, long = tiny.target((8, 9)), tiny.target(range(10, 90))
-    alone, _ = tiny.scored(backend, [TargetGroup((5, 6), (short,))], PLAN)
-    crowd = [TargetGroup(tuple(range(5, 95)), (long,)), TargetGroup((5, 6), (long, short))]
+    short, long = tiny.sample_of((8, 9)), tiny.sample_of(range(10, 90))
+    alone, _ = tiny.scored(backend, [SampleGroup((5, 6), (short,))], PLAN)
+    crowd = [SampleGroup(tuple(range(5, 95)), (long,)), SampleGroup((5, 6), (long, short))]
     torch.testing.assert_close(tiny.scored(backend, crowd, PLAN)[0][-2:], alone, atol=1e-4, rtol=0)
 
     by_itself = tiny.sample(backend, [(5, 6)])[0][0]
@@ -95,7 +96,7 @@ def test_a_think_tag_that_the_template_opens_counts(opening, expected):
     )
     groups = trainer.generate(["x"])
     assert groups[0].completions[0].text == "work</think>4"
-    assert Rubric(trainer.config).score(groups)[0][0].reward == expected
+    assert load_environment(trainer.config).score(groups, Context())[0][0].reward == expected
 
 
 def test_a_long_prompt_is_dropped_and_counted_or_refused_and_never_cut(model_folder, caplog):
@@ -114,12 +115,10 @@ def test_training_is_on_the_sampled_ids_not_on_their_text(monkeypatch):
     assert len(tiny.tokenizer()("ab", add_special_tokens=False).input_ids) == 1
     trainer = tiny.trainer(tiny.scripted_model([0, *two_tokens, EOS]), prompt_format="raw")
     learner, seen = tiny.backend_of(trainer).learner, []
-    step = learner.step
-    monkeypatch.setattr(
-        learner, "step", lambda groups, *rest: (seen.extend(groups), step(groups, *rest))[1]
-    )
+    work = learner.forward_backward
+    monkeypatch.setattr(learner, "forward_backward", lambda *a: seen.extend(a[0]) or work(*a))
     trainer.update(trainer.generate(["x"]), [[1, 0, 0, 0]])
-    assert [target.ids for target in seen[0].targets] == [(*two_tokens, EOS)] * 4
+    assert [target.ids for target in seen[0].samples] == [(*two_tokens, EOS)] * 4
 
 
 @BOTH_PATHS
@@ -153,7 +152,7 @@ def test_checkpointing_leaves_sampling_and_its_cache_alone(fast_path):
         trainer = tiny.trainer(gradient_checkpointing=checkpointing, fast_path=fast_path)
         trainer.update(trainer.generate(["hello"]), [[1, 0, 0, 0]])
         work = []
-        embeddings = tiny.backend_of(trainer).policy.causal_lm.get_input_embeddings()
+        embeddings = tiny.backend_of(trainer).model.policy.causal_lm.get_input_embeddings()
         embeddings.register_forward_hook(lambda _, inputs, __: work.append(inputs[0].numel()))
         return [each.ids for each in trainer.generate(["hello"])[0].completions], work
 

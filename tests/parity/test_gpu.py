@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from groupwise import Config
-from groupwise.backends.pytorch.backend import TorchBackend
-from groupwise.backends.pytorch.fsdp.backend import ShardedBackend
+from groupwise.backends import load_backend
 from tests.helpers import tiny
 from tests.helpers.task import assert_learned, digits
 
@@ -28,10 +27,10 @@ def backends(kind, dtype):
 @dtypes
 def test_gradients_equal_the_cpus(kind, dtype, tolerance):
     gpu, cpu = backends(kind, dtype)
-    assert gpu.fast
+    assert gpu.model.fast
     groups = tiny.random_groups(random.Random(0), (90, 140, 6), longest=260)
     for backend in (gpu, cpu):
-        backend.learner.accumulate(groups)
+        backend.learner.forward_backward(groups)
     expected = tiny.gradients(cpu)
     assert (tiny.gradients(gpu).cpu() - expected).norm() < tolerance * expected.norm()
 
@@ -45,7 +44,7 @@ def test_sampled_logprobs_equal_the_cpus(kind, dtype, tolerance, caplog):
     assert "cannot be captured" not in caplog.text
     for prompt, group in zip(prompts, sampled, strict=True):
         for completion in group:
-            expected = tiny.own_logprobs(cpu.policy.model, prompt, completion.ids)
+            expected = tiny.own_logprobs(cpu.model.policy.model, prompt, completion.ids)
             assert completion.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
 
 
@@ -60,21 +59,22 @@ def test_a_run_learns_across_a_resume(train, tuning):
 @pytest.mark.parametrize("tuning", ["lora", "full"])
 @dtypes
 def test_fsdp_on_one_gpu_learns_saves_and_loads(model_folder, tuning, dtype, tolerance, tmp_path):
-    def build(kind, **options):
-        return kind(Config(model=model_folder, tuning=tuning, beta=0.1, **options), training=True)
+    def build(**options):
+        config = Config(model=model_folder, tuning=tuning, beta=0.1, **options)
+        return load_backend(config, among_ranks=config.sharding == "fsdp")
 
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=0, world_size=1)
     try:
-        sharded, cpu = build(ShardedBackend, dtype=dtype), build(TorchBackend, device="cpu")
+        sharded, cpu = build(sharding="fsdp", dtype=dtype), build(device="cpu")
         groups = tiny.random_groups(random.Random(0), (90, 140, 6), longest=260)
-        ours, theirs = (each.learner.step(groups, 1e-3) for each in (sharded, cpu))
+        ours, theirs = (tiny.step(each, groups, 1e-3) for each in (sharded, cpu))
         assert ours.grad_norm == pytest.approx(theirs.grad_norm, rel=tolerance)
         sampled = tiny.sample(sharded, [(5, 6, 7)])
 
         sharded.learner.save_state(tmp_path)
         sharded.learner.save_result(tmp_path / "result")
-        sharded.learner.step(groups, 1e-1)
+        tiny.step(sharded, groups, 1e-1)
         for each in (sharded, cpu):
             each.learner.load_state(tmp_path)
         assert torch.equal(tiny.weights(sharded).cpu(), tiny.weights(cpu))

@@ -189,8 +189,8 @@ def test_elementwise_steps_on_columns_of_a_wider_tensor(kernels, rows, half, sca
 )
 def test_tree_attention_equals_each_path_alone(kernels, seed, past, heads, dim, window):
     torch.manual_seed(0)
-    (group,) = tiny.random_groups(random.Random(seed), [1], size=5, longest=60, letters=2)
-    (segment,) = completion_segments(group, None, 1000)
+    (group,) = tiny.random_groups(random.Random(seed), [1], size=4, longest=48, letters=2)
+    (segment,) = completion_segments(group.tokens, 0, None, 1000)
     positions = [past + position for position in segment.positions]
     visible = torch.zeros(len(positions), past + len(positions), dtype=torch.bool)
     for path in segment.paths:
@@ -264,9 +264,9 @@ def test_another_number_type_is_refused_not_misread():
 def test_a_model_learns_the_same_without_them(kind):
     groups = tiny.random_groups(random.Random(0), (9, 300, 6))
     backends = [tiny.backend(kind, beta=0.1, cpu_kernels=on) for on in (True, False)]
-    assert ["C kernels" in backend.describe() for backend in backends] == [True, False]
+    assert ["C kernels" in backend.info.description for backend in backends] == [True, False]
     for backend in backends:
-        backend.learner.accumulate(groups)
+        backend.learner.forward_backward(groups)
     torch.testing.assert_close(*map(tiny.gradients, backends), atol=1e-4, rtol=0)
 
 
@@ -293,7 +293,7 @@ def test_whole_blocks_decode_as_the_model_does(kind, changes, monkeypatch):
         prompts, tiny.sample(backend, prompts, 4, temperature=0.5), strict=True
     ):
         for each in group:
-            expected = tiny.own_logprobs(backend.policy.model, prompt, each.ids, 0.5)
+            expected = tiny.own_logprobs(backend.model.policy.model, prompt, each.ids, 0.5)
             assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     assert calls
 
@@ -310,8 +310,8 @@ def test_a_forward_that_the_owner_replaced_is_still_run(part):
     module.forward = halved
     backend = tiny.backend(model)
     ((each,),) = tiny.sample(backend, [(5, 6, 7)], count=1, stop_below=0)
-    expected = tiny.own_logprobs(backend.policy.model, (5, 6, 7), each.ids)
-    assert backend.fast
+    expected = tiny.own_logprobs(backend.model.policy.model, (5, 6, 7), each.ids)
+    assert backend.model.fast
     assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 

@@ -11,8 +11,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from groupwise import Config, Trainer
+from groupwise.backends import load_backend
 from groupwise.backends.pytorch import backend as assembling
-from groupwise.backends.pytorch.backend import TorchBackend
 from groupwise.backends.pytorch.kernels import choosing, library
 from groupwise.backends.pytorch.kernels.choosing import Cpu
 from groupwise.backends.pytorch.model.storage import is_stored_in_bfloat16
@@ -42,18 +42,18 @@ def on(monkeypatch):
 
 
 def load(model, **options):
-    built = TorchBackend(Config(model=model, beta=0.1, **options), training=True)
-    tiny.disturb(built.policy.model)
+    built = load_backend(Config(model=model, beta=0.1, **options))
+    tiny.disturb(built.model.policy.model)
     return built
 
 
 def gradient(backend):
-    backend.learner.accumulate(GROUPS)
+    backend.learner.forward_backward(GROUPS)
     return tiny.gradients(backend)
 
 
 def frozen_bytes(backend):
-    return sum(p.nbytes for p in backend.policy.model.parameters() if not p.requires_grad)
+    return sum(p.nbytes for p in backend.model.policy.model.parameters() if not p.requires_grad)
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,13 @@ def frozen_bytes(backend):
 def test_weights_held_in_bfloat16_are_the_same_model(on, kind, options):
     folder = tiny.saved_in_bfloat16("model", kind)
     compact, plain = load(folder, **options), load(folder, fast_path=False, **options)
-    assert "float32 on bfloat16 weights, fast path" in compact.describe()
+    assert "float32 on bfloat16 weights, fast path" in compact.info.description
     assert frozen_bytes(compact) < 0.9 * frozen_bytes(plain)
     assert torch.equal(tiny.weights(compact), tiny.weights(plain))
     torch.testing.assert_close(gradient(compact), gradient(plain), atol=1e-4, rtol=0)
     (sampled,) = tiny.sample(compact, [(5, 6, 7)], stop_below=0)
     for each in sampled:
-        expected = tiny.own_logprobs(plain.policy.model, (5, 6, 7), each.ids)
+        expected = tiny.own_logprobs(plain.model.policy.model, (5, 6, 7), each.ids)
         assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
@@ -84,11 +84,11 @@ def test_bfloat16_products_learn_as_float32_does(on, cpu):
     folder = tiny.saved_in_bfloat16("model", initializer_range=0.05, hidden_size=64)
     on(cpu)
     half, full = load(folder, dtype="bfloat16"), load(folder, dtype="float32")
-    assert (half.fast, half.dtype, full.dtype) == (True, "bfloat16", "float32")
+    assert (half.model.fast, half.info.dtype, full.info.dtype) == (True, "bfloat16", "float32")
     ours, exact = gradient(half), gradient(full)
     assert 1e-4 < (ours - exact).norm() / exact.norm() < 0.02
     ((completion,),) = tiny.sample(half, [(5, 6, 7)], count=1, stop_below=0)
-    expected = tiny.own_logprobs(full.policy.model, (5, 6, 7), completion.ids)
+    expected = tiny.own_logprobs(full.model.policy.model, (5, 6, 7), completion.ids)
     assert completion.logprobs == pytest.approx(expected.tolist(), abs=0.01)
 
 
@@ -98,9 +98,9 @@ def test_sampling_sees_an_update_that_merging_would_round_away(on, bfloat16_fold
     assert not backend.planner.sampling(Shape(1, 4, 8, 8)).merged
 
     def logprobs(size):
-        tiny.disturb(backend.policy.model, size)
+        tiny.disturb(backend.model.policy.model, size)
         ((each,),) = tiny.sample(backend, [(5, 6, 7)], count=1, temperature=0, stop_below=0)
-        expected = tiny.own_logprobs(backend.policy.model, (5, 6, 7), each.ids)
+        expected = tiny.own_logprobs(backend.model.policy.model, (5, 6, 7), each.ids)
         return torch.tensor(each.logprobs), expected.detach()
 
     (before, expected_before), (after, expected_after) = logprobs(0), logprobs(1e-4)
@@ -122,7 +122,7 @@ def test_sampling_sees_an_update_that_merging_would_round_away(on, bfloat16_fold
 )
 def test_auto_chooses_by_the_cpu_and_says_what(on, bfloat16_folder, cpu, options, said):
     on(cpu)
-    assert said in load(bfloat16_folder, **options).describe()
+    assert said in load(bfloat16_folder, **options).info.description
 
 
 def test_auto_never_rounds_weights(on, model_folder):
@@ -135,15 +135,15 @@ def test_auto_never_rounds_weights(on, model_folder):
     tiny.model().bfloat16().save_pretrained("shards", max_shard_size="10KB")
     assert is_stored_in_bfloat16("shards")
     for folder in (model_folder, "mixed"):
-        assert "float32, fast path" in load(folder, tokenizer=model_folder).describe()
+        assert "float32, fast path" in load(folder, tokenizer=model_folder).info.description
 
 
 @pytest.mark.parametrize("kind", ["bloom", "lfm2", "gpt_oss", "gpt2"])
 def test_other_models_are_loaded_whole(on, kind):
     on(ZEN_5)
     backend = load(tiny.saved_in_bfloat16("model", kind))
-    assert {p.dtype for p in backend.policy.model.parameters()} == {torch.float32}
-    assert backend.dtype == "float32"
+    assert {p.dtype for p in backend.model.policy.model.parameters()} == {torch.float32}
+    assert backend.info.dtype == "float32"
 
 
 def test_an_adapter_that_holds_a_whole_layer_still_loads(on, bfloat16_folder):
@@ -153,7 +153,7 @@ def test_an_adapter_that_holds_a_whole_layer_still_loads(on, bfloat16_folder):
     for weight in adapted.parameters():
         weight.data += 0.01 * weight.requires_grad
     adapted.save_pretrained("adapter")
-    backend = TorchBackend(Config(model=bfloat16_folder, adapter="adapter"), training=False)
+    backend = tiny.frozen(Config(model=bfloat16_folder, adapter="adapter"))
     ((each,),) = tiny.sample(backend, [(5, 6, 7)], count=1, stop_below=0)
     expected = tiny.own_logprobs(adapted, (5, 6, 7), each.ids)
     assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

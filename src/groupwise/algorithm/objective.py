@@ -1,4 +1,4 @@
-"""The objective with its KL and entropy terms, written once for any array framework."""
+"""The loss and all its terms, written once for any array framework."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,9 @@ class Tokens:
     """True where the old policy is the current one, and `old_logprobs` is not to be read."""
     reference_logprobs: Array | None
     advantages: Array
-    weights: Array
+    policy_weights: Array
+    kl_weights: Array
+    cross_entropy_weights: Array
     membership: Array | None = None
     """[completions, tokens]: True at each one's own tokens. For ratios above the token level."""
     entropies: Array | None = None
@@ -49,12 +51,13 @@ def grpo_loss(
 
     Clipping uses `where` because frameworks split the gradient of a tie differently.
     """
-    weights, advantages = tokens.weights, tokens.advantages
-    live = weights != 0
+    weights, kl_weights, advantages = tokens.policy_weights, tokens.kl_weights, tokens.advantages
+    live = (weights != 0) | (kl_weights != 0)
     old = xp.where(tokens.on_policy, stop_gradient(tokens.logprobs), tokens.old_logprobs)
     if tokens.sampler_logprobs is not None:  # Truncated importance sampling.
         drift = _capped_exp(xp.where(live, old - tokens.sampler_logprobs, 0.0), xp)
-        weights = weights * xp.where(drift > tokens.importance_cap, tokens.importance_cap, drift)
+        drift = xp.where(drift > tokens.importance_cap, tokens.importance_cap, drift)
+        weights, kl_weights = weights * drift, kl_weights * drift
     # Mask before exponentiating: an overflow times a zero weight would be NaN.
     log_ratio = xp.where(live, tokens.logprobs - old, 0.0)
     ratio = importance = _capped_exp(log_ratio, xp)
@@ -70,10 +73,8 @@ def grpo_loss(
         weight = stop_gradient(xp.where(bounded, high, importance))
         surrogate = weight * xp.where(live, tokens.logprobs, 0.0)
     else:
-        too_low, too_high = (
-            (importance < low) & (advantages < 0),
-            (importance > high) & (advantages > 0),
-        )
+        too_low = (importance < low) & (advantages < 0)
+        too_high = (importance > high) & (advantages > 0)
         bounded = too_low | too_high
         surrogate = xp.where(too_low, low, xp.where(too_high, high, importance))
     policy = -xp.sum(weights * advantages * surrogate)
@@ -90,8 +91,10 @@ def grpo_loss(
     if tokens.entropies is not None:
         entropy = xp.sum(weights * tokens.entropies)
 
-    total = policy + options.beta * xp.sum(weights * kl) - options.entropy_bonus * entropy
-    return Loss(total, policy, xp.sum(kl), xp.sum(bounded & live))
+    supervised = tokens.cross_entropy_weights
+    cross_entropy = -xp.sum(supervised * xp.where(supervised != 0, tokens.logprobs, 0.0))
+    total = policy + options.beta * xp.sum(kl_weights * kl) - options.entropy_bonus * entropy
+    return Loss(total + cross_entropy, policy, xp.sum(kl), xp.sum(bounded & live))
 
 
 def _pooled(

@@ -1,4 +1,4 @@
-"""What is added to the rewards' own verdicts: penalties, and credit for single steps."""
+"""What is added to the rewards' own values: penalties, and credit for single steps."""
 
 from collections.abc import Sequence
 from itertools import accumulate

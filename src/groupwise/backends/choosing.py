@@ -6,7 +6,7 @@ import logging
 import platform
 from pathlib import Path
 
-from groupwise.config import Config
+from groupwise.config import ModelSpec
 from groupwise.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -20,18 +20,14 @@ def on_apple_silicon() -> bool:
     return (platform.system(), platform.machine()) == ("Darwin", "arm64")
 
 
-def prefers_mlx(config: Config) -> bool:
-    """Whether to try MLX first. With backend=auto, whatever keeps a Mac from it is said."""
-    if config.backend != "auto":
-        return config.backend == "mlx"
-    if isinstance(config.model, str) and is_mlx_quantized(config.model):
+def prefers_mlx(spec: ModelSpec) -> bool:
+    """What backend=auto means for a named model. Whatever keeps a Mac from MLX is said."""
+    if is_mlx_quantized(spec.model):
         return True
-    if not on_apple_silicon() or not isinstance(config.model, str):
-        return False
-    if not isinstance(config.reference_model, str | None):
+    if not on_apple_silicon():
         return False
     # The two quantise differently, so a saved recipe with auto must always mean the same one.
-    if asked := config.differing("device", "quantization", "fast_path", "cpu_kernels"):
+    if asked := spec.differing("device", "quantization", "fast_path", "cpu_kernels"):
         log.warning("Using PyTorch, since %s is set. For MLX, give backend=mlx.", asked[0])
         return False
     if importlib.util.find_spec("mlx_lm") is None:

@@ -1,63 +1,55 @@
-"""All that the loop knows of a back end. Token ids cross this seam, never text or tensors."""
+"""All that the engine knows of a back end. Token ids cross this seam, never text or tensors."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from groupwise.types import (
+    Backward,
     Completion,
     Logprobs,
     Message,
+    ModelInfo,
+    Progress,
     Request,
+    SampleGroup,
     Sampling,
     Shape,
-    TargetGroup,
-    Update,
+    TokenGroup,
+    no_progress,
 )
-
-Progress = Callable[[int, float], None]
-"""Told the tokens processed so far and the fraction of the work done."""
-
-
-def no_progress(tokens: int, fraction: float) -> None:
-    """The `Progress` of a caller who is not watching."""
-
 
 Pending = Callable[[Progress], list[list[Completion]]]
 """Waits for completions that have been asked for."""
 
 
-class Sampler(Protocol):
-    def sample(
-        self, requests: Sequence[Request], sampling: Sampling, progress: Progress = no_progress
-    ) -> list[list[Completion]]:
-        """`sampling.count` completions from the current policy for each request, in order."""
+class Model(Protocol):
+    """The policy, a reference, or any other model that scores tokens."""
 
+    def logprobs(self, groups: Sequence[TokenGroup]) -> Logprobs:
+        """After temperature."""
+
+
+class Sampler(Protocol):
     def start(self, requests: Sequence[Request], sampling: Sampling) -> Pending:
-        """The same, to be collected later. Only a server works on them in the meantime."""
+        """Ask for a group for each request. Only a server works on them before they are awaited."""
 
     def close(self) -> None:
         """Give back whatever it holds outside this process."""
 
 
 class Learner(Protocol):
-    @property
-    def version(self) -> int:
-        """The number of steps taken."""
+    def forward_backward(
+        self, groups: Sequence[SampleGroup], step: int = 0, progress: Progress = no_progress
+    ) -> Backward:
+        """Set the gradients, and leave the weights as they are. `step` seeds the dropout."""
 
-    def step(
-        self, groups: Sequence[TargetGroup], learning_rate: float, progress: Progress = no_progress
-    ) -> Update:
-        """Make one optimiser step on the weighted sum of the tokens' losses.
-
-        If `progress` raises, the learner is as it was before the call.
-        """
-
-    def reference_logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
-        """The reference's log-probability of each target's tokens."""
+    def optimizer_step(self, loss: float, learning_rate: float) -> float:
+        """Update the weights, if the gradients and the loss are finite. Returns their norm."""
 
     def save_state(self, folder: Path) -> None:
-        """Write all that `load_state` needs to continue exactly."""
+        """Write the weights and the optimiser, so that `load_state` continues exactly."""
 
     def load_state(self, folder: Path) -> None:
         """Damaged files raise `OSError`, `ValueError` or `KeyError`."""
@@ -66,38 +58,27 @@ class Learner(Protocol):
         """Write the adapter in PEFT's format or, if there is none, the model in transformers'."""
 
 
-class Backend(Protocol):
-    """A loaded model, and the sampler and learner that share it."""
+class MemoryPlanner(Protocol):
+    def describe(self, training: Shape, evaluation: Shape | None, samples: bool) -> str:
+        """Say how such steps will fit in memory, or raise `UsageError` if they cannot.
 
-    @property
-    def sampler(self) -> Sampler: ...
-
-    @property
-    def learner(self) -> Learner: ...
-
-    @property
-    def context_length(self) -> int | None:
-        """The longest sequence that the model takes, if it has a limit."""
-
-    @property
-    def stop_ids(self) -> frozenset[int]:
-        """Every end-of-sequence id that the model's configuration names."""
-
-    @property
-    def dtype(self) -> str:
-        """What its matrix products are computed in, which the run records."""
-
-    def logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
-        """The policy's log-probability of each target's tokens, after temperature."""
-
-    def describe(self) -> str:
-        """The device, number type and path in use, in a line."""
-
-    def plan(self, training: Shape, evaluation: Shape | None = None) -> str:
-        """Say how such steps will fit in memory, or raise `UsageError` if they cannot."""
+        `samples` is false where servers sample, in memory of their own.
+        """
 
     def peak_memory(self) -> int:
         """The most bytes held so far on the device."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The parts that train one policy. Ranks and servers each replace some of them."""
+
+    info: ModelInfo
+    model: Model
+    reference: Model | None
+    sampler: Sampler
+    learner: Learner
+    planner: MemoryPlanner
 
 
 class Classifier(Protocol):

@@ -12,13 +12,13 @@ from groupwise.data.problems import train_problems
 from groupwise.data.sources import open_source
 from groupwise.data.writing import check_target, write_rows
 from groupwise.errors import UsageError, printable, suggestion
-from groupwise.rewards.loading import find_task
 from groupwise.runs.display import Display
 from groupwise.runs.folder import to_json
+from groupwise.tasks.environment import build_prompts
+from groupwise.tasks.loading import find_task
 from groupwise.tasks.math import TASKS
-from groupwise.tasks.math.filters import FAULTS
+from groupwise.tasks.math.filters import FAULTS, exercise
 from groupwise.tasks.math.preparing import prepare
-from groupwise.tasks.prompts import pose
 from groupwise.tasks.task import Task
 from groupwise.types import Problem
 
@@ -48,7 +48,9 @@ def _show(argv: Sequence[str]) -> None:
     parser.add_argument("--tasks", metavar="A,B", help="Show the prompts that these tasks write.")
     own, _, problems = _read(parser, argv)
     if own.tasks:
-        problems = pose(problems, {task.name: task for task in _tasks(own.tasks)}, None, drop=True)
+        problems = build_prompts(
+            problems, {task.name: task for task in _tasks(own.tasks)}, None, drop=True
+        )
     for number, problem in enumerate(problems, 1):
         if own.json:
             system = {"system": problem.system} if problem.system else {}
@@ -94,7 +96,7 @@ def _filter(argv: Sequence[str]) -> None:
             parser.error(f"--drop takes {', '.join(kinds)}, but not {kind!r}")
         count = len(problems)
         if kind == "repeats":
-            problems = selecting.distinct(problems, selecting.exercise)
+            problems = selecting.distinct(problems, exercise)
         else:
             problems = [problem for problem in problems if not FAULTS[kind](problem)]
         print(f"{kind}: {count - len(problems):,} left out")
@@ -114,7 +116,7 @@ def _split(argv: Sequence[str]) -> None:
     shares = {name: share for name in ("valid", "test") if (share := getattr(own, name))}
     if not shares or not all(0 < share < 1 for share in shares.values()):
         parser.error("--valid and --test are shares below 1, of which one must be above 0")
-    if repeats := len(problems) - len(selecting.distinct(problems, selecting.exercise)):
+    if repeats := len(problems) - len(selecting.distinct(problems, exercise)):
         print(f"{repeats:,} rows repeat an earlier one, and stay on its side.")
     parts = selecting.split(problems, shares, config.seed)
     for name in ("train", "valid", "test"):  # One left from another split could leak.

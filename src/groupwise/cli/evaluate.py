@@ -10,10 +10,17 @@ from typing import Any
 
 from groupwise.cli import SUMMARIES
 from groupwise.cli.data import READING
-from groupwise.cli.models import GRADING, SAMPLING, SAMPLING_HELP, defaults, run_of, sampling_config
+from groupwise.cli.models import (
+    GRADING,
+    SAMPLING,
+    SAMPLING_HELP,
+    TASK_OPTIONS,
+    run_of,
+    sampling_config,
+)
 from groupwise.cli.options import Parser, flag
 from groupwise.compat import maths_suite
-from groupwise.config import Config, ModelOptions, TagOptions
+from groupwise.config import Config, TagOptions, Trait, defaults, options_with
 from groupwise.config.presets import SAMPLING_PRESETS
 from groupwise.config.recipe import IN_MEMORY
 from groupwise.config.values import server_url
@@ -22,24 +29,15 @@ from groupwise.data.problems import held_out_problems, to_problem
 from groupwise.data.sources import open_source
 from groupwise.errors import UsageError, printable
 from groupwise.eval import wording, wrong_step
-from groupwise.eval.evaluator import Evaluator, attempts
-from groupwise.eval.metrics import difference, figures
-from groupwise.rewards.rubric import Rubric
+from groupwise.eval.evaluator import Evaluator
+from groupwise.eval.metrics import all_metrics, difference
 from groupwise.runs.display import Display
 from groupwise.runs.folder import to_json
-from groupwise.tasks.suite import TASK_OPTIONS
+from groupwise.tasks.loading import load_environment
 from groupwise.types import Problem
 
-_LOCAL = (
-    *(set(ModelOptions.model_fields) - {"model"}),
-    "memory_limit",
-    "chat_template",
-    "max_prompt_length",
-)
-"""What a server decides for itself."""
-
 Result = tuple[dict[str, Any], Iterable[str]]
-"""Figures, and the same as lines of text."""
+"""Metrics, and the same as lines of text."""
 
 
 def evaluate(argv: Sequence[str]) -> None:
@@ -59,7 +57,7 @@ def evaluate(argv: Sequence[str]) -> None:
         if own.url:  # A run gives only the prompts, and any other name is the server's.
             name = options.get("model")
             config = config.replace(model=None if run_of(name) else name)
-        evaluator = Evaluator(config, own.url, own.samples, Rubric(config), display)
+        evaluator = Evaluator(config, own.url, own.samples, load_environment(config), display)
         if own.first_wrong_step:
             found, lines = _wrong_steps(evaluator, problems, own.output)
         else:
@@ -72,7 +70,7 @@ def evaluate(argv: Sequence[str]) -> None:
 def describe_test(config: Config) -> str:
     """What `eval` would say of this model on the config's held-out problems."""
     with Display() as display:
-        evaluator = Evaluator(config, None, 1, Rubric(config), display)
+        evaluator = Evaluator(config, None, 1, load_environment(config), display)
         return printable("\n".join(_measure(evaluator, _problems(config), None, None)[1]))
 
 
@@ -108,7 +106,7 @@ def _read(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
             setattr(own, name, getattr(own, name) and server_url(getattr(own, name)))
         except ValueError as error:
             parser.error(f"{flag(name)} cannot be that: {error}")
-    for name in sorted(options.keys() & _LOCAL) if own.url else ():
+    for name in sorted(options.keys() & options_with(Trait.LOCAL)) if own.url else ():
         parser.error(f"{flag(name)} is for a model that is loaded here, not one at --url")
     if own.first_wrong_step and (
         own.against
@@ -133,27 +131,29 @@ def _problems(config: Config) -> list[Problem]:
 def _measure(
     evaluator: Evaluator, problems: list[Problem], rival: Evaluator | None, output: Path | None
 ) -> Result:
-    config = evaluator.config
-    if evaluator.rubric.only_accuracy and all(problem.answer is None for problem in problems):
+    config, environment = evaluator.config, evaluator.environment
+    if config.rewards == ["accuracy"] and all(problem.answer is None for problem in problems):
         raise UsageError("No problem has an answer. Add an answer column, or give --rewards.")
-    problems = fixed_subset(evaluator.rubric.pose(problems, drop=True), config.eval_size)
+    problems = fixed_subset(environment.build_prompts(problems, drop=True), config.eval_size)
     cache = evaluator.cache(output, "attempts", problems)
-    problems = evaluator.model.usable(problems)
-    rows = attempts(evaluator, problems, cache)
-    found: dict[str, Any] = figures(rows, config.answer_tolerance) | {
-        "format_asked": evaluator.rubric.asks_for_format(problems),
+    problems = evaluator.client.usable(problems)
+    rows = evaluator.attempts(problems, cache)
+    found: dict[str, Any] = all_metrics(rows, environment) | {
+        "format_asked": environment.asks_for_format(problems),
         "samples": evaluator.samples,
         "temperature": config.temperature,
     }
     lines = list(wording.describe_metrics(found))
     if rival:
-        del evaluator.model  # The two need not fit in memory together.
-        afresh = rival.rubric.pose([to_problem(each.columns, "A row") for each in problems])
+        del evaluator.client  # The two need not fit in memory together.
+        afresh = rival.environment.build_prompts(
+            [to_problem(each.columns, "A row") for each in problems]
+        )
         folder = output and output / "against"
-        theirs = attempts(rival, afresh, rival.cache(folder, "attempts", afresh))
+        theirs = rival.attempts(afresh, rival.cache(folder, "attempts", afresh))
         found |= {
-            "against": figures(theirs, config.answer_tolerance)
-            | {"format_asked": rival.rubric.asks_for_format(afresh)},
+            "against": all_metrics(theirs, environment)
+            | {"format_asked": rival.environment.asks_for_format(afresh)},
             "difference": difference(rows, theirs),
         }
         lines += ["", "Against:", *wording.describe_metrics(found["against"]), ""]
@@ -174,7 +174,9 @@ def _rival(
             n: getattr(evaluator.config, n) for n in GRADING if n not in TagOptions.model_fields
         }
         config = config.replace(**shared | ({"model": None} if own.against_url else {}))
-        return replace(evaluator, config=config, url=own.against_url, rubric=Rubric(config))
+        return replace(
+            evaluator, config=config, url=own.against_url, environment=load_environment(config)
+        )
     config = evaluator.config.replace(model=own.against, **defaults("adapter", "tokenizer"))
     return replace(evaluator, config=config, url=own.against_url)
 

@@ -4,11 +4,15 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from pkgutil import resolve_name
 
 from groupwise import __version__
 from groupwise.cli import SUMMARIES
 from groupwise.errors import JobFailure, UsageError, printable, suggestion
 from groupwise.system import launched
+
+_HOMES = {"check": "train:check", "eval": "evaluate:evaluate", "merge": "export:merge"}
+"""Any other command is the function of its own name, in the file of that name."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,9 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif name == "--version":
             print(f"groupwise {__version__}")
         elif name in SUMMARIES:
-            from groupwise.cli.commands import COMMANDS  # Takes most of a second.
-
-            COMMANDS[name](arguments)
+            resolve_name(f"groupwise.cli.{_HOMES.get(name, f'{name}:{name}')}")(arguments)
         else:
             hint = suggestion(name, SUMMARIES) or f" Choose from {', '.join(SUMMARIES)}."
             raise UsageError(f"There is no command {name!r}.{hint}")

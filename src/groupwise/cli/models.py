@@ -1,6 +1,5 @@
 """The options of the commands that only run a model, which may be a run's."""
 
-from pathlib import Path
 from typing import Any
 
 from groupwise.config import (
@@ -9,15 +8,22 @@ from groupwise.config import (
     PromptOptions,
     RewardOptions,
     SamplingOptions,
-    ScaleOptions,
     TagOptions,
+    Trait,
+    defaults,
+    options_with,
 )
 from groupwise.errors import UsageError
-from groupwise.export.manifest import folder_config, is_export
-from groupwise.runs.folder import Run, is_run, result_name
-from groupwise.tasks.suite import SERVER_OPTIONS, TASK_OPTIONS
+from groupwise.runs.folder import Run
+from groupwise.runs.resolve import resolve
 
-GRADING = (*RewardOptions.model_fields, *TagOptions.model_fields, *TASK_OPTIONS, *SERVER_OPTIONS)
+TASK_OPTIONS = options_with(Trait.TASK)
+GRADING = (
+    *RewardOptions.model_fields,
+    *TagOptions.model_fields,
+    *TASK_OPTIONS,
+    *options_with(Trait.SERVER),
+)
 SAMPLING = (
     *ModelOptions.model_fields,
     *PromptOptions.model_fields,
@@ -25,17 +31,14 @@ SAMPLING = (
     "memory_limit",
 )
 SAMPLING_HELP = {
-    "model": "A run's folder or its best/, whose prompt settings become the defaults; a Hub name; "
-    "or a folder.",
+    "model": "A run, a folder in one or an export, whose prompt settings become the defaults; a "
+    "Hub name; or a model's or an adapter's folder.",
     "max_completion_length": "The most tokens in an answer. Default: as in a run's evaluations.",
 }
 
 
 def run_of(model: str | None) -> Run | None:
-    """The run that `model` names, by its folder or its best/."""
-    folder = Path(model or "").expanduser()
-    run = Run(folder.parent if folder.name == "best" and not is_run(folder) else folder)
-    return run if model and is_run(run.path) else None
+    return resolve(model).run if model else None
 
 
 def sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
@@ -45,23 +48,17 @@ def sampling_config(options: dict[str, Any], *, greedy: bool) -> Config:
         options["eval_max_completion_length"] = options["max_completion_length"]
     if "rewards" in options:
         options = defaults("reward_weights", *TASK_OPTIONS) | options
-    if run := run_of(options.get("model")):
-        kind = result_name(run.config)
-        whole = Path(options.pop("model")).expanduser() == run.path
-        result = getattr(run, kind) if whole else run.best
-        # Where and how it was trained has no bearing on running it now.
-        here = defaults("device", "dtype", "memory_limit", "tuning", "sandbox", "api_key_env")
-        here |= defaults(*ScaleOptions.model_fields)
-        if run.config.quantization == "none":
-            here |= defaults("backend")
-        base = run.config.replace(**{kind: result}, tokenizer=result, **here)
-    elif is_export(options.get("model")):
-        base = folder_config(Path(options.pop("model")).expanduser())
+    if options.get("model"):
+        named = resolve(options.pop("model"))
+        if named.run:
+            trained = named.run.config
+            here = defaults(*options_with(Trait.MACHINE), "tuning")
+            if trained.quantization == "none":
+                here |= defaults("backend")
+            base = trained.replace(**named.result(), **here)
+        else:
+            base = Config(**dict(named.spec()))
     config = base.replace(**({"temperature": 0} if greedy else {}) | options)
     if config.temperature == 0 and {"top_k", "top_p"} & options.keys():
         raise UsageError("--top-k and --top-p do nothing when greedy. Give --temperature too.")
     return config
-
-
-def defaults(*names: str) -> dict[str, Any]:
-    return {name: Config.model_fields[name].default for name in names}

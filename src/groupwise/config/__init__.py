@@ -4,10 +4,9 @@ Options are flat, so each has one name in a recipe, on the command line and in P
 declared in sections, and a module takes the section it needs as its argument's type.
 """
 
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Any, Self
 
-from pydantic import ValidationError, model_validator
-from pydantic.fields import FieldInfo
+from pydantic import model_validator
 
 from groupwise.config.presets import overridden, preset_of
 from groupwise.config.sections import (
@@ -29,8 +28,11 @@ from groupwise.config.sections import (
     TagOptions,
     TaskOptions,
     TuningOptions,
+    options_with,
 )
-from groupwise.errors import UsageError, suggestion
+from groupwise.config.spec import ModelSpec, Need, choices
+from groupwise.config.traits import Trait
+from groupwise.errors import UsageError
 
 __all__ = [
     "SECTIONS",
@@ -41,6 +43,7 @@ __all__ = [
     "EvalOptions",
     "MemoryOptions",
     "ModelOptions",
+    "ModelSpec",
     "ObjectiveOptions",
     "OptimizerOptions",
     "PromptOptions",
@@ -51,72 +54,50 @@ __all__ = [
     "Section",
     "TagOptions",
     "TaskOptions",
+    "Trait",
     "TuningOptions",
     "choices",
+    "defaults",
+    "options_with",
 ]
 
 
 class Config(
     ScaleOptions,
-    MemoryOptions,
     EvalOptions,
     TuningOptions,
     ObjectiveOptions,
     OptimizerOptions,
-    TagOptions,
-    PromptOptions,
-    SamplingOptions,
     CurriculumOptions,
     AssistantOptions,
     TaskOptions,
     RewardOptions,
     RunOptions,
     DataOptions,
-    ModelOptions,
+    ModelSpec,
 ):
     """Every option of a run, as keywords. A mistake raises `UsageError`."""
-
-    _resumed_dtype: str | None = None
 
     def __init__(self, /, **options: Any) -> None:
         if options.get("epochs") is not None and "steps" in options:
             raise UsageError("steps and epochs both set the run's length. Give one of them.")
-        try:
-            super().__init__(**preset_of(options) | options)
-        except ValidationError as error:
-            raise UsageError("\n".join(map(_explain, error.errors()))) from None
+        super().__init__(**preset_of(options) | options)
 
     def replace(self, **options: Any) -> "Config":
         """A copy with some options changed."""
         current = {name: value for name, value in self if name != "steps" or not self.epochs}
-        changed = Config(**overridden(current, options))
-        changed._resumed_dtype = self._resumed_dtype
-        return changed
+        return Config(**overridden(current, options)).with_auto_dtype(self._auto_dtype)
 
     @property
-    def resumed_dtype(self) -> str | None:
-        """What `dtype=auto` has meant in the run that is being resumed. It is no option."""
-        return self._resumed_dtype
-
-    def resuming_in(self, dtype: str | None) -> "Config":
-        resumed = self.replace()
-        resumed._resumed_dtype = dtype
-        return resumed
+    def auto_dtype(self) -> str | None:
+        # On a CPU, vLLM and full tuning run in float32, and a separate reference has to match.
+        is_bound = self.uses_servers or self.tuning == "full"
+        return self._auto_dtype or ("float32" if is_bound else None)
 
     def differing(self, *names: str) -> list[str]:
         """Those of the named options that are neither at their defaults nor the preset's."""
         preset, fields = preset_of(dict(self)), Config.model_fields
         return [n for n in names if getattr(self, n) not in (fields[n].default, preset.get(n, ...))]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _choices_in_any_case(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return options | {
-            name: value.strip().lower()
-            for name, value in options.items()
-            if isinstance(value, str) and name in cls.model_fields
-            if choices(cls.model_fields[name])
-        }
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
@@ -129,12 +110,6 @@ class Config(
             raise ValueError(
                 f"reward_weights has {len(self.reward_weights)} values for {len(self.rewards)} "
                 "rewards. Give one weight for each reward."
-            )
-        if self.prompt_template is not None and "{prompt}" not in self.prompt_template:
-            raise ValueError("prompt_template needs {prompt} where the problem's text goes.")
-        if self.chat_template is not None and "messages" not in self.chat_template:
-            raise ValueError(
-                "chat_template never reads `messages`. Give Jinja text, not a file's name."
             )
         if (ends := self.curriculum_steps) is not None and (
             ends != sorted(set(ends)) or len(self.curriculum_difficulties) - len(ends) not in (0, 1)
@@ -150,11 +125,10 @@ class Config(
     def _options_take_effect(self) -> Self:
         adapter = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "adapter")
         stages = ("curriculum_difficulties", "curriculum_steps", "curriculum_pass_rate")
-        needs = [
+        needs: list[Need] = [
             (stages, self.curriculum, "curriculum"),
             (("curriculum_steps",), not self.curriculum_pass_rate, "curriculum_pass_rate unset"),
             ((*adapter, "quantization"), self.tuning != "full", "tuning to be lora or dora"),
-            (("device", "fast_path", "cpu_kernels"), self.backend != "mlx", "backend=pytorch"),
             (("sharding",), self.backend != "mlx", "backend=pytorch"),
             (("quantization",), self.sharding == "none", "sharding=none"),
             (("fast_path",), self.sharding == "none", "sharding=none"),
@@ -169,28 +143,9 @@ class Config(
         ]
         if self.reference_model is not None and not self.uses_reference:
             raise ValueError("reference_model would never run. Set beta above 0, or max_kl.")
-        for names, met, need in needs:
-            for name in () if met else self.differing(*names):
-                raise ValueError(f"{name} needs {need}. Change one of them.")
+        self._require(needs)
         return self
 
 
-def choices(field: FieldInfo) -> tuple[str, ...]:
-    """The words that an option can be, if it is one of a few."""
-    kinds = (field.annotation, *get_args(field.annotation))
-    if list in map(get_origin, kinds):
-        return ()
-    return tuple(word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind))
-
-
-def _explain(problem: Any) -> str:
-    message = problem["msg"].removeprefix("Value error, ")
-    if not problem["loc"]:
-        return str(message)
-    name = str(problem["loc"][0])
-    if problem["type"] == "extra_forbidden":
-        hint = suggestion(name, Config.model_fields) or " `groupwise train --help` lists them."
-        return f"There is no option {name!r}.{hint}"
-    if name.endswith(("_url", "_urls", "_env")):  # What was given may be a secret.
-        return f"{name} cannot be that: {message[0].lower()}{message[1:]}."
-    return f"{name} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}."
+def defaults(*names: str) -> dict[str, Any]:
+    return {name: Config.model_fields[name].default for name in names}

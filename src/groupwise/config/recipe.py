@@ -10,18 +10,13 @@ from typing import Any
 
 import yaml
 
-from groupwise.config import SECTIONS, Config
+from groupwise.config import SECTIONS, Config, Trait, options_with
 from groupwise.config.presets import overridden
 from groupwise.errors import UsageError
 from groupwise.system.text import read_text
 
 IN_MEMORY = "<given in Python>"
 """Stands in a saved recipe for an object that a file cannot hold."""
-
-PATH_OPTIONS = (
-    *("model", "reference_model", "judge_model", "auxiliary_model", "embedding_model"),
-    *("tokenizer", "adapter", "data", "eval_data", "output"),
-)
 
 
 class _Loader(yaml.SafeLoader):
@@ -91,7 +86,7 @@ def _find(path: Path) -> Path:
 def as_recipe(config: Config) -> dict[str, Any]:
     """Every option as plain data, with paths that hold from any folder."""
     options = {name: getattr(config, name) for part in SECTIONS for name in part.model_fields}
-    for name in PATH_OPTIONS:
+    for name in options_with(Trait.PATH):
         value = options[name]
         if value is not None and not isinstance(value, str):
             value = getattr(value, "name_or_path", None) or IN_MEMORY

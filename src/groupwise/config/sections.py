@@ -1,7 +1,7 @@
 """The options, in the sections that modules take as their arguments' types."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +15,7 @@ from pydantic import (
     PositiveInt,
 )
 
+from groupwise.config.traits import Trait
 from groupwise.config.values import (
     Commas,
     Fraction,
@@ -28,36 +29,41 @@ from groupwise.config.values import (
     pairs,
 )
 
+PATH, PRIVATE, RESUMABLE, MACHINE = Trait.PATH, Trait.PRIVATE, Trait.RESUMABLE, Trait.MACHINE
+EXPORTED, LOCAL, SERVER, TASK = Trait.EXPORTED, Trait.LOCAL, Trait.SERVER, Trait.TASK
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+    _traits: ClassVar[tuple[Trait, ...]] = ()
+    """Those that all of its options have."""
 
 
 class ModelOptions(Section):
     """Model"""
 
-    model: Annotated[Any, PathText] = None
+    model: Annotated[Any, PathText, PATH] = None
     """A Hub name or a folder. In Python, also a loaded transformers or PEFT model."""
-    tokenizer: Annotated[Any, PathText] = None
+    tokenizer: Annotated[Any, PathText, PATH, LOCAL] = None
     """A Hub name, a folder or a loaded tokenizer. Default: the model's."""
-    adapter: Annotated[str | None, PathText] = None
+    adapter: Annotated[str | None, PathText, PATH, LOCAL] = None
     """A LoRA adapter to start from, in PEFT's format or mlx-lm's. The KL reference includes it."""
-    backend: Literal["auto", "pytorch", "mlx"] = "auto"
+    backend: Annotated[Literal["auto", "pytorch", "mlx"], RESUMABLE, EXPORTED, LOCAL] = "auto"
     """The framework that runs the model. auto is MLX on Apple silicon if the mlx extra is
     installed, and otherwise PyTorch."""
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps"], RESUMABLE, MACHINE, LOCAL] = "auto"
     """Where PyTorch runs. auto takes CUDA, then MPS, then the CPU, or where a loaded model is."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], MACHINE, LOCAL] = "auto"
     """What the model's matrix products are computed in. Updates always add up in float32. auto is
     bfloat16 on a GPU that has it, and on such a CPU for an adapter over bfloat16 weights."""
-    quantization: Literal["none", "4bit", "8bit"] = "none"
+    quantization: Annotated[Literal["none", "4bit", "8bit"], EXPORTED, LOCAL] = "none"
     """Hold the frozen blocks in bitsandbytes' NF4 or int8, as QLoRA does, which needs the qlora
     extra. With backend=mlx, in MLX's own form."""
-    fast_path: bool = True
+    fast_path: Annotated[bool, RESUMABLE, LOCAL] = True
     """Compute each prompt once per group. When off, the model's own forward pass runs."""
-    cpu_kernels: bool = True
+    cpu_kernels: Annotated[bool, RESUMABLE, LOCAL] = True
     """Compile the fast path's C kernels at start-up, on a CPU. When off, it uses
     PyTorch's operators alone."""
 
@@ -65,7 +71,9 @@ class ModelOptions(Section):
 class MemoryOptions(Section):
     """Memory"""
 
-    memory_limit: Annotated[int | None, BeforeValidator(byte_count)] = None
+    _traits: ClassVar[tuple[Trait, ...]] = (RESUMABLE,)
+
+    memory_limit: Annotated[int | None, BeforeValidator(byte_count), MACHINE, LOCAL] = None
     """The most that the process may hold on its device, such as 8GB. Default: what is free."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens in one learning pass. It never changes the result. Default: planned."""
@@ -76,9 +84,11 @@ class MemoryOptions(Section):
 class ScaleOptions(Section):
     """Scaling out"""
 
+    _traits: ClassVar[tuple[Trait, ...]] = (RESUMABLE, MACHINE)
+
     sharding: Literal["none", "fsdp"] = "none"
     """Among several ranks, each holds the whole model, or with FSDP2 only its share of it."""
-    sampler_urls: Annotated[list[Url], Commas] = []
+    sampler_urls: Annotated[list[Url], Commas, PRIVATE] = []
     """vLLM servers that sample in place of the trainer, such as http://localhost:8000."""
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     """A token from a server is weighted by the learner's probability over the server's, up to
@@ -90,7 +100,7 @@ class ScaleOptions(Section):
     """Start a rank on each of this first share of the host's GPUs. With no GPU, share its cores."""
     sampler_devices_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """Start vLLM on this last share of them. With both shares at 1, the ranks sample instead."""
-    vllm_command: Text = "vllm serve"
+    vllm_command: Annotated[Text, PRIVATE] = "vllm serve"
     """What starts that server, before its flags. It may be in another environment."""
 
     @property
@@ -123,10 +133,10 @@ class TuningOptions(Section):
 class DataOptions(Section):
     """Data"""
 
-    data: Annotated[Any, PathText] = None
+    data: Annotated[Any, PathText, PATH] = None
     """A file (JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow or text), a folder of splits, or a Hub
     OWNER/NAME[:SUBSET]. In Python, also rows."""
-    eval_data: Annotated[Any, PathText] = None
+    eval_data: Annotated[Any, PathText, PATH] = None
     """Held-out problems, given like data. Default: the validation or test split of data."""
     train_split: str = "train"
     """The split of a folder or Hub data set to train on."""
@@ -142,6 +152,8 @@ class DataOptions(Section):
 class PromptOptions(Section):
     """Prompts"""
 
+    _traits: ClassVar[tuple[Trait, ...]] = (EXPORTED,)
+
     prompt_format: Literal["auto", "chat", "plain", "raw"] = "auto"
     """chat uses the chat template, plain writes User: and Assistant: turns, raw adds nothing.
     auto is chat if there is a template, else plain."""
@@ -149,16 +161,18 @@ class PromptOptions(Section):
     """The system message for rows that have none."""
     prompt_template: str | None = None
     """Text that wraps the last user message, which stands in it as {prompt}."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, LOCAL] = None
     """A Jinja chat template to use instead of the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as {enable_thinking: false}."""
-    max_prompt_length: PositiveInt | None = None
+    max_prompt_length: Annotated[PositiveInt | None, LOCAL] = None
     """Longer prompts are left out and counted, never cut. Default: what the model takes."""
 
 
 class TagOptions(Section):
     """Tags"""
+
+    _traits: ClassVar[tuple[Trait, ...]] = (EXPORTED,)
 
     reasoning_tag: Tag = "think"
     """The name of the tag around reasoning, which is never graded as the answer."""
@@ -169,15 +183,15 @@ class TagOptions(Section):
 class SamplingOptions(Section):
     """Sampling"""
 
-    max_completion_length: PositiveInt = 512
+    max_completion_length: Annotated[PositiveInt, EXPORTED] = 512
     """The most tokens in a completion. A tight budget teaches a model to stop reasoning."""
-    temperature: NonNegativeFloat = 1.0
+    temperature: Annotated[NonNegativeFloat, EXPORTED] = 1.0
     """The sampling temperature. 0 is greedy, which cannot train."""
-    top_k: NonNegativeInt = 0
+    top_k: Annotated[NonNegativeInt, EXPORTED] = 0
     """Sample among the K likeliest tokens. 0 is off."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1), EXPORTED] = 1.0
     """Sample among the likeliest tokens that hold this much probability."""
-    stop: Annotated[list[Text], BeforeValidator(one_or_more)] = []
+    stop: Annotated[list[Text], BeforeValidator(one_or_more), EXPORTED] = []
     """Strings that end a completion, and stay in it. Repeat the flag for several."""
     seed: NonNegativeInt = 0
     """Decides the adapter's start, the order of the data and every sample."""
@@ -193,7 +207,7 @@ class RewardOptions(Section):
     """A weight for each reward. Default: 1 for each."""
     answer_tolerance: Annotated[float, Field(ge=0, lt=1)] = 1e-6
     """How far a decimal answer may be from the gold one, as a share of it."""
-    reward_timeout: PositiveFloat | None = None
+    reward_timeout: Annotated[PositiveFloat | None, RESUMABLE] = None
     """Seconds that one of your functions may take for a batch, which it then runs in a thread.
     Default: no limit."""
 
@@ -201,36 +215,42 @@ class RewardOptions(Section):
 class TaskOptions(Section):
     """Tasks"""
 
+    _traits: ClassVar[tuple[Trait, ...]] = (TASK,)
+
     component_weights: Annotated[dict[Text, NonNegativeFloat], BeforeValidator(pairs)] = {}
     """Weights for the tasks' components, such as correct=2,solution.clarity=0.5."""
-    sandbox: Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"] = "auto"
+    sandbox: Annotated[
+        Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"], RESUMABLE, MACHINE
+    ] = "auto"
     """What isolates the programs that a model writes. none runs them with your own rights."""
     program_seconds: PositiveFloat = 5.0
     """The processor time that such a program may take."""
     program_memory: Annotated[int, BeforeValidator(byte_count)] = 10**9
     """The memory that such a program may take, such as 2GB."""
-    embedding_model: Annotated[Text, PathText] = "sentence-transformers/all-MiniLM-L6-v2"
+    embedding_model: Annotated[Text, PathText, PATH] = "sentence-transformers/all-MiniLM-L6-v2"
     """Embeds completions for the diversity component. Needs the diversity extra."""
 
 
 class AssistantOptions(Section):
     """Judge and auxiliary model"""
 
-    judge_model: Annotated[Text | None, PathText] = None
+    judge_model: Annotated[Text | None, PathText, PATH, TASK] = None
     """Marks the tasks' qualities that no rule can. A Hub name, a folder, or a name at judge_url."""
-    judge_url: Url | None = None
+    judge_url: Annotated[Url | None, PRIVATE, RESUMABLE, TASK] = None
     """An OpenAI-compatible server for the judge, such as http://localhost:8000/v1."""
-    auxiliary_model: Annotated[Text | None, PathText] = None
+    auxiliary_model: Annotated[Text | None, PathText, PATH, TASK] = None
     """Writes programs from the architect task's plans. Given like judge_model."""
-    auxiliary_url: Url | None = None
+    auxiliary_url: Annotated[Url | None, PRIVATE, RESUMABLE, TASK] = None
     """An OpenAI-compatible server for the auxiliary model."""
-    auxiliary_max_length: PositiveInt = 1024
+    auxiliary_max_length: Annotated[PositiveInt, TASK] = 1024
     """The most tokens in the auxiliary model's reply."""
-    api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "GROUPWISE_API_KEY"
+    api_key_env: Annotated[
+        str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$"), PRIVATE, RESUMABLE, MACHINE, SERVER
+    ] = "GROUPWISE_API_KEY"
     """The environment variable that holds the servers' key, if they need one."""
-    server_concurrency: PositiveInt = 8
+    server_concurrency: Annotated[PositiveInt, RESUMABLE, SERVER] = 8
     """Requests that a server is sent at once. Each rank sends this many to a judge."""
-    server_timeout: PositiveFloat = 300.0
+    server_timeout: Annotated[PositiveFloat, RESUMABLE, SERVER] = 300.0
     """Seconds to wait for a server's reply."""
 
 
@@ -291,9 +311,9 @@ class ObjectiveOptions(Section):
     """The weight of the KL to the reference. At 0 the reference is not run."""
     kl_penalty: Literal["loss", "reward"] = "loss"
     """Add the KL to each token's loss, or take it from each completion's reward."""
-    reference_model: Annotated[Any, PathText] = None
+    reference_model: Annotated[Any, PathText, PATH] = None
     """Given like model, and with its vocabulary. Default: the policy as training found it."""
-    max_kl: PositiveFloat | None = None
+    max_kl: Annotated[PositiveFloat | None, RESUMABLE] = None
     """Stop a run whose KL stays above this for three steps. Setting it runs the reference even
     when beta is 0. Default: 10."""
 
@@ -309,9 +329,9 @@ class ObjectiveOptions(Section):
 class OptimizerOptions(Section):
     """Optimiser"""
 
-    steps: PositiveInt = 100
+    steps: Annotated[PositiveInt, RESUMABLE] = 100
     """Optimiser updates, each on prompts_per_step times group_size completions."""
-    epochs: PositiveFloat | None = None
+    epochs: Annotated[PositiveFloat | None, RESUMABLE] = None
     """Passes over the data, in place of steps."""
     learning_rate: NonNegativeFloat = 5e-5
     """AdamW's peak learning rate."""
@@ -332,7 +352,7 @@ class OptimizerOptions(Section):
 class RunOptions(Section):
     """Run"""
 
-    output: Annotated[str | None, PathText] = None
+    output: Annotated[str | None, PathText, PATH, PRIVATE, RESUMABLE] = None
     """The run folder. Default: a new one under runs/."""
     prompts_per_step: PositiveInt = 8
     """Groups in a step. On real problems most are flat, so with fewer a step often has nothing."""
@@ -342,17 +362,17 @@ class RunOptions(Section):
     """Multiplies prompts_per_step. Memory never calls for it: micro-batching is automatic."""
     updates_per_batch: PositiveInt = 1
     """Steps that learn from each batch of samples."""
-    save_every: NonNegativeInt = 25
+    save_every: Annotated[NonNegativeInt, RESUMABLE] = 25
     """Steps between checkpoints. The last step always has one; 0 saves no other."""
-    keep_checkpoints: PositiveInt = 2
+    keep_checkpoints: Annotated[PositiveInt, RESUMABLE] = 2
     """How many of the newest checkpoints stay."""
     mlx_adapter: bool = False
     """Also write the result in mlx-lm's format, so that output is an adapter_path for it."""
-    resume: bool = False
+    resume: Annotated[bool, RESUMABLE] = False
     """Continue the run in output from its newest checkpoint, or start it if there is none."""
-    trackers: Annotated[list[Literal["wandb", "tensorboard"]], Commas] = []
+    trackers: Annotated[list[Literal["wandb", "tensorboard"]], Commas, RESUMABLE] = []
     """Also log to wandb, tensorboard or both. Each needs the extra of its name."""
-    wandb_project: Text | None = None
+    wandb_project: Annotated[Text | None, PRIVATE, RESUMABLE] = None
     """The Weights & Biases project. Default: WANDB_PROJECT, or groupwise."""
 
     @property
@@ -365,18 +385,18 @@ class EvalOptions(Section):
 
     eval_size: PositiveInt | None = 128
     """Evaluate on a fixed subset of this many problems. null takes them all."""
-    eval_every: NonNegativeInt = 50
+    eval_every: Annotated[NonNegativeInt, RESUMABLE] = 50
     """Steps between evaluations. 0 evaluates only before and after."""
-    eval_max_completion_length: PositiveInt | None = None
+    eval_max_completion_length: Annotated[PositiveInt | None, EXPORTED] = None
     """The most tokens in an evaluated answer. Default: max_completion_length, but at least 512,
     so that the untrained model has room to finish."""
     eval_preset: Literal["greedy", "standard", "liberal"] = "greedy"
     """How evaluations sample: the temperature, top-k and top-p of `eval --preset`."""
     eval_samples: PositiveInt = 1
     """Answers to each held-out problem. Accuracy is their mean."""
-    keep_best: bool = True
+    keep_best: Annotated[bool, RESUMABLE] = True
     """Keep the weights with the highest held-out score in the run's best/ folder."""
-    patience: PositiveInt | None = None
+    patience: Annotated[PositiveInt | None, RESUMABLE] = None
     """Stop after this many evaluations in a row without a new best score. Default: never."""
 
 
@@ -398,3 +418,12 @@ SECTIONS: tuple[type[Section], ...] = (
     MemoryOptions,
     ScaleOptions,
 )
+
+
+def options_with(trait: Trait) -> tuple[str, ...]:
+    return tuple(
+        name
+        for section in SECTIONS
+        for name, field in section.model_fields.items()
+        if trait in (*section._traits, *field.metadata)
+    )

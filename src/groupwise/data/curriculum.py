@@ -5,7 +5,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from groupwise.config import Config
 from groupwise.data.columns import find_column
@@ -21,11 +21,25 @@ ALL = "all"
 _LEVELS = {"1": "easy", "2": "easy", "3": "medium", "4": "hard", "5": "hard"}
 """MATH's."""
 
-Record = Mapping[str, Any]
+
+@dataclass(frozen=True)
+class Cursor:
+    """How far a run has come through its data."""
+
+    prompts: int = 0
+    stage: int = 0
+    drawn: Mapping[str, int] = field(default_factory=dict)
+    """Each task's prompts in this stage."""
+    accuracies: tuple[float, ...] = ()
+    """Of this stage's last few batches."""
+
+    def after_batch(self, accuracy: float | None) -> "Cursor":
+        recent = self.accuracies if accuracy is None else (*self.accuracies, accuracy)
+        return replace(self, accuracies=recent[-PASS_RATE_BATCHES:])
 
 
 class Curriculum:
-    """Its whole state goes into each step's metrics, so the log alone lets a run resume."""
+    """It never changes: each draw takes a cursor, and returns the next."""
 
     def __init__(self, problems: Sequence[Problem], config: Config) -> None:
         self._config = config
@@ -43,56 +57,33 @@ class Curriculum:
         for name in sorted(self._mix.keys() - self._pools[0].keys()):
             first = next(n for n, pools in enumerate(self._pools, 1) if name in pools)
             log.warning("%s has no rows before stage %d. Others take its share.", name, first)
-        self.stage, self.total = 0, 0
-        """The current stage from 0, and the prompts drawn in all."""
-        self._drawn = Counter[str]()
+        self.size = len(problems)
 
-    def restore(self, metrics: Sequence[Record]) -> None:
-        if metrics:
-            last = metrics[-1]
-            self.total = last.get("prompts", last["step"] * self._config.groups_per_step)
-            self.stage, self._drawn = (
-                last.get("stage", 1) - 1,
-                Counter(last.get("drawn", {ALL: self.total})),
-            )
+    def advance(self, cursor: Cursor, step: int) -> Cursor:
+        """Before a batch, move to the stage that is due."""
+        while cursor.stage < self._stages - 1 and self._is_over(cursor, step):
+            cursor = Cursor(cursor.prompts, cursor.stage + 1)
+        return cursor
 
-    def figures(self) -> dict[str, Any]:
-        simple = not (self._config.curriculum or self._config.task_mix)
-        state = {} if simple else {"stage": self.stage + 1, "drawn": dict(self._drawn)}
-        return {"prompts": self.total, **state}
+    def describe(self, stage: int) -> str:
+        return f"Stage {stage + 1} of {self._stages}: {self._labels[stage]} problems join."
 
-    def advance(self, metrics: Sequence[Record]) -> str | None:
-        """Before a batch, move to the stage that is due. Returns words for a change."""
-        before = self.stage
-        while self.stage < self._stages - 1 and self._is_over(metrics):
-            self.stage, self._drawn = self.stage + 1, Counter()
-        if self.stage == before:
-            return None
-        return (
-            f"Stage {self.stage + 1} of {self._stages}: {self._labels[self.stage]} problems join."
-        )
-
-    def draw(self, count: int) -> list[Problem]:
+    def draw(self, cursor: Cursor, count: int) -> tuple[list[Problem], Cursor]:
         """Each place goes to the task furthest behind its share, so any stretch has the mix."""
-        pools, problems = self._pools[self.stage], []
+        pools, drawn, problems = self._pools[cursor.stage], Counter(cursor.drawn), []
         for _ in range(count):
-            name = min(pools, key=lambda name: (self._drawn[name] + 0.5) / self._mix[name])
-            problems += draw(pools[name], self._drawn[name], 1, self._config.seed)
-            self._drawn[name] += 1
-        self.total += count
-        return problems
+            name = min(pools, key=lambda name: (drawn[name] + 0.5) / self._mix[name])
+            problems += draw(pools[name], drawn[name], 1, self._config.seed)
+            drawn[name] += 1
+        return problems, replace(cursor, prompts=cursor.prompts + count, drawn=dict(drawn))
 
-    def _is_over(self, metrics: Sequence[Record]) -> bool:
-        config = self._config
+    def _is_over(self, cursor: Cursor, step: int) -> bool:
+        config, rates = self._config, cursor.accuracies
         if config.curriculum_pass_rate is None:
             equal = [config.steps * n // self._stages for n in range(1, self._stages)]
-            return len(metrics) >= (config.curriculum_steps or equal)[self.stage]
-        own = [m for m in metrics if m["stage"] == self.stage + 1 and not m["reused"]]
-        rates = [m["accuracy"] for m in own if m["accuracy"] is not None][-PASS_RATE_BATCHES:]
-        return (
-            len(rates) == PASS_RATE_BATCHES
-            and statistics.fmean(rates) >= config.curriculum_pass_rate
-        )
+            return step >= (config.curriculum_steps or equal)[cursor.stage]
+        is_full = len(rates) == PASS_RATE_BATCHES
+        return is_full and statistics.fmean(rates) >= config.curriculum_pass_rate
 
     def _rank(self, problem: Problem) -> int | None:
         """Its place among the difficulties: by its label, or else by its measured pass rate."""

@@ -32,13 +32,6 @@ def whole_row(problem: Problem) -> str:
     return json.dumps(problem.columns, sort_keys=True, default=str)
 
 
-def exercise(problem: Problem) -> str:
-    """What a row asks the model, and of which task: all attempts at one problem have the same."""
-    task = find_column(problem.columns, ("example_type",))[1]
-    shown = {"tutor": "model_solution", "finalization": "partial_solution"}.get(str(task), "")
-    return repr((wording(problem), task, find_column(problem.columns, (shown,))[1]))
-
-
 def split(
     problems: Sequence[Problem], shares: Mapping[str, float], seed: int
 ) -> dict[str, list[Problem]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.errors import UsageError, first_line
+from groupwise.system import atomic
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -27,14 +28,9 @@ def check_target(path: Path) -> None:
 def write_rows(path: Path, rows: Rows) -> None:
     """The file appears whole or not at all."""
     check_target(path)
-    draft = path.with_name(f".{path.stem}.partial{path.suffix}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with atomic.new_file(path) as draft:
             _WRITERS[path.suffix.lower()](draft, rows)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror}. Give another --output."

@@ -1,17 +1,18 @@
 """A rank other than 0: does what rank 0 asks, and lives no longer than it does."""
 
 import logging
+import pickle
 import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any
 
-from groupwise.distributed.group import WorkerGroup, abandon
-from groupwise.distributed.links import Link
+from groupwise.distributed.links import Link, abandon, pack
+from groupwise.distributed.worker import Worker
 from groupwise.errors import UsageError
 from groupwise.system.placement import Placement
 from groupwise.system.signals import signals_to
@@ -23,9 +24,11 @@ class _Cancelled(BaseException):
     """Rank 0 no longer wants the result."""
 
 
-class Follower(WorkerGroup):
+class Follower:
+    worker: Worker
+
     def __init__(self, place: Placement, link: Link) -> None:
-        super().__init__(place)
+        self.place = place
         self._link, self._main_thread = link, threading.get_ident()
         self._orders: SimpleQueue[tuple[str, Any]] = SimpleQueue()
         self._cancelled = self._interruptible = False
@@ -37,19 +40,18 @@ class Follower(WorkerGroup):
         with _warnings_to(self._link), signals_to(self._on_signal):
             while (order := self._orders.get())[0] == "call":
                 try:
-                    self._link.send("done", self._pack(self._do(*self._unpack(order[1]))))
+                    self._link.send("done", pack(self._do(*pickle.loads(order[1]))))
                 except _Cancelled:
                     self._link.send("done")
                 except Exception as error:
                     self.tell(error)
         return order[1]
 
-    def _do(
-        self, work: Callable[..., Any], arguments: Sequence[Any], reports: bool, interruptible: bool
-    ) -> Any:
+    def _do(self, method: str, arguments: Sequence[Any], reports: bool, interruptible: bool) -> Any:
         try:
             self._interruptible = interruptible
             self._on_signal()
+            work = getattr(self.worker, method)
             return work(*arguments, self._report) if reports else work(*arguments)
         finally:
             self._interruptible = False

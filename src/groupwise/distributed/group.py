@@ -1,56 +1,188 @@
-"""What rank 0 and the other ranks have in common."""
+"""Rank 0: has every rank do a share of some work, and learns at once when one cannot."""
 
-import io
-import os
+import logging
 import pickle
-import sys
-from typing import Any, NoReturn
+import threading
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from typing import Any, TypeVar
 
-from groupwise.errors import UsageError, first_line, printable
-from groupwise.system.placement import Placement
+from groupwise.distributed.links import Link, abandon, pack
+from groupwise.distributed.worker import Worker
+from groupwise.errors import JobFailure, UsageError
+from groupwise.system.placement import Placement, partition
+from groupwise.system.signals import ignore_sigterm
+from groupwise.types import Progress
+
+log = logging.getLogger(__name__)
+
+GRACE_SECONDS = 15.0
+"""After a failure, how long any rank has to come out of its work."""
+
+T = TypeVar("T")
 
 
 class WorkerGroup:
-    def __init__(self, place: Placement) -> None:
+    worker: Worker
+    """Rank 0's own. It is set once its model has loaded."""
+
+    def __init__(self, place: Placement, links: Sequence[Link]) -> None:
         self.place = place
-        self._known: list[object] = []
+        self._links = dict(enumerate(links, 1))
+        self._changed = threading.Condition()
+        self._busy: set[int] = set()
+        self._results: dict[int, bytes] = {}
+        self._progress: dict[int, tuple[int, float]] = {}
+        self._failure: Exception | None = None
+        self._broken: JobFailure | None = None
+        """Why no further call can succeed."""
+        self._unnoticed: threading.Timer | None = None
+        self._stopping = False
+        threading.Thread(target=self._listen, daemon=True).start()
 
-    def introduce(self, own: object) -> None:
-        """Name an object of which every rank has its own, such as its model.
+    def call(
+        self,
+        method: str,
+        arguments: Sequence[tuple[Any, ...]] | None = None,
+        progress: Progress | None = None,
+        *,
+        interruptible: bool = False,
+    ) -> list[Any]:
+        """Each worker's result of `method` on its own arguments, and on `progress` if it is given.
 
-        Wherever it stands in a call, each rank gets its own in its place. All ranks must introduce
-        theirs in the same order.
+        If any rank raises, the others are stopped at their next report of progress, or at once if
+        the call is `interruptible`, and the error is raised here.
         """
-        self._known.append(own)
+        own, *others = arguments or [()] * self.place.size
+        messages = [pack((method, each, progress is not None, interruptible)) for each in others]
 
-    def _pack(self, value: Any) -> bytes:
-        numbers = {id(own): number for number, own in enumerate(self._known)}
+        def report(tokens: int, fraction: float) -> None:
+            self._check()
+            self._progress[0] = tokens, fraction
+            counts, fractions = zip(*self._progress.copy().values(), strict=True)
+            if progress:
+                progress(sum(counts), sum(fractions) / self.place.size)
 
-        class Packer(pickle.Pickler):
-            def persistent_id(self, item: Any) -> int | None:
-                return numbers.get(id(item))
-
+        self._results, self._progress = {}, {0: (0, 0.0)}
         try:
-            Packer(file := io.BytesIO()).dump(value)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise UsageError(
-                f"A row's column or a reward's log cannot pass between ranks: {first_line(error)}. "
-                "Keep them to plain data."
-            ) from error
-        return file.getvalue()
+            self._check()
+            for (rank, link), message in zip(self._links.items(), messages, strict=True):
+                self._busy.add(rank)
+                link.send("call", message)
+            work = getattr(self.worker, method)
+            result = work(*own, report) if progress else work(*own)
+            while not self._all_idle(0.2):
+                report(*self._progress[0])
+            self._check()
+        except BaseException as error:
+            self._stop_others(error)
+            raise
+        return [result, *(pickle.loads(self._results[rank]) for rank in self._links)]
 
-    def _unpack(self, data: bytes) -> Any:
-        known = self._known
+    def broadcast(self, method: str, *arguments: Any) -> list[Any]:
+        return self.call(method, [arguments] * self.place.size)
 
-        class Unpacker(pickle.Unpickler):
-            def persistent_load(self, number: Any) -> Any:
-                return known[number]
+    def map(
+        self,
+        method: str,
+        items: Sequence[T],
+        costs: Sequence[int],
+        *more: Any,
+        spare: T | None = None,
+        progress: Progress | None = None,
+        interruptible: bool = False,
+    ) -> list[Any]:
+        """`method(items, *more)`, shared out. A rank that would have no item is given `spare`."""
+        shares, idle = partition(costs, self.place.size), [] if spare is None else [spare]
+        arguments = [([items[index] for index in share] or idle, *more) for share in shares]
+        parts = self.call(method, arguments, progress, interruptible=interruptible)
+        found = {
+            index: result
+            for share, results in zip(shares, parts, strict=True)
+            for index, result in zip(share, results, strict=False)
+        }
+        return [found[index] for index in range(len(items))]
 
-        return Unpacker(io.BytesIO(data)).load()
+    def dismiss(self, outcome: Any) -> None:
+        self._notice()
+        self._tell_all("end", outcome)
 
+    def abort(self, error: BaseException) -> None:
+        """End the other ranks. Raises if `error` is only the launcher's answer to a lost one."""
+        self._notice()
+        ignore_sigterm()  # The launcher sends it once they end, and rank 0 has yet to say why.
+        lost = self._broken if isinstance(error, KeyboardInterrupt) else None
+        self._tell_all("failed", str(lost or error) or "It was interrupted.")
+        if lost:
+            raise lost from error
 
-def abandon(cause: str | None) -> NoReturn:
-    """End this process now. Its main thread may be in a collective that will never return."""
-    if cause:
-        print(f"Error: {printable(cause)}", file=sys.stderr, flush=True)
-    os._exit(1)
+    def _tell_all(self, kind: str, content: Any = None) -> None:
+        for link in self._links.values():
+            link.send(kind, content)
+
+    def _all_idle(self, seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._busy, seconds)
+
+    def _check(self) -> None:
+        if failure := self._broken or self._failure:
+            raise failure
+
+    def _stop_others(self, error: BaseException) -> None:
+        """Raises if a rank has gone, since that is behind any collective's error or signal."""
+        self._notice()
+        self._tell_all("cancel")
+        if not (self._broken or self._all_idle(GRACE_SECONDS)):
+            self._broken = JobFailure(f"The other ranks are stuck, after this on rank 0: {error!r}")
+        elif self._broken:
+            ignore_sigterm()  # The launcher's is on its way, and would cut the checkpoint short.
+            if self._broken is not error:
+                raise self._broken from error
+        self._failure, self._stopping = None, False
+
+    def _listen(self) -> None:
+        ranks = {link.connection: rank for rank, link in self._links.items()}
+        while ranks:
+            for connection in wait(list(ranks)):
+                rank = ranks[connection]  # type: ignore[index]
+                kind, content = self._links[rank].receive()
+                if kind == "gone":
+                    del ranks[connection]  # type: ignore[arg-type]
+                self._take(rank, kind, content)
+
+    def _take(self, rank: int, kind: str, content: Any) -> None:
+        if kind == "progress":
+            self._progress[rank] = content
+            return
+        if kind == "warning":
+            log.warning("Rank %d: %s", rank, content)
+            return
+        if kind == "done":
+            self._results[rank] = content
+        elif kind == "refused":
+            self._fail(UsageError(f"Rank {rank}: {content}"))
+        elif kind == "failed":
+            self._fail(JobFailure(f"Rank {rank} failed:\n{content}"))
+        elif kind == "gone" and not self._broken:
+            cause = self._failure or f"Rank {rank} has gone: it was killed, or its host is lost."
+            self._broken = JobFailure(str(cause))
+            self._fail(self._broken)
+        with self._changed:
+            self._busy.discard(rank)
+            self._changed.notify_all()
+
+    def _fail(self, failure: Exception) -> None:
+        """End the job unless the main thread comes to this by itself, as it may be stuck."""
+        with self._changed:
+            self._failure = self._failure or failure
+            if not (self._stopping or self._unnoticed):
+                cause = f"{failure} Run the same command with --resume to continue."
+                self._unnoticed = threading.Timer(GRACE_SECONDS, abandon, [cause])
+                self._unnoticed.daemon = True
+                self._unnoticed.start()
+
+    def _notice(self) -> None:
+        with self._changed:
+            if self._unnoticed:
+                self._unnoticed.cancel()
+            self._stopping, self._unnoticed = True, None

@@ -5,15 +5,17 @@ ever. These carry errors and progress at any moment, and close when a process or
 """
 
 import os
+import pickle
 import secrets
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from typing import Any
+from typing import Any, NoReturn
 
-from groupwise.errors import JobFailure, first_line
+from groupwise.errors import JobFailure, UsageError, first_line, printable
 from groupwise.system.placement import Placement
 
 CONNECT_SECONDS = 60
@@ -95,3 +97,20 @@ def _admit(door: socket.socket, key: bytes, count: int) -> list[Link]:
         else:
             links[link.receive()[1]] = link
     return [links[rank] for rank in sorted(links)]
+
+
+def pack(value: Any) -> bytes:
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"A row's column or a reward's log cannot pass between ranks: {first_line(error)}. "
+            "Keep them to plain data."
+        ) from error
+
+
+def abandon(cause: str | None) -> NoReturn:
+    """End this process now. Its main thread may be in a collective that will never return."""
+    if cause:
+        print(f"Error: {printable(cause)}", file=sys.stderr, flush=True)
+    os._exit(1)

@@ -1,1 +1,1 @@
-"""What `groupwise eval` does: sit a model, keep its attempts, and draw figures from them."""
+"""Measuring a model on held-out problems, in a run and for `groupwise eval`."""

@@ -1,21 +1,17 @@
 """An evaluation's rows, kept on disk as they come so that the same command takes it up again."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from groupwise.errors import UsageError
+from groupwise.eval.evaluate import Row
 from groupwise.runs.folder import to_json
 from groupwise.system import atomic
 
 FORMAT_VERSION = 1
-
-Row = dict[str, Any]
 
 
 class ResultCache:
@@ -38,7 +34,9 @@ class ResultCache:
         if self._folder is None:
             return [row for index in range(len(chunks)) for row in work(index)]
         path = self._folder / "attempts.jsonl"
-        with self._held(self._folder):
+        with atomic.locked(self._folder, "evaluating"):
+            marker = {"format_version": FORMAT_VERSION, "settings": self._settings}
+            atomic.write_file(self._folder / "eval.json", to_json(marker, indent=2))
             saved = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
             rows: list[Row] = [json.loads(line) for line in saved]
             for index, (start, end) in enumerate(pairwise(accumulate(chunks, initial=0))):
@@ -54,9 +52,9 @@ class ResultCache:
                     atomic.write_file(path, _lines(rows))
         return rows
 
-    def conclude(self, figures: dict[str, Any]) -> None:
+    def conclude(self, metrics: dict[str, Any]) -> None:
         if self._folder:
-            atomic.write_file(self._folder / "results.json", to_json(figures, indent=2) + "\n")
+            atomic.write_file(self._folder / "results.json", to_json(metrics, indent=2) + "\n")
 
     def _check_same(self, folder: Path) -> None:
         saved = json.loads((folder / "eval.json").read_text("utf-8"))
@@ -68,22 +66,6 @@ class ResultCache:
                 f"{folder} holds an evaluation that differs in {', '.join(changed)}. Repeat its "
                 "command to take it up, or give a new --output."
             )
-
-    @contextmanager
-    def _held(self, folder: Path) -> Iterator[None]:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(folder / ".lock", blocking=False).acquire()
-            marker = {"format_version": FORMAT_VERSION, "settings": self._settings}
-            atomic.write_file(folder / "eval.json", to_json(marker, indent=2))
-        except Timeout:
-            raise UsageError(f"Another process is evaluating in {folder}. Stop it first.") from None
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write to {folder}: {error.strerror}. Choose another --output."
-            ) from error
-        with lock:
-            yield
 
 
 def _lines(rows: Sequence[Row]) -> str:

@@ -1,95 +1,82 @@
-"""Measure a model on held-out problems, with training's own sampler, prompts and graders."""
+"""The one way to evaluate: put problems to a model, and score its attempts as training would."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from groupwise.algorithm.advantages import mean
-from groupwise.backends.protocols import Progress, no_progress
-from groupwise.config import Config
-from groupwise.config.presets import SAMPLING_PRESETS
-from groupwise.eval.attempts import attempt_row, main_metrics
-from groupwise.rewards.answers.equivalence import plain_number, same_number
-from groupwise.rewards.answers.extraction import numbers_in
-from groupwise.rewards.builtin import Attempt
-from groupwise.rewards.custom import Context
-from groupwise.rewards.metrics import grading_metrics
-from groupwise.rewards.rubric import Rubric
-from groupwise.rewards.scores import Score
-from groupwise.rollout.collector import Collector
-from groupwise.rollout.rendering import Prompt
-from groupwise.types import Completion, Group
+from groupwise.errors import GraderError
+from groupwise.rewards.protocol import Context, ScoreGroups
+from groupwise.rewards.scores import Score, Scores
+from groupwise.rollout import InferenceClient, SamplingParams
+from groupwise.runs.display import Display
+from groupwise.types import Completion, Group, Problem
 
-ROOM_TO_FINISH = 512
+Row = dict[str, Any]
+Attempts = Sequence[Row]
+"""One problem's rows."""
 
-
-def answer_budget(config: Config) -> int:
-    """Tokens for an evaluated answer. Cutting the baseline short would flatter any training."""
-    return config.eval_max_completion_length or max(config.max_completion_length, ROOM_TO_FINISH)
+_UNWRITTEN = Completion((), (), (), "stop", 0)
 
 
 @dataclass(frozen=True)
 class Evaluation:
     groups: list[Group]
-    scores: list[list[Score]]
-    rubric: Rubric
+    scores: Scores
+    failures: list[GraderError]
+    """For each problem that the model could not attempt. Its attempts are empty, and unscored."""
+
+    def rows(self) -> list[Attempts]:
+        return [
+            [_row(group, *attempt) for attempt in zip(group.completions, scores, strict=True)]
+            for group, scores in zip(self.groups, self.scores, strict=True)
+        ]
 
     def per_problem(self) -> dict[str, list[float | None]]:
         """What a paired comparison with another evaluation needs."""
         return {
             "correct": [mean(score.correct for score in group) for group in self.scores],
             "rewards": [mean(score.reward for score in group) for group in self.scores],
-            "slips": [
-                mean(map(partial(_is_slip, group), group.completions, scores))
-                for group, scores in zip(self.groups, self.scores, strict=True)
-            ],
+            "slips": [mean(score.format_error for score in group) for group in self.scores],
         }
-
-    def figures(self) -> dict[str, Any]:
-        problems = [
-            [
-                attempt_row(Attempt(group, completion, self.rubric.options), score)
-                for completion, score in zip(group.completions, scores, strict=True)
-            ]
-            for group, scores in zip(self.groups, self.scores, strict=True)
-        ]
-        return {
-            **main_metrics(problems),
-            "format_asked": self.rubric.asks_for_format([group.problem for group in self.groups]),
-            **grading_metrics(self.groups, self.scores),
-        }
-
-
-def _is_slip(group: Group, completion: Completion, score: Score) -> bool:
-    """Whether a wrong answer may be one of form: none was read, or the right one stands unread."""
-    gold = group.problem.answer
-    if gold is None or score.correct != 0:
-        return False
-    if group.problem.task:  # What it reads is not the last number, and may not be a number.
-        return score.components.get("format") == 0 and score.answer is None
-    written = numbers_in(completion.text)
-    if score.answer is None or (not written and plain_number(gold) is not None):
-        return True
-    asked = " ".join(message["content"] for message in group.problem.messages)
-    return any(same_number(number, gold) for number in written - numbers_in(asked))
 
 
 def evaluate(
-    collector: Collector,
-    rubric: Rubric,
-    prompts: Sequence[Prompt],
-    max_tokens: int,
-    *,
-    context: Context | None = None,
-    progress: Progress = no_progress,
+    client: InferenceClient,
+    score: ScoreGroups,
+    problems: Sequence[Problem],
+    params: SamplingParams,
+    context: Context,
+    display: Display,
+    label: str = "Evaluating",
 ) -> Evaluation:
-    options = rubric.options
-    groups = collector.sample(
-        prompts,
-        count=options.eval_samples,
-        max_tokens=max_tokens,
-        progress=progress,
-        **SAMPLING_PRESETS[options.eval_preset],
-    )
-    return Evaluation(groups, rubric.score(groups, context), rubric)
+    answers = client.generate(problems, params, display.phase(label))
+    written = [each for each in answers if isinstance(each, Group)]
+    display.phase("Grading")
+    graded = iter(score(written, context) if written else ())
+    groups, scores = [], []
+    for problem, each in zip(problems, answers, strict=True):
+        if isinstance(each, Group):
+            groups.append(each)
+            scores.append(next(graded))
+        else:
+            groups.append(Group(problem, (), (_UNWRITTEN,) * params.count))
+            scores.append([Score({}, {}, failure=str(each))] * params.count)
+    return Evaluation(groups, scores, [each for each in answers if isinstance(each, GraderError)])
+
+
+def _row(group: Group, completion: Completion, score: Score) -> Row:
+    return {
+        "completion": completion.text,
+        "prefill": group.prefill,
+        "finish_reason": completion.finish_reason,
+        "tokens": len(completion.ids) or None,
+        "gold": group.problem.answer,
+        "extracted": score.answer,
+        "correct": score.correct,
+        "well_formed": score.well_formed,
+        "reward": score.reward,
+        "components": score.components,
+        "failure": score.failure,
+        "timed_out": score.timed_out,
+    }

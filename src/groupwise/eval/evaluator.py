@@ -1,4 +1,4 @@
-"""Put problems to a model in chunks, and grade its attempts as training would."""
+"""`groupwise eval`'s model, which is evaluated in chunks so that the command can be resumed."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -8,21 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.algorithm.advantages import mean
-from groupwise.config import Config, ModelOptions, PromptOptions, SamplingOptions, TagOptions
+from groupwise.config import Config, ModelSpec, RewardOptions, Trait, options_with
 from groupwise.config.recipe import as_recipe
 from groupwise.data.selecting import whole_row
-from groupwise.errors import GraderError, UsageError
-from groupwise.eval.attempts import attempt_row
-from groupwise.eval.cache import ResultCache, Row
-from groupwise.eval.evaluate import answer_budget
-from groupwise.rewards.builtin import Attempt
-from groupwise.rewards.markup import response_of
-from groupwise.rewards.rubric import Rubric
-from groupwise.rewards.scores import Score
+from groupwise.errors import UsageError
+from groupwise.eval.cache import ResultCache
+from groupwise.eval.evaluate import Evaluation, Row, evaluate
+from groupwise.rewards.environment import Environment
+from groupwise.rewards.protocol import Context
 from groupwise.rollout import InferenceClient, SamplingParams, open_client
 from groupwise.runs.display import Display
-from groupwise.tasks.suite import TASK_OPTIONS
-from groupwise.types import Completion, Group, Problem
+from groupwise.types import Problem
 
 LOCAL_CHUNK = 512
 SERVED_CHUNK = 32
@@ -30,14 +26,12 @@ SERVED_CHUNK = 32
 FEWEST_PROBLEMS = 2
 """In a chunk, so that a server that is down can be told from one prompt that it refuses."""
 
-_DECIDING = (
-    *(set(ModelOptions.model_fields) - {"backend", "device", "fast_path", "cpu_kernels"}),
-    *PromptOptions.model_fields,
-    *SamplingOptions.model_fields,
-    *TagOptions.model_fields,
-    *("rewards", "reward_weights", "answer_tolerance"),
-    *(set(TASK_OPTIONS) - {"sandbox"}),
-)
+_DECIDING = {
+    *ModelSpec.model_fields.keys() - {"eval_max_completion_length"},
+    *RewardOptions.model_fields,
+    *options_with(Trait.TASK),
+} - {*options_with(Trait.RESUMABLE)} | {"judge_url", "auxiliary_url"}
+"""The options that decide the rows. A URL may be all that names a judge."""
 
 
 @dataclass
@@ -47,13 +41,13 @@ class Evaluator:
     config: Config
     url: str | None
     samples: int
-    rubric: Rubric
+    environment: Environment
     display: Display
 
     @cached_property
-    def model(self) -> InferenceClient:
+    def client(self) -> InferenceClient:
         self.display.phase("Loading the model")
-        return open_client(self.config, self.url)
+        return open_client(self.config, self.url, self.config)
 
     def cache(self, folder: Path | None, kind: str, problems: Sequence[Problem]) -> ResultCache:
         recipe = as_recipe(self.config)
@@ -62,7 +56,7 @@ class Evaluator:
         own["weights"] = _weights(self.config)
         return ResultCache(
             folder,
-            settings | own | {"data": _digest(problems), "budget": answer_budget(self.config)},
+            settings | own | {"data": _digest(problems), "budget": self.config.answer_budget},
         )
 
     def in_chunks(
@@ -79,54 +73,37 @@ class Evaluator:
             [len(chunk) * rows_each for chunk in chunks], lambda i: work(i * size, chunks[i])
         )
 
-    def sit(
-        self, problems: Sequence[Problem], stream: int, label: str
-    ) -> list[tuple[Group, list[Score]] | GraderError]:
-        """For each problem, its graded attempts or why there are none."""
-        asking = SamplingParams(
-            answer_budget(self.config), self.samples, self.config.temperature, stream
+    def evaluate(self, problems: Sequence[Problem], stream: int, label: str) -> Evaluation:
+        config, score = self.config, self.environment.score
+        params = SamplingParams(
+            config.answer_budget, self.samples, config.temperature, stream=(0, stream)
         )
-        answers = self.model.answer(problems, asking, self.display.phase(label))
-        groups = [each for each in answers if isinstance(each, Group)]
-        if self.url and len(answers) > 1 and not groups:
+        found = evaluate(self.client, score, problems, params, Context(), self.display, label)
+        if self.url and len(found.failures) == len(problems) > 1:
             raise UsageError(
-                f"{answers[0]} Mend that. With --output, the same command goes on from here."
+                f"{found.failures[0]} Mend that. With --output, the same command goes on from here."
             )
-        self.display.phase("Grading")
-        scores = iter(self.rubric.score(groups) if groups else ())
-        return [each if isinstance(each, GraderError) else (each, next(scores)) for each in answers]
+        return found
 
+    def attempts(self, problems: Sequence[Problem], cache: ResultCache) -> list[Row]:
+        """A row for each attempt. It keeps its problem's columns, so that it can be trained on."""
 
-def attempts(evaluator: Evaluator, problems: Sequence[Problem], cache: ResultCache) -> list[Row]:
-    """A row for each attempt. It keeps its problem's columns, so that it can be trained on."""
+        def work(start: int, chunk: Sequence[Problem]) -> list[Row]:
+            label = f"Evaluating {start + 1} to {start + len(chunk)} of {len(problems)}"
+            found, rows = self.evaluate(chunk, start, label), []
+            each_problem = zip(found.groups, found.scores, found.rows(), strict=True)
+            for index, (group, scores, attempts) in enumerate(each_problem, start):
+                own = {**problems[index].columns, "problem_index": index}
+                own["pass_rate"] = mean(score.correct for score in scores)
+                rows += [
+                    own | row | self.environment.training_columns(group, completion, score)
+                    for row, completion, score in zip(
+                        attempts, group.completions, scores, strict=True
+                    )
+                ]
+            return rows
 
-    def work(start: int, chunk: Sequence[Problem]) -> list[Row]:
-        rows = []
-        label = f"Evaluating {start + 1} to {start + len(chunk)} of {len(problems)}"
-        for index, result in enumerate(evaluator.sit(chunk, start, label), start):
-            own = {**problems[index].columns, "problem_index": index}
-            if isinstance(result, GraderError):
-                group = Group(
-                    problems[index], (), (Completion((), (), (), "stop", 0),) * evaluator.samples
-                )
-                result = group, [Score({}, {}, failure=str(result))] * evaluator.samples
-            group, scores = result
-            rate = {"pass_rate": mean(score.correct for score in scores)}
-            rows += [
-                own | rate | _attempt(Attempt(group, completion, evaluator.config), score)
-                for completion, score in zip(group.completions, scores, strict=True)
-            ]
-        return rows
-
-    return evaluator.in_chunks(cache, problems, evaluator.samples, work)
-
-
-def _attempt(attempt: Attempt, score: Score) -> dict[str, Any]:
-    problem, row = attempt.group.problem, attempt_row(attempt, score)
-    if problem.task in (None, "solution") and score.correct is not None:
-        solution = response_of(attempt.reply, attempt.options.reasoning_tag)
-        row |= {"model_solution": solution, "is_correct": bool(score.correct)}
-    return row | ({"example_type": problem.task} if problem.task else {})
+        return self.in_chunks(cache, problems, self.samples, work)
 
 
 def _digest(problems: Sequence[Problem]) -> str:

@@ -1,4 +1,4 @@
-"""The figures of an evaluation, from its attempts' rows. docs/evaluation.md defines them."""
+"""The metrics of an evaluation, from its attempts' rows. docs/evaluation.md defines them."""
 
 import math
 from collections import Counter
@@ -10,9 +10,8 @@ from typing import Any
 from groupwise.algorithm.advantages import judged, mean
 from groupwise.algorithm.intervals import accuracy_interval
 from groupwise.data.columns import find_column
-from groupwise.eval.attempts import Attempts, accuracy_metrics, graded_only, main_metrics
-from groupwise.eval.cache import Row
-from groupwise.rewards.answers.equivalence import same_answer
+from groupwise.eval.evaluate import Attempts, Row
+from groupwise.rewards.environment import Environment
 from groupwise.runs.evidence import paired_change
 
 BREAKDOWNS = {
@@ -27,11 +26,37 @@ def pass_at(k: int, attempts: int, right: int) -> float:
     return 1 - math.comb(attempts - right, k) / math.comb(attempts, k)
 
 
-def figures(rows: Sequence[Row], tolerance: float) -> dict[str, Any]:
+def main_metrics(problems: Sequence[Attempts], environment: Environment) -> dict[str, Any]:
+    """Those that a run's evaluations have too."""
+
+    def is_near(row: Row) -> bool:
+        return bool(row["correct"]) or environment.is_near(row["extracted"], row["gold"])
+
+    graded = _graded_only(problems)
+    written = [list(filter(_is_written, each)) for each in problems]
+    rows = [row for each in written for row in each]
+    metrics = _accuracy(problems) | {
+        "reward": mean(mean(row["reward"] for row in each) for each in problems),
+        "truncated": mean(row["finish_reason"] == "length" for row in rows) or 0.0,
+        "completion_length": mean(row["tokens"] for row in rows),
+        "partial_accuracy": mean(mean(map(is_near, each)) for each in graded),
+        "format_accuracy": mean(row["well_formed"] for row in rows),
+    }
+    if any(len(each) > 1 for each in problems):
+        metrics["any_attempt"] = {
+            "accuracy": mean(any(row["correct"] for row in each) for each in graded),
+            "partial_accuracy": mean(any(map(is_near, each)) for each in graded),
+            "format_accuracy": mean(
+                any(r["well_formed"] for r in each) for each in written if each
+            ),
+        }
+    return metrics
+
+
+def all_metrics(rows: Sequence[Row], environment: Environment) -> dict[str, Any]:
     problems = _by_problem(rows)
-    graded = graded_only(problems)
-    written = [row for row in rows if row["completion"] or not row["failure"]]
-    result = main_metrics(problems) | {
+    graded, written = _graded_only(problems), filter(_is_written, rows)
+    result = main_metrics(problems, environment) | {
         "grader_failures": sum(row["failure"] is not None for row in rows),
         "grader_timeouts": sum(row["timed_out"] for row in rows),
         "characters": _histogram(len(row["completion"]) for row in written),
@@ -39,7 +64,7 @@ def figures(rows: Sequence[Row], tolerance: float) -> dict[str, Any]:
     if (most := max(map(len, graded), default=1)) > 1:
         sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
         result["pass_at"] = {str(k): _share(_passes(each, k) for each in graded) for k in sizes}
-        result["majority"] = _share(_majority(each, tolerance) for each in graded)
+        result["majority"] = _share(_majority(each, environment) for each in graded)
         result["best_of_n"] = _share(_best(each) for each in graded)
         right = Counter(round(sum(row["correct"] for row in each)) for each in graded)
         result["right_attempts"] = {str(count): right[count] for count in range(most + 1)}
@@ -74,6 +99,25 @@ def _by_problem(rows: Sequence[Row]) -> list[Attempts]:
     return [list(each) for _, each in groupby(rows, itemgetter("problem_index"))]
 
 
+def _graded_only(problems: Sequence[Attempts]) -> list[Attempts]:
+    """The attempts that were found right or wrong, of the problems that have any."""
+    return [own for each in problems if (own := [r for r in each if r["correct"] is not None])]
+
+
+def _is_written(row: Row) -> bool:
+    """A server's failure leaves a row with no text, which says nothing of the model."""
+    return bool(row["completion"] or not row["failure"])
+
+
+def _accuracy(problems: Sequence[Attempts]) -> dict[str, Any]:
+    rates = judged(mean(row["correct"] for row in each) for each in problems)
+    return {
+        "n": len(rates) or len(problems),
+        "accuracy": mean(rates),
+        "interval": accuracy_interval(rates) if rates else None,
+    }
+
+
 def _share(values: Iterable[float | None]) -> dict[str, Any] | None:
     present = judged(values)
     return {"mean": mean(present), "interval": accuracy_interval(present)} if present else None
@@ -84,7 +128,7 @@ def _breakdown(problems: Sequence[Attempts], columns: Sequence[str]) -> dict[str
     for each in problems:
         if (label := find_column(each[0], columns)[1]) is not None:
             parts.setdefault(str(label), []).append(each)
-    return {label: accuracy_metrics(own) | _components(own) for label, own in sorted(parts.items())}
+    return {label: _accuracy(own) | _components(own) for label, own in sorted(parts.items())}
 
 
 def _components(problems: Sequence[Attempts]) -> dict[str, Any]:
@@ -100,15 +144,15 @@ def _passes(attempts: Attempts, k: int) -> float | None:
     return pass_at(k, len(attempts), right) if k <= len(attempts) else None
 
 
-def _majority(attempts: Attempts, tolerance: float) -> float | None:
+def _majority(attempts: Attempts, environment: Environment) -> float | None:
     """Whether the commonest answer is right. Tied answers share the point."""
-    if attempts[0].get("example_type") == "test_programming":  # It has no answers to vote on.
+    if not environment.can_vote(attempts[0].get("example_type")):
         return None
     camps: list[list[Row]] = []
     for row in attempts:
         if row["extracted"] is None:
             continue
-        alike = (c for c in camps if same_answer(row["extracted"], c[0]["extracted"], tolerance))
+        alike = (c for c in camps if environment.same_answer(row["extracted"], c[0]["extracted"]))
         if camp := next(alike, None):
             camp.append(row)
         else:

@@ -1,4 +1,4 @@
-"""An evaluation's figures as lines of text."""
+"""An evaluation's metrics as lines of text."""
 
 from collections.abc import Iterator
 
@@ -6,19 +6,19 @@ from groupwise.runs.evidence import Record
 from groupwise.runs.summary import describe_change, describe_evaluation
 
 
-def describe_metrics(figures: Record) -> Iterator[str]:
-    yield describe_evaluation(figures)
-    shares = {f"pass@{k}": share for k, share in figures.get("pass_at", {}).items()}
-    shares |= {"majority": figures.get("majority"), "best by reward": figures.get("best_of_n")}
+def describe_metrics(metrics: Record) -> Iterator[str]:
+    yield describe_evaluation(metrics)
+    shares = {f"pass@{k}": share for k, share in metrics.get("pass_at", {}).items()}
+    shares |= {"majority": metrics.get("majority"), "best by reward": metrics.get("best_of_n")}
     for name, share in shares.items():
         if share:
             yield _line(name, share["mean"], share["interval"])
-    if figures["partial_accuracy"] is not None:
-        yield _line("within 10%", figures["partial_accuracy"])
-    if figures["format_asked"] and figures["format_accuracy"] is not None:
-        yield _line("well formed", figures["format_accuracy"])
+    if metrics["partial_accuracy"] is not None:
+        yield _line("within 10%", metrics["partial_accuracy"])
+    if metrics["format_asked"] and metrics["format_accuracy"] is not None:
+        yield _line("well formed", metrics["format_accuracy"])
     for kind in ("task", "level", "subject"):
-        for label, part in figures.get(f"by_{kind}", {}).items():
+        for label, part in metrics.get(f"by_{kind}", {}).items():
             if part["accuracy"] is not None:
                 yield (
                     _line(f"{kind} {label}", part["accuracy"], part["interval"])
@@ -44,14 +44,14 @@ def describe_difference(change: Record | None) -> str:
     )
 
 
-def describe_steps(figures: Record) -> Iterator[str]:
-    steps = ", ".join(f"step {step}: {count}" for step, count in figures["wrong_steps"].items())
+def describe_steps(metrics: Record) -> Iterator[str]:
+    steps = ", ".join(f"step {step}: {count}" for step, count in metrics["wrong_steps"].items())
     yield (
-        f"Of {figures['n']} solutions, {figures['right_answers']} reach the answer, and "
-        f"{figures['undecided']} are undecided. First wrong steps: {steps or 'none'}."
+        f"Of {metrics['n']} solutions, {metrics['right_answers']} reach the answer, and "
+        f"{metrics['undecided']} are undecided. First wrong steps: {steps or 'none'}."
     )
-    if figures["compared"]:
-        yield f"That agrees with {figures['accuracy']:.1%} of {figures['compared']} labels."
+    if metrics["compared"]:
+        yield f"That agrees with {metrics['accuracy']:.1%} of {metrics['compared']} labels."
 
 
 def _line(name: str, share: float, interval: tuple[float, float] | None = None) -> str:

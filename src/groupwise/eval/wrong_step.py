@@ -8,10 +8,10 @@ from typing import Any
 
 from groupwise.algorithm.advantages import mean
 from groupwise.data.columns import fold
-from groupwise.errors import GraderError, UsageError
-from groupwise.eval.cache import ResultCache, Row
+from groupwise.errors import UsageError
+from groupwise.eval.cache import ResultCache
+from groupwise.eval.evaluate import Row
 from groupwise.eval.evaluator import Evaluator
-from groupwise.rewards.answers.equivalence import same_answer
 from groupwise.rewards.answers.extraction import final_answer
 from groupwise.tasks.math.steps import show_steps
 from groupwise.tasks.math.tutor import CORRECT, labelled_step, solution_steps
@@ -86,10 +86,11 @@ def _search(
     All problems go a step further together, so that each round is one batch.
     """
     config, steps = evaluator.config, [solution_steps(Example.of(problem)) for problem in problems]
+    environment = evaluator.environment
     found: dict[int, int | str | None] = {}
     for index, problem in enumerate(problems):
         answer = final_answer("\n".join(steps[index]), config)
-        if answer and same_answer(answer, problem.answer or "", config.answer_tolerance):
+        if answer and environment.same_answer(answer, problem.answer or ""):
             found[index] = CORRECT
 
     for given in count():
@@ -98,12 +99,10 @@ def _search(
             break
         rows = [_continuation(problems[index], steps[index][:given]) for index in waiting]
         label = f"Continuing {len(rows)} solutions from step {given}"
-        results = evaluator.sit(evaluator.rubric.pose(rows), start * 1000 + given, label)
-        for index, result in zip(waiting, results, strict=True):
-            if isinstance(result, GraderError):
-                found[index] = str(result)
-            elif not any(score.correct for score in result[1]):
-                failure = next(filter(None, (score.failure for score in result[1])), None)
+        results = evaluator.evaluate(environment.build_prompts(rows), start * 1000 + given, label)
+        for index, scores in zip(waiting, results.scores, strict=True):
+            if not any(score.correct for score in scores):
+                failure = next(filter(None, (score.failure for score in scores)), None)
                 # If the model fails with no step given, a failure after one says nothing of it.
                 found[index] = failure or given or None
     return [found[index] for index in range(len(problems))]

@@ -9,13 +9,12 @@ from typing import Any
 import yaml
 
 from groupwise import __version__
-from groupwise.config import Config
+from groupwise.config import Config, Trait, options_with
 from groupwise.errors import printable
 from groupwise.export.source import Source
 from groupwise.runs.summary import describe_evaluation
 
-_PLACES = ("model", "tokenizer", "adapter", "data", "eval_data", "rewards")
-_PRIVATE = ("output", "api_key_env", "wandb_project", "judge_url", "auxiliary_url")
+_PLACES = (*options_with(Trait.PATH), "rewards")
 
 
 def export_card(source: Source, contents: str, check: str, caveats: Sequence[str]) -> str:
@@ -55,7 +54,7 @@ def title(source: Source) -> str:
     if source.run and source.recipe:
         base = _public(source.recipe.model)
         return f"{base} after step {source.step} of the run {source.run.path.resolve().name}"
-    model, adapter = source.config.model, source.config.adapter
+    model, adapter = source.spec.model, source.spec.adapter
     return " with the adapter ".join(_public(each) for each in (model, adapter) if each)
 
 
@@ -67,8 +66,8 @@ def held_out_result(source: Source) -> str:
     result = f"Held out, before export: {describe_evaluation(by_step[source.step])}."
     if source.step and 0 in by_step:
         result += f" Before training: {describe_evaluation(by_step[0])}."
-    if Path(source.config.adapter or source.config.model).name == "best":
-        result += " The step was picked for this score, which flatters it."
+    if Path(source.spec.adapter or source.spec.model).name == "best":
+        result += " The step was chosen for this score, so expect a little less on new problems."
     return result
 
 
@@ -82,9 +81,9 @@ def _front_matter(source: Source) -> str:
 def _recipe(config: Config) -> dict[str, Any]:
     defaults = dict(Config(algorithm=config.algorithm)) | {"algorithm": None}
     return {
-        name: _public(value) if name in _PLACES or name.endswith("_model") else value
+        name: _public(value) if name in _PLACES else value
         for name, value in config
-        if value != defaults[name] and name not in _PRIVATE
+        if value != defaults[name] and name not in options_with(Trait.PRIVATE)
     }
 
 

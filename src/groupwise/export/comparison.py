@@ -2,20 +2,21 @@
 
 import logging
 import statistics
+import sys
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 
-from groupwise.backends import load_backend
-from groupwise.config import Config
+from groupwise.backends import load_model
+from groupwise.config import ModelSpec
 from groupwise.errors import UsageError
 from groupwise.export.prompting import EXAMPLE
 from groupwise.export.source import Source
-from groupwise.rollout.collector import Collector
+from groupwise.rollout.collector import load_with_renderer
 from groupwise.runs.folder import read_log
-from groupwise.types import Logprobs, Problem, Target, TargetGroup
+from groupwise.types import Logprobs, Problem, TokenGroup
 
 log = logging.getLogger(__name__)
 
@@ -37,27 +38,26 @@ class Comparison:
     """Holds the policy's log-probabilities, so that only one model is loaded at a time."""
 
     def __init__(self, source: Source) -> None:
-        collector = Collector(source.config.replace(temperature=1.0), training=False)
+        model, renderer = load_with_renderer(source.spec.replace(temperature=1.0))
         problems, replies = zip(*_texts(source), strict=True)
-        self.groups = []
-        for prompt, reply in zip(collector.renderer.encode(problems), replies, strict=True):
-            ids = collector.renderer.tokenizer.encode(reply, add_special_tokens=False)
-            if ids := tuple(ids[: max(0, collector.room(prompt, TOKENS))]):
-                unused = (0.0,) * len(ids)
-                self.groups.append(TargetGroup(prompt.ids, (Target(ids, unused, unused),)))
+        context, self.groups = model.info.context_length or sys.maxsize, []
+        for prompt, reply in zip(renderer.encode(problems), replies, strict=True):
+            ids = renderer.tokenizer.encode(reply, add_special_tokens=False)[:TOKENS]
+            if ids := tuple(ids[: max(0, context - len(prompt.ids))]):
+                self.groups.append(TokenGroup(prompt.ids, (ids,)))
         if not self.groups:
             raise UsageError("The prompt fills the model's context, so no export can be checked.")
-        self._policy = collector.backend.logprobs(self.groups)
+        self._policy = model.logprobs(self.groups)
 
     def difference(self, other: Logprobs) -> Difference:
         gaps = [
             abs(ours - theirs)
-            for key, values in self._policy.items()
-            for ours, theirs in zip(values, other[key], strict=True)
+            for (own,), (its,) in zip(self._policy, other, strict=True)
+            for ours, theirs in zip(own, its, strict=True)
         ]
         return Difference(statistics.fmean(gaps), max(gaps), len(gaps))
 
-    def trained_by(self, start: Config | None) -> Difference | None:
+    def trained_by(self, start: ModelSpec | None) -> Difference | None:
         """How far training moved the model, which is the scale for what rounding costs."""
         try:
             return self.difference(logprobs(start, self.groups)) if start else None
@@ -66,8 +66,8 @@ class Comparison:
             return None
 
 
-def logprobs(config: Config, groups: Sequence[TargetGroup]) -> Logprobs:
-    return load_backend(config.replace(temperature=1.0), training=False).logprobs(groups)
+def logprobs(spec: ModelSpec, groups: Sequence[TokenGroup]) -> Logprobs:
+    return load_model(spec.replace(temperature=1.0)).logprobs(groups)
 
 
 def _texts(source: Source) -> list[tuple[Problem, str]]:

@@ -1,13 +1,12 @@
 """Where a result goes: whole or not at all, and never over a file that is there."""
 
 import os
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from groupwise.errors import UsageError, first_line
-from groupwise.system.atomic import flush
+from groupwise.system import atomic
 
 
 class Destination:
@@ -28,12 +27,11 @@ class Destination:
         """An empty draft, whose files are put in place if the block ends well, and scratch room."""
         try:
             self._refuse_taken()
-            # On the output's own disk, which has the room, and where moving is only renaming.
-            home = next(each for each in (self.folder, *self.folder.parents) if each.exists())
-            with tempfile.TemporaryDirectory(".partial", ".groupwise-", home) as scratch:
-                (draft := Path(scratch, "draft")).mkdir()
-                yield draft, Path(scratch)
-                self._publish(draft)
+            # A folder that is there may be a mount, so it is kept.
+            fill = atomic.new_files if self.folder.exists() else atomic.new_folder
+            with fill(self.folder) as draft, atomic.scratch(self.folder) as scratch:
+                yield draft, scratch
+                self._refuse_taken()  # The work may have taken minutes.
         except OSError as error:
             raise UsageError(
                 f"Cannot write {self.path}: {error.strerror or first_line(error)}. Make room, or "
@@ -47,16 +45,3 @@ class Destination:
             places = list(self.path.glob("[!.]*")) if self.path.is_dir() else [self.path]
         for place in filter(os.path.lexists, places):
             raise UsageError(f"{place} exists, and is never overwritten. Give another --output.")
-
-    def _publish(self, draft: Path) -> None:
-        for file in filter(Path.is_file, draft.rglob("*")):
-            flush(file)
-        self._refuse_taken()  # The work may have taken minutes.
-        if not self.folder.exists():
-            self.folder.parent.mkdir(parents=True, exist_ok=True)
-            draft.rename(self.folder)
-            return
-        with ExitStack() as undo:  # A folder that is there may be a mount, so it is kept.
-            for file in list(draft.iterdir()):
-                undo.callback(file.rename(self.folder / file.name).rename, file)
-            undo.pop_all()

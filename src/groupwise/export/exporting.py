@@ -23,7 +23,7 @@ def export(source: Source, kind: str, output: Path, bits: int | None, display: D
     with destination.drafting() as (draft, scratch):
         display.phase("Loading the model")
         source = source.unpacked(scratch / "checkpoint")
-        form = FORMATS[kind](Prompting(source.config), bits, destination, scratch)
+        form = FORMATS[kind](Prompting(source.spec), bits, destination, scratch)
         display.facts(Source=title(source), Result=held_out_result(source))
         comparison = Comparison(source)
         trained = comparison.trained_by(source.start)

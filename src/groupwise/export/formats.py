@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from groupwise.backends.common import adapters
-from groupwise.config import Config, ModelOptions
+from groupwise.config import ModelOptions, ModelSpec
 from groupwise.errors import UsageError, require
 from groupwise.export.comparison import logprobs
 from groupwise.export.destination import Destination
@@ -26,7 +26,7 @@ from groupwise.export.model_folder import (
 )
 from groupwise.export.prompting import Prompting
 from groupwise.rollout.rendering import load_tokenizer
-from groupwise.types import Logprobs, TargetGroup
+from groupwise.types import Logprobs, TokenGroup
 
 EXACT = 1e-3
 ROUNDED = 2.0
@@ -43,9 +43,9 @@ class Format(ABC):
     def __init__(
         self, prompting: Prompting, bits: int | None, destination: Destination, scratch: Path
     ) -> None:
-        self.prompting, self.config, self.bits = prompting, prompting.config, bits
+        self.prompting, self.spec, self.bits = prompting, prompting.spec, bits
         self.destination, self.scratch = destination, scratch
-        self.architecture = read_architecture(self.config.model)
+        self.architecture = read_architecture(self.spec.model)
         self.refuse()
 
     @abstractmethod
@@ -55,7 +55,7 @@ class Format(ABC):
     def write(self, folder: Path, bits: int | None) -> None: ...
 
     @abstractmethod
-    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+    def reload(self, folder: Path, groups: Sequence[TokenGroup]) -> Logprobs:
         """The log-probabilities that the files give."""
 
     def check_prompt(self, folder: Path) -> None:
@@ -70,12 +70,12 @@ class Format(ABC):
     @property
     def inexactness(self) -> str | None:
         """Why even float32 cannot match the policy, if it cannot."""
-        on_mlx = self.config.backend == "mlx"
+        on_mlx = self.spec.backend == "mlx"
         if self.architecture["model_type"].startswith("gemma") and on_mlx != self.for_mlx:
             return "mlx-lm rounds the scale of Gemma's embedding, and transformers does not."
         if on_mlx:
             return None
-        if self.config.quantization == "8bit" or "quantization_config" in self.architecture:
+        if self.spec.quantization == "8bit" or "quantization_config" in self.architecture:
             return "The quantised policy may round its activations too, which no export does."
         return None
 
@@ -85,7 +85,7 @@ class Format(ABC):
         from groupwise.backends.pytorch.exporting import save_merged
 
         folder = self.scratch / "merged"
-        save_merged(self.config, folder)
+        save_merged(self.spec, folder)
         furnish_model(folder, self.prompting)
         return folder
 
@@ -106,16 +106,16 @@ class Merged(Format):
             save_rounded(self.merged, folder, bits)
             furnish_model(folder, self.prompting)
 
-    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+    def reload(self, folder: Path, groups: Sequence[TokenGroup]) -> Logprobs:
         alone = {"adapter": None, "quantization": "none", "backend": "pytorch"}
-        return logprobs(self.config.replace(model=folder, **alone), groups)
+        return logprobs(self.spec.replace(model=folder, **alone), groups)
 
 
 class Adapter(Format):
     numbers: ClassVar = {None: "float32"}
 
     def refuse(self) -> None:
-        if self.config.adapter is None:
+        if self.spec.adapter is None:
             raise UsageError(
                 "These weights are a whole model, not an adapter. Use --format merged."
             )
@@ -130,13 +130,13 @@ class Adapter(Format):
         write_json(config, folder / adapters.CONFIG)
         furnish_adapter(folder, self.prompting)
 
-    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
-        return logprobs(self.config.replace(adapter=folder), groups)
+    def reload(self, folder: Path, groups: Sequence[TokenGroup]) -> Logprobs:
+        return logprobs(self.spec.replace(adapter=folder), groups)
 
     def caveats(self) -> list[str]:
-        how = self.config.quantization
+        how = self.spec.quantization
         quantised = f"It was trained on a {how} base, so other programs must load that as {how}."
-        if self.config.backend == "mlx":
+        if self.spec.backend == "mlx":
             quantised += " That is MLX's form, which only mlx-lm has."
         return [*super().caveats(), *[quantised] * (how != "none")]
 
@@ -146,12 +146,12 @@ class Adapter(Format):
 
     @property
     def adapter(self) -> Path:
-        return Path(self.config.adapter or "")
+        return Path(self.spec.adapter or "")
 
     @property
     def base(self) -> str:
-        model = Path(self.config.model)
-        return str(model.resolve() if model.exists() else self.config.model)
+        model = Path(self.spec.model)
+        return str(model.resolve() if model.exists() else self.spec.model)
 
 
 class MlxAdapter(Adapter):
@@ -166,13 +166,13 @@ class MlxAdapter(Adapter):
         adapters.write_mlx(adapter, folder)
         furnish_adapter(folder, self.prompting)
 
-    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+    def reload(self, folder: Path, groups: Sequence[TokenGroup]) -> Logprobs:
         from groupwise.backends.mlx.conversion import stock_logprobs
 
         return stock_logprobs(self.base, folder, groups)
 
     def caveats(self) -> list[str]:
-        if self.prompting.template() == load_tokenizer(Config(model=self.base)).chat_template:
+        if self.prompting.template() == load_tokenizer(ModelSpec(model=self.base)).chat_template:
             return super().caveats()
         return [
             *super().caveats(),
@@ -182,7 +182,7 @@ class MlxAdapter(Adapter):
 
     @property
     def inexactness(self) -> str | None:
-        if self.config.quantization != "none":
+        if self.spec.quantization != "none":
             return "mlx-lm loads the base model as it is stored, not as the run quantised it."
         return super(Adapter, self).inexactness
 
@@ -201,7 +201,7 @@ class Mlx(Format):
         shutil.copytree(self.merged, folder, ignore=weights, dirs_exist_ok=True)
         convert(self.merged, folder, bits)
 
-    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+    def reload(self, folder: Path, groups: Sequence[TokenGroup]) -> Logprobs:
         from groupwise.backends.mlx.conversion import stock_logprobs
 
         return stock_logprobs(str(folder), None, groups)
@@ -225,14 +225,14 @@ class Gguf(Format):
         write_gguf(self.merged, self._vocabulary, folder / self.destination.weights, bits)
         (folder / self.destination.modelfile).write_text(self._modelfile, "utf-8")
 
-    def reload(self, folder: Path, groups: Sequence[TargetGroup]) -> Logprobs:
+    def reload(self, folder: Path, groups: Sequence[TokenGroup]) -> Logprobs:
         from groupwise.backends.pytorch.exporting import assemble
         from groupwise.export.gguf.reading import read_gguf
 
         stored = read_gguf(folder / self.destination.weights)
         self._stored_template = stored.chat_template  # Reading a vocabulary takes seconds.
         model = assemble(stored.architecture, stored.tensors, stored.rope_divisors)
-        return logprobs(Config(model=model, fast_path=False, backend="pytorch"), groups)
+        return logprobs(ModelSpec(model=model, fast_path=False, backend="pytorch"), groups)
 
     def check_prompt(self, folder: Path) -> None:
         self.prompting.check(self.prompting.tokenizer, self._stored_template)

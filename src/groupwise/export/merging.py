@@ -41,8 +41,8 @@ def merge(
 
         from groupwise.backends.pytorch.merging import StoredModel, save_sum  # Takes seconds.
 
-        folders = [_download(each.config.model) for each in sources]
-        adapters = [Path(each.config.adapter) if each.config.adapter else None for each in sources]
+        folders = [_download(each.spec.model) for each in sources]
+        adapters = [Path(each.spec.adapter) if each.spec.adapter else None for each in sources]
         models = list(map(StoredModel, names, folders, adapters))
         _refuse_differences("tensors", names, [model.shapes for model in models])
 
@@ -68,9 +68,9 @@ def _shares(weights: Sequence[float], count: int) -> list[float]:
 
 
 def _shared_architecture(names: Sequence[str], sources: Sequence[Source]) -> dict[str, Any]:
-    configs = [read_architecture(each.config.model) for each in sources]
+    configs = [read_architecture(each.spec.model) for each in sources]
     for name, source, config in zip(names, sources, configs, strict=True):
-        if source.config.quantization != "none" or {"quantization", "quantization_config"} & {
+        if source.spec.quantization != "none" or {"quantization", "quantization_config"} & {
             key for key, value in config.items() if value
         }:
             raise UsageError(
@@ -85,9 +85,9 @@ def _shared_architecture(names: Sequence[str], sources: Sequence[Source]) -> dic
 
 
 def _shared_prompting(names: Sequence[str], sources: Sequence[Source]) -> Prompting:
-    first = Prompting(sources[0].config)
+    first = Prompting(sources[0].spec)
     for name, source in zip(names[1:], sources[1:], strict=True):
-        other = Prompting(source.config)
+        other = Prompting(source.spec)
         vocabularies = [first.tokenizer.get_vocab(), other.tokenizer.get_vocab()]
         _refuse_differences("vocabulary", [names[0], name], vocabularies)
         if other.example_ids != first.example_ids:

@@ -6,8 +6,8 @@ from typing import Any
 
 from groupwise.backends.common.model_config import add_older_terms
 from groupwise.errors import UsageError, first_line
-from groupwise.export.manifest import write_manifest
 from groupwise.export.prompting import Prompting
+from groupwise.runs.manifest import write_manifest
 
 
 def read_architecture(name: str) -> dict[str, Any]:
@@ -25,12 +25,12 @@ def read_architecture(name: str) -> dict[str, Any]:
 
 def furnish_adapter(folder: Path, prompting: Prompting) -> None:
     prompting.save_tokenizer(folder)
-    write_manifest(prompting.config, folder)
+    write_manifest(prompting.spec, folder)
 
 
 def furnish_model(folder: Path, prompting: Prompting) -> None:
     prompting.save_tokenizer(folder)
-    write_manifest(prompting.config.replace(quantization="none"), folder)
+    write_manifest(prompting.spec.replace(quantization="none"), folder)
     architecture = read_json(folder / "config.json")
     add_older_terms(folder)
 

@@ -4,9 +4,9 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from groupwise.config import Config
+from groupwise.config import ModelSpec
 from groupwise.errors import UsageError
-from groupwise.rollout.rendering import PLAIN_NEXT_TURN, Renderer, load_tokenizer
+from groupwise.rollout.rendering import PLAIN_NEXT_TURN, Renderer
 from groupwise.types import Problem
 
 EXAMPLE = Problem("Zoë's café sold 1,250 buns at $0.80.\nHow much did it take?")
@@ -49,12 +49,12 @@ _TRANSCRIPTS = {
 
 
 class Prompting:
-    def __init__(self, config: Config) -> None:
-        self.tokenizer = load_tokenizer(config)
-        self.renderer = Renderer(self.tokenizer, config, config)
+    def __init__(self, spec: ModelSpec) -> None:
+        self.renderer = Renderer(spec)
+        self.tokenizer = self.renderer.tokenizer
         is_chat = self.renderer.format == "chat"
-        template = self.tokenizer.get_chat_template(config.chat_template) if is_chat else None
-        self.config = config.replace(prompt_format=self.renderer.format, chat_template=template)
+        template = self.tokenizer.get_chat_template(spec.chat_template) if is_chat else None
+        self.spec = spec.replace(prompt_format=self.renderer.format, chat_template=template)
         """With nothing left to the tokenizer, whose template the export replaces."""
         self.example_ids = self.renderer.encode([EXAMPLE])[0].ids
         first = self.example_ids[0]
@@ -62,24 +62,24 @@ class Prompting:
         """Whether the tokenizer puts a BOS before any text, and training's prompts had one too."""
 
         added = self.tokenizer.get_added_vocab()
-        stops = [*config.stop, *[PLAIN_NEXT_TURN] * (self.renderer.format == "plain")]
+        stops = [*spec.stop, *[PLAIN_NEXT_TURN] * (self.renderer.format == "plain")]
         self.stop_strings = [text for text in stops if text not in added]
         ids = [self.tokenizer.eos_token_id, *map(added.get, stops)]
         self.stop_ids: list[int] = [each for each in ids if each is not None]
 
     def template(self, *, wrap: bool = True) -> str:
         """The model's own template, after lines that supply what training supplied."""
-        config = self.config
+        spec = self.spec
         # Set outright, since mlx-lm and llama.cpp always pass an enable_thinking of their own.
-        lines = [_set(k, v) for k, v in config.chat_template_kwargs.items() if k.isidentifier()]
-        if config.system_prompt:
-            lines += [_set("groupwise_system", config.system_prompt), _SYSTEM]
-        if config.prompt_template and wrap:
-            lines += [_set("groupwise_around", config.prompt_template.split("{prompt}")), _WRAP]
-        if config.chat_template:
-            return "".join([*lines, config.chat_template])
+        lines = [_set(k, v) for k, v in spec.chat_template_kwargs.items() if k.isidentifier()]
+        if spec.system_prompt:
+            lines += [_set("groupwise_system", spec.system_prompt), _SYSTEM]
+        if spec.prompt_template and wrap:
+            lines += [_set("groupwise_around", spec.prompt_template.split("{prompt}")), _WRAP]
+        if spec.chat_template:
+            return "".join([*lines, spec.chat_template])
         opening = f"{{{{- {_literal(self._opening())} }}}}"
-        return "".join([*lines, opening, _TRANSCRIPTS[config.prompt_format]])
+        return "".join([*lines, opening, _TRANSCRIPTS[spec.prompt_format]])
 
     def save_tokenizer(self, folder: Path) -> None:
         tokenizer = copy.copy(self.tokenizer)

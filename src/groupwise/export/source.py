@@ -7,28 +7,29 @@ from pathlib import Path
 
 from groupwise.backends import load_backend
 from groupwise.backends.choosing import is_mlx_quantized
-from groupwise.config import Config, TuningOptions
+from groupwise.config import Config, ModelSpec, TuningOptions
 from groupwise.config.recipe import IN_MEMORY
 from groupwise.errors import UsageError
-from groupwise.export.manifest import CARRIED, folder_config
-from groupwise.rewards.loading import task_instruction, task_instructions
 from groupwise.runs.checkpoints import Checkpoints
-from groupwise.runs.folder import Run, is_run, result_name
+from groupwise.runs.folder import Run, result_name
+from groupwise.runs.manifest import CARRIED
+from groupwise.runs.resolve import resolve
+from groupwise.tasks.loading import task_instruction, task_instructions
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Source:
-    config: Config
+    spec: ModelSpec
     """Loads the weights, and has the prompt that they were trained with."""
-    start: Config | None = None
+    start: ModelSpec | None = None
     """Loads the model as training found it, where that is known."""
     run: Run | None = None
     recipe: Config | None = None
     step: int | None = None
     in_checkpoint: bool = False
-    """Until it is `unpacked`, `config` loads only where training began."""
+    """Until it is `unpacked`, `spec` loads only where training began."""
 
     def unpacked(self, folder: Path) -> "Source":
         """A checkpoint becomes a result in `folder`, by the code that would resume and save it."""
@@ -36,21 +37,21 @@ class Source:
         if not (self.in_checkpoint and self.run and recipe and self.step is not None):
             return self
         tuning = {name: getattr(recipe, name) for name in TuningOptions.model_fields}
-        learner = load_backend(self.config.replace(**tuning), training=True).learner
+        learner = load_backend(Config(**dict(self.spec), **tuning)).learner
         Checkpoints(self.run.path / "checkpoints").load(self.step, learner)
         folder.mkdir()
         learner.save_result(folder)
-        tokenizer = self.config.tokenizer or self.config.model
-        config = self.config.replace(**{result_name(recipe): folder}, tokenizer=tokenizer)
-        return replace(self, config=config, in_checkpoint=False)
+        tokenizer = self.spec.tokenizer or self.spec.model
+        spec = self.spec.replace(**{result_name(recipe): folder}, tokenizer=tokenizer)
+        return replace(self, spec=spec, in_checkpoint=False)
 
 
 def find_source(
     name: str, checkpoint: str | None = None, base: str | None = None, task: str | None = None
 ) -> Source:
     """`name` is a run, a folder within one, a model's or an adapter's folder, or a Hub name."""
-    path = Path(name).expanduser()
-    run, named = _enclosing_run(path)
+    path, resolved = Path(name).expanduser(), resolve(name)
+    run, named = resolved.run, resolved.weights
     if named and checkpoint:
         raise UsageError(f"{name} already names the weights. Leave --checkpoint out.")
     if run:
@@ -60,37 +61,25 @@ def find_source(
     could_be_on_hub = len(path.parts) in (1, 2) and not Path(path.parts[0]).exists()
     if not (path.is_dir() or could_be_on_hub):
         raise UsageError(f"There is no folder {name}. Give a run, a model or an adapter.")
-    config = folder_config(path, base) if path.is_dir() else Config(model=name)
-    if base and not config.adapter:
+    spec = resolved.spec(base)
+    if base and not spec.adapter:
         raise UsageError(f"--model is for an adapter's base, but {name} is none. Leave it out.")
-    config = _exactly(config)
-    return Source(config, config.replace(adapter=None) if config.adapter else None)
+    spec = _exactly(spec)
+    return Source(spec, spec.replace(adapter=None) if spec.adapter else None)
 
 
-def _exactly(config: Config) -> Config:
+def _exactly(spec: ModelSpec) -> ModelSpec:
     """Loaded so, two models differ by their weights and not by their arithmetic."""
-    rounded_by_mlx = config.backend == "mlx" and config.quantization != "none"
-    if rounded_by_mlx or is_mlx_quantized(config.model):
-        return config.replace(backend="mlx", dtype="float32")
-    return config.replace(backend="pytorch", device="cpu", dtype="float32", fast_path=False)
-
-
-def _enclosing_run(path: Path) -> tuple[Run | None, str | None]:
-    """The run that `path` is or lies in, and which of its weights the path names."""
-    if is_run(path):
-        return Run(path), None
-    whole = path.absolute()
-    if is_run(whole.parent) and path.name in ("best", "adapter", "model"):
-        return Run(whole.parent), "best" if path.name == "best" else "final"
-    if whole.parent.name == "checkpoints" and is_run(whole.parent.parent):
-        return Run(whole.parent.parent), path.name
-    return None, None
+    rounded_by_mlx = spec.backend == "mlx" and spec.quantization != "none"
+    if rounded_by_mlx or is_mlx_quantized(spec.model):
+        return spec.replace(backend="mlx", dtype="float32")
+    return spec.replace(backend="pytorch", device="cpu", dtype="float32", fast_path=False)
 
 
 def _of_run(run: Run, checkpoint: str, base: str | None, task: str | None) -> Source:
     recipe = run.config
     names = (*CARRIED, "model", "adapter", "tokenizer")
-    start = Config(**{name: getattr(recipe, name) for name in names})
+    start = ModelSpec(**{name: getattr(recipe, name) for name in names})
     if task and recipe.system_prompt:
         raise UsageError("The run gave every task the same system_prompt. Leave --task out.")
     system_prompt = recipe.system_prompt or _task_prompt(run, task)
@@ -113,8 +102,8 @@ def _of_run(run: Run, checkpoint: str, base: str | None, task: str | None) -> So
         raise UsageError(
             f"The run in {run.path} has not finished. Export it with --checkpoint latest or best."
         )
-    config = start.replace(**{result_name(recipe): folder}, tokenizer=folder)
-    return Source(config, None if start.model == IN_MEMORY else start, run, recipe, step)
+    spec = start.replace(**{result_name(recipe): folder}, tokenizer=folder)
+    return Source(spec, None if start.model == IN_MEMORY else start, run, recipe, step)
 
 
 def _step(run: Run, checkpoint: str) -> int:

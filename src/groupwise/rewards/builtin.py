@@ -48,7 +48,7 @@ class Attempt:
 
     @cached_property
     def checked(self) -> str | GraderError | None:
-        """The checker's verdict, or why it gave none. None if the row has no answer."""
+        """The checker's result, or why it gave none. None if the row has no answer."""
         if (gold := self.group.problem.answer) is None:
             return None
         if self.answer is None:

@@ -8,9 +8,8 @@ import inspect
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -19,25 +18,10 @@ from typing import Any
 from groupwise.config.recipe import IN_MEMORY
 from groupwise.errors import GraderError, UsageError, describe_error, suggestion
 from groupwise.rewards.builtin import Attempt
+from groupwise.rewards.protocol import Context, Finish
 from groupwise.rewards.registering import Function, registrations
+from groupwise.rewards.scores import Assessment
 from groupwise.rewards.values import RewardValue, check_values
-
-
-@dataclass
-class Context:
-    """What a reward function may read about the run, and what it may log to it."""
-
-    step: int = 0
-    steps: int = 0
-    epoch: float = 0.0
-    metrics: dict[str, list[float]] = field(default_factory=dict)
-    columns: dict[str, list[Any]] = field(default_factory=dict)
-
-    def log_metric(self, name: str, value: float) -> None:
-        self.metrics.setdefault(name, []).append(float(value))
-
-    def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        self.columns.setdefault(column, []).extend(values)
 
 
 def load_function(reference: str) -> Callable[..., Any]:
@@ -83,8 +67,8 @@ def start_reward(
     timeout: float | None,
     attempts: Sequence[Attempt],
     context: Context,
-) -> Callable[[], list[RewardValue]]:
-    """Call the function, and return what waits for its verdicts.
+) -> Finish:
+    """Call the function, and return what waits for its values.
 
     Without a time-out, a plain function runs here and now: many use signals, as math-verify does,
     which work only on the main thread.
@@ -102,7 +86,7 @@ def start_reward(
         except Exception as error:
             future.set_exception(error)
 
-    def finish() -> list[RewardValue]:
+    def finish(_: Sequence[Assessment]) -> list[RewardValue]:
         if not wait([future], timeout and max(0, started + timeout - time.monotonic())).done:
             raise GraderError(f"The reward {name} took over reward_timeout, {timeout:g} seconds.")
         if error := future.exception():

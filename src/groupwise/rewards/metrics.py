@@ -2,20 +2,35 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from groupwise.algorithm.advantages import is_flat, judged, mean
-from groupwise.algorithm.targets import per_token
-from groupwise.rewards.custom import Context
-from groupwise.rewards.scores import Score, has_zero_variance
+from groupwise.algorithm.samples import per_token
+from groupwise.rewards.protocol import Context
+from groupwise.rewards.scores import Score, Scores, has_zero_variance
 from groupwise.types import Advantage, Group
 
 
-def score_metrics(
-    groups: Sequence[Group], scores: Sequence[Sequence[Score]], context: Context
-) -> dict[str, Any]:
+class GradingMetrics(TypedDict):
+    grader_failures: int
+    grader_timeouts: int
+    tasks: NotRequired[dict[str, dict[str, Any]]]
+
+
+class RewardMetrics(GradingMetrics):
+    reward: float | None
+    accuracy: float | None
+    answered: float | None
+    flat_groups: float
+    rewards: dict[str, float | None]
+    reward_weights: dict[str, float]
+    varied: dict[str, float | None]
+    custom: dict[str, float | None]
+
+
+def reward_metrics(groups: Sequence[Group], scores: Scores, context: Context) -> RewardMetrics:
     every = [score for group in scores for score in group]
-    names = every[0].verdicts
+    names = every[0].values
 
     def varies(group: Sequence[Score], name: str) -> bool | None:
         steps = [value for score in group for _, value in score.steps.get(name, ())]
@@ -23,8 +38,10 @@ def score_metrics(
         return not is_flat(values) if values else None
 
     return {
+        "reward": mean(score.reward for score in every),
         "accuracy": mean(score.correct for score in every),
         "answered": mean(score.answer is not None for score in every if score.correct is not None),
+        "flat_groups": statistics.fmean(map(has_zero_variance, scores)),
         "rewards": {name: mean(score.rewards[name] for score in every) for name in names},
         "reward_weights": dict(every[0].weights),
         "varied": {name: mean(varies(group, name) for group in scores) for name in names},
@@ -33,22 +50,18 @@ def score_metrics(
     }
 
 
-def grading_metrics(groups: Sequence[Group], scores: Sequence[Sequence[Score]]) -> dict[str, Any]:
-    """The graders' troubles and, where there are tasks, each one's figures."""
+def grading_metrics(groups: Sequence[Group], scores: Scores) -> GradingMetrics:
     by_task: dict[str, list[Score]] = {}
-    for group, judged_scores in zip(groups, scores, strict=True):
+    for group, own in zip(groups, scores, strict=True):
         if group.problem.task:
-            by_task.setdefault(group.problem.task, []).extend(judged_scores)
-    every = [score for group in scores for score in group]
-    return {
-        "grader_failures": sum(score.failure is not None for score in every),
-        "grader_timeouts": sum(score.timed_out for score in every),
-        **(
-            {"tasks": {task: _task_metrics(own) for task, own in by_task.items()}}
-            if by_task
-            else {}
-        ),
-    }
+            by_task.setdefault(group.problem.task, []).extend(own)
+    metrics = GradingMetrics(
+        grader_failures=sum(score.failure is not None for group in scores for score in group),
+        grader_timeouts=sum(score.timed_out for group in scores for score in group),
+    )
+    if by_task:
+        metrics["tasks"] = {task: _task_metrics(own) for task, own in by_task.items()}
+    return metrics
 
 
 def _task_metrics(scores: Sequence[Score]) -> dict[str, Any]:
@@ -64,7 +77,7 @@ def _task_metrics(scores: Sequence[Score]) -> dict[str, Any]:
 def sample_rows(
     step: int,
     groups: Sequence[Group],
-    scores: Sequence[Sequence[Score]],
+    scores: Scores,
     advantages: Sequence[Sequence[Advantage]] | None = None,
 ) -> list[dict[str, Any]]:
     rows = []

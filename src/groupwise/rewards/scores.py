@@ -1,4 +1,4 @@
-"""What the rewards said of one completion."""
+"""What the environment and the rewards said of one completion."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,47 +9,62 @@ from groupwise.rewards.values import RewardValue
 from groupwise.types import Steps
 
 
-@dataclass(frozen=True)
-class Score:
-    verdicts: Mapping[str, RewardValue]
-    weights: Mapping[str, float]
+@dataclass(frozen=True, kw_only=True)
+class Assessment:
+    """What the environment found in one completion."""
+
     answer: str | None = None
     correct: float | None = None
     """Measured whenever the row has an answer, whether or not `accuracy` is a reward."""
-    extra: dict[str, Any] = field(default_factory=dict)
+    well_formed: bool = False
+    format_error: bool = False
+    """It is wrong, but perhaps only in form: no answer was read, or the right one went unread."""
     components: Mapping[str, float] = field(default_factory=dict)
     """Its task's marks."""
+    task_reward: float | None = None
+    """Their weighted sum."""
     failure: str | None = None
-    """Why a grader gave no verdict. What the others gave would rank it as wrong, so it has none."""
+    """Why a grader gave no result. What the others gave would rank it as wrong, so it has none."""
     timed_out: bool = False
     """Checking its answer took too long, which counts as wrong."""
+
+
+@dataclass(frozen=True)
+class Score(Assessment):
+    values: Mapping[str, RewardValue]
+    weights: Mapping[str, float]
+    extra: dict[str, Any] = field(default_factory=dict)
 
     @property
     def rewards(self) -> dict[str, float | None]:
         """Each reward as a number. Scored steps stand as their mean."""
         return {
-            name: mean(score for _, score in verdict) if isinstance(verdict, tuple) else verdict
-            for name, verdict in self.verdicts.items()
+            name: mean(score for _, score in value) if isinstance(value, tuple) else value
+            for name, value in self.values.items()
         }
 
     @property
     def steps(self) -> dict[str, Steps]:
-        verdicts = {} if self.failure else self.verdicts
-        return {name: steps for name, steps in verdicts.items() if isinstance(steps, tuple)}
+        values = {} if self.failure else self.values
+        return {name: steps for name, steps in values.items() if isinstance(steps, tuple)}
 
     @property
     def reward(self) -> float | None:
-        """The weighted sum of the rewards that gave a verdict; None if none did."""
+        """The weighted sum of the rewards that did not abstain; None if all did."""
         return self._weighted(self.rewards)
 
     @property
     def outcome(self) -> float | None:
         """The same without scored steps, which are credited token by token."""
-        return self._weighted({n: v for n, v in self.verdicts.items() if not isinstance(v, tuple)})
+        return self._weighted({n: v for n, v in self.values.items() if not isinstance(v, tuple)})
 
     def _weighted(self, values: Mapping[str, float | None]) -> float | None:
         terms = [self.weights[name] * value for name, value in values.items() if value is not None]
         return sum(terms) if terms and not self.failure else None
+
+
+Scores = Sequence[Sequence[Score]]
+"""For each group, each completion's."""
 
 
 def has_zero_variance(group: Sequence[Score]) -> bool:

@@ -1,16 +1,16 @@
-"""Models that only answer, here or on a server: the judge, the auxiliary, and `eval`'s subject."""
+"""From problems to completions: prompts, the collector, and clients for models that only answer."""
 
-from groupwise.config import Config
+from groupwise.config import AssistantOptions, ModelSpec
+from groupwise.rollout.collector import Collector
 from groupwise.rollout.inference import InferenceClient, SamplingParams
-from groupwise.rollout.local import LocalModel
 
 __all__ = ["InferenceClient", "SamplingParams", "open_client"]
 
 
-def open_client(config: Config, url: str | None) -> InferenceClient:
-    """`config.model`, loaded here or, with `url`, as that server's name for a model."""
+def open_client(spec: ModelSpec, url: str | None, options: AssistantOptions) -> InferenceClient:
+    """`spec.model`, loaded here or, with `url`, as that server's name for a model."""
     if url is None:
-        return LocalModel(config)
+        return Collector.load(spec)
     from groupwise.rollout.served import ServedModel  # httpx takes a while to import.
 
-    return ServedModel(config, url)
+    return ServedModel(spec, url, options)

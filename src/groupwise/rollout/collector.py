@@ -3,46 +3,49 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
-from groupwise.backends import load_backend
-from groupwise.backends.protocols import Progress, no_progress
-from groupwise.config import Config
-from groupwise.distributed.group import WorkerGroup
-from groupwise.errors import UsageError
-from groupwise.rollout.rendering import Prompt, Renderer, load_tokenizer
-from groupwise.types import Group, Problem, Request, Sampling
+from groupwise.backends import load_model
+from groupwise.backends.common.model import LocalModel, LocalSampler
+from groupwise.backends.protocols import Sampler
+from groupwise.config import ModelSpec
+from groupwise.errors import GraderError, UsageError
+from groupwise.rollout.inference import SamplingParams
+from groupwise.rollout.rendering import Prompt, Renderer
+from groupwise.types import Group, ModelInfo, Problem, Progress, Request, Sampling, no_progress
 
 log = logging.getLogger(__name__)
 
 PendingGroups = Callable[[Progress], list[Group]]
 
 
+def load_with_renderer(spec: ModelSpec) -> tuple[LocalModel, Renderer]:
+    renderer = Renderer(spec)
+    return load_model(spec.replace(tokenizer=renderer.tokenizer)), renderer  # Its probe reads text.
+
+
 class Collector:
-    """A loaded model with its prompt format."""
+    """Also the `InferenceClient` of a model in this process."""
 
     def __init__(
-        self, config: Config, *, training: bool, workers: WorkerGroup | None = None
+        self, spec: ModelSpec, renderer: Renderer, sampler: Sampler, info: ModelInfo
     ) -> None:
-        if config.model is None:
-            raise UsageError("There is no model. Give model: a Hub name or a folder.")
-        self._config = config
-        self.renderer = Renderer(load_tokenizer(config), config, config)
-        loaded = config.replace(tokenizer=self.renderer.tokenizer)  # The start-up probe reads text.
-        self.backend = load_backend(loaded, training=training, workers=workers)
-        self._stop = self.renderer.stop_rule(self.backend.stop_ids, config.stop)
-        if workers:
-            workers.introduce(self._stop)
-        context = self.backend.context_length
-        limits = (config.max_prompt_length, context and context - 1)
+        self._spec, self._renderer, self._sampler = spec, renderer, sampler
+        self._stop = renderer.stop_rule(info.stop_ids, spec.stop)
+        self._context = context = info.context_length
+        limits = (spec.max_prompt_length, context and context - 1)
         self._longest_prompt = min(filter(None, limits), default=None)
+
+    @classmethod
+    def load(cls, spec: ModelSpec) -> "Collector":
+        model, renderer = load_with_renderer(spec)
+        return cls(spec, renderer, LocalSampler(model), model.info)
 
     def prompts(self, problems: Sequence[Problem], *, drop_long: bool = False) -> list[Prompt]:
         """Encode problems. One that is too long is refused or dropped, and never cut."""
-        prompts, limit = self.renderer.encode(problems), self._longest_prompt
+        prompts, limit = self._renderer.encode(problems), self._longest_prompt
         if not all(prompt.ids for prompt in prompts):
             raise UsageError("A prompt has no tokens. Check the tokenizer and the chat template.")
-        kept = list(filter(self.fits, prompts))
+        kept = list(filter(self._fits, prompts))
         if len(kept) < len(prompts):
             longest = max(len(prompt.ids) for prompt in prompts)
             fact = (
@@ -56,47 +59,51 @@ class Collector:
             log.warning("%s, and are left out.", fact)
         return kept
 
-    def fits(self, prompt: Prompt) -> bool:
-        return self._longest_prompt is None or len(prompt.ids) <= self._longest_prompt
+    def usable(self, problems: Sequence[Problem]) -> list[Problem]:
+        return [prompt.problem for prompt in self.prompts(problems, drop_long=True)]
 
     def room(self, prompt: Prompt, max_tokens: int) -> int:
         """`max_tokens`, or as many as the model's context has left after the prompt."""
-        context = self.backend.context_length
-        return min(max_tokens, context - len(prompt.ids)) if context else max_tokens
+        return min(max_tokens, self._context - len(prompt.ids)) if self._context else max_tokens
 
-    def sample(
-        self, prompts: Sequence[Prompt], *, progress: Progress = no_progress, **how: Any
-    ) -> list[Group]:
-        """Sample a group for each prompt. The keywords are those of `start`."""
-        return self.start(prompts, **how)(progress)
-
-    def start(
-        self,
-        prompts: Sequence[Prompt],
-        *,
-        count: int,
-        temperature: float,
-        max_tokens: int,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        stream: tuple[int, int] = (0, 0),
-        to_learn: bool = False,
-    ) -> PendingGroups:
-        """Ask for a group for each prompt. Calls with the same `stream` draw the same numbers."""
-        config, stop = self._config, self._stop
+    def start(self, prompts: Sequence[Prompt], params: SamplingParams) -> PendingGroups:
+        """Ask for a group of completions of each prompt."""
+        spec, stop = self._spec, self._stop
         requests = [
-            Request(prompt.ids, self.room(prompt, max_tokens), (config.seed, *stream, index))
-            for index, prompt in enumerate(prompts)
+            Request(
+                prompt.ids, self.room(prompt, params.max_tokens), (spec.seed, *params.stream, i)
+            )
+            for i, prompt in enumerate(prompts)
         ]
-        cuts = config.top_k if top_k is None else top_k, top_p or config.top_p
-        sampling = Sampling(count, temperature, stop, *cuts, to_learn, stop.ids, stop.strings)
-        pending = self.backend.sampler.start(requests, sampling)
+        sampling = Sampling(
+            params.count,
+            params.temperature,
+            is_finished=stop,
+            top_k=spec.top_k if params.top_k is None else params.top_k,
+            top_p=params.top_p or spec.top_p,
+            to_learn=params.to_learn,
+            stop_ids=stop.ids,
+            stop_strings=stop.strings,
+            policy_version=params.policy_version,
+        )
+        pending = self._sampler.start(requests, sampling)
         return lambda progress: [
             Group(
                 prompt.problem,
                 prompt.ids,
-                tuple(replace(each, text=self.renderer.reply(each.ids)) for each in completions),
+                tuple(replace(each, text=self._renderer.reply(each.ids)) for each in completions),
                 prompt.prefill,
             )
             for prompt, completions in zip(prompts, pending(progress), strict=True)
         ]
+
+    def generate(
+        self, problems: Sequence[Problem], params: SamplingParams, progress: Progress = no_progress
+    ) -> list[Group | GraderError]:
+        prompts = self._renderer.encode(problems)
+        groups = iter(self.start(list(filter(self._fits, prompts)), params)(progress))
+        too_long = GraderError("The prompt is longer than the model's context.")
+        return [next(groups) if self._fits(prompt) else too_long for prompt in prompts]
+
+    def _fits(self, prompt: Prompt) -> bool:
+        return self._longest_prompt is None or len(prompt.ids) <= self._longest_prompt

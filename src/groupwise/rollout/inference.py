@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from groupwise.backends.protocols import Progress, no_progress
 from groupwise.errors import GraderError
-from groupwise.types import Group, Problem
+from groupwise.types import Group, Problem, Progress, no_progress
 
 
 @dataclass(frozen=True)
@@ -14,15 +13,20 @@ class SamplingParams:
     max_tokens: int
     count: int = 1
     temperature: float = 0.0
-    stream: int = 0
+    top_k: int | None = None
+    top_p: float | None = None
+    """Where these two are None, the model's own options hold."""
+    stream: tuple[int, int] = (0, 0)
     """Calls with the same stream draw the same random numbers."""
+    policy_version: int = 0
+    to_learn: bool = False
 
 
 class InferenceClient(Protocol):
     def usable(self, problems: Sequence[Problem]) -> list[Problem]:
         """Those that are not known to be too long. Any others are counted in a warning."""
 
-    def answer(
-        self, problems: Sequence[Problem], asking: SamplingParams, progress: Progress = no_progress
+    def generate(
+        self, problems: Sequence[Problem], params: SamplingParams, progress: Progress = no_progress
     ) -> list[Group | GraderError]:
         """For each problem, its completions or why there are none."""

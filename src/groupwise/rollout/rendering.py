@@ -11,7 +11,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from groupwise.config import ModelOptions, PromptOptions, TagOptions
+from groupwise.config import ModelOptions, ModelSpec, PromptOptions
 from groupwise.errors import UsageError, first_line
 from groupwise.types import Message, Problem, TokenIds
 
@@ -49,7 +49,8 @@ def load_tokenizer(options: ModelOptions) -> Any:
 
     source = options.tokenizer
     if source is None:
-        model = options.model
+        if (model := options.model) is None:
+            raise UsageError("There is no model. Give model: a Hub name or a folder.")
         source = model if isinstance(model, str) else getattr(model, "name_or_path", None)
         if not source:
             raise UsageError("This model does not say where its tokenizer is. Give tokenizer too.")
@@ -113,8 +114,9 @@ def transcript(messages: Sequence[Message], prompt_format: str) -> str:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, options: PromptOptions, tags: TagOptions) -> None:
-        self.tokenizer, self._options = tokenizer, options
+    def __init__(self, options: ModelSpec) -> None:
+        self.tokenizer = tokenizer = load_tokenizer(options)
+        self._options = options
         has_template = bool(options.chat_template or tokenizer.chat_template)
         self.format: str = options.prompt_format
         if self.format == "auto":
@@ -128,8 +130,8 @@ class Renderer:
         if self.format != "chat" and (options.chat_template or options.chat_template_kwargs):
             raise UsageError("chat_template and chat_template_kwargs need prompt_format=chat.")
 
-        self._opened_reasoning = re.compile(rf"<{re.escape(tags.reasoning_tag)}>\s*\Z")
-        names = (tags.reasoning_tag, tags.answer_tag)
+        self._opened_reasoning = re.compile(rf"<{re.escape(options.reasoning_tag)}>\s*\Z")
+        names = (options.reasoning_tag, options.answer_tag)
         markup = {f"<{slash}{name}>" for name in names for slash in ("", "/")}
         # Some tokenizers count the tags as special, but the rewards have to see them.
         self._hidden = frozenset(
@@ -172,14 +174,14 @@ class Renderer:
             batch = problems[start : start + 256]
             texts = [self.render(problem) for problem in batch]
             encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-            opening = () if self.format == "chat" else self._opening_ids()
+            leading = () if self.format == "chat" else self._leading_ids()
             for problem, text, ids in zip(batch, texts, map(tuple, encoded), strict=True):
                 opened = self._opened_reasoning.search(text)
-                whole = ids if ids[: len(opening)] == opening else opening + ids
+                whole = ids if ids[: len(leading)] == leading else leading + ids
                 prompts.append(Prompt(problem, whole, opened[0] if opened else ""))
         return prompts
 
-    def _opening_ids(self) -> TokenIds:
+    def _leading_ids(self) -> TokenIds:
         """What the tokenizer puts before any text. A chat template writes that itself."""
         bare = self.tokenizer("a", add_special_tokens=False)["input_ids"]
         dressed = self.tokenizer("a")["input_ids"]

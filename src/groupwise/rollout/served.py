@@ -1,4 +1,4 @@
-"""A `InferenceClient` behind an OpenAI-compatible API."""
+"""An `InferenceClient` behind an OpenAI-compatible API."""
 
 import logging
 from collections.abc import Sequence
@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from groupwise.backends.protocols import Progress, no_progress
-from groupwise.config import Config
+from groupwise.config import AssistantOptions, ModelSpec
 from groupwise.errors import GraderError, UsageError
 from groupwise.rollout.inference import SamplingParams
-from groupwise.rollout.openai_api import Client
+from groupwise.rollout.openai_api import OpenAiApi
 from groupwise.rollout.rendering import PLAIN_NEXT_TURN, conversation, transcript
 from groupwise.system.threads import attempt_each
-from groupwise.types import Completion, FinishReason, Group, Problem
+from groupwise.types import Completion, FinishReason, Group, Problem, Progress, no_progress
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +22,12 @@ SUSPECT_GROUPS = 3
 class ServedModel:
     """Each completion is a request of its own, since servers ignore `n`, cap it, or count seeds."""
 
-    def __init__(self, config: Config, url: str) -> None:
-        self._config, self._url, self._client = config, url, Client(url, config)
+    def __init__(self, spec: ModelSpec, url: str, options: AssistantOptions) -> None:
+        self._spec, self._url, self._client = spec, url, OpenAiApi(url, options)
+        self._concurrency = options.server_concurrency
         self._identical = self._varied = 0
         try:
-            self._model = config.model or self._only_model()
+            self._model = spec.model or self._only_model()
             # Now, rather than after a first batch has been sampled.
             self._complete(Problem("Hello"), SamplingParams(max_tokens=1), 0, tries=2)
         except GraderError as error:
@@ -36,22 +36,22 @@ class ServedModel:
     def usable(self, problems: Sequence[Problem]) -> list[Problem]:
         return list(problems)
 
-    def answer(
-        self, problems: Sequence[Problem], asking: SamplingParams, progress: Progress = no_progress
+    def generate(
+        self, problems: Sequence[Problem], params: SamplingParams, progress: Progress = no_progress
     ) -> list[Group | GraderError]:
-        rng = np.random.default_rng((self._config.seed, asking.stream))
-        jobs = [(p, int(rng.integers(2**31))) for p in problems for _ in range(asking.count)]
+        rng = np.random.default_rng((self._spec.seed, params.stream[1]))
+        jobs = [(p, int(rng.integers(2**31))) for p in problems for _ in range(params.count)]
         written, tokens = [], 0
         for each in attempt_each(
-            lambda job: self._complete(job[0], asking, job[1]),
+            lambda job: self._complete(job[0], params, job[1]),
             jobs,
-            self._config.server_concurrency,
+            self._concurrency,
         ):
             written.append(each if isinstance(each, GraderError) else each[0])
             tokens += 0 if isinstance(each, GraderError) else each[1]
             progress(tokens, len(written) / len(jobs))
         return [
-            self._group(problem, written[index * asking.count : (index + 1) * asking.count])
+            self._group(problem, written[index * params.count : (index + 1) * params.count])
             for index, problem in enumerate(problems)
         ]
 
@@ -64,27 +64,27 @@ class ServedModel:
         return names[0]
 
     def _complete(
-        self, problem: Problem, asking: SamplingParams, seed: int, **patience: int
+        self, problem: Problem, params: SamplingParams, seed: int, **patience: int
     ) -> tuple[Completion, int]:
         """A completion, which has no token ids, and how many tokens the server counted in it."""
-        config, messages = self._config, conversation(problem, self._config)
-        stop = [*config.stop, *[PLAIN_NEXT_TURN] * (config.prompt_format == "plain")]
+        spec, messages = self._spec, conversation(problem, self._spec)
+        stop = [*spec.stop, *[PLAIN_NEXT_TURN] * (spec.prompt_format == "plain")]
         body: dict[str, Any] = {
             "model": self._model,
-            "max_tokens": asking.max_tokens,
-            "temperature": asking.temperature,
-            "top_p": config.top_p,
-            "top_k": config.top_k,
+            "max_tokens": params.max_tokens,
+            "temperature": params.temperature,
+            "top_p": params.top_p or spec.top_p,
+            "top_k": spec.top_k if params.top_k is None else params.top_k,
             "min_p": 0.0,
             "seed": seed,
             **({"stop": stop} if stop else {}),
         }
-        if config.prompt_format in ("plain", "raw"):
-            path, body["prompt"] = "completions", transcript(messages, config.prompt_format)
+        if spec.prompt_format in ("plain", "raw"):
+            path, body["prompt"] = "completions", transcript(messages, spec.prompt_format)
         else:
             path, body["messages"] = "chat/completions", messages
-            if config.chat_template_kwargs:
-                body["chat_template_kwargs"] = config.chat_template_kwargs
+            if spec.chat_template_kwargs:
+                body["chat_template_kwargs"] = spec.chat_template_kwargs
         reply = self._client.request(path, body, **patience)
         try:
             choice = reply["choices"][0]

@@ -25,18 +25,18 @@ class Checkpoints:
         names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
         return sorted(int(name) for name in names if name.isdecimal())
 
-    def save(self, learner: Learner, notes: Mapping[str, Any], keep: int) -> None:
+    def save(self, step: int, learner: Learner, notes: Mapping[str, Any], keep: int) -> None:
         """Save the learner, and each note as a JSON file."""
-        if learner.version in self.steps():  # Replacing it would leave a moment without it.
+        if step in self.steps():  # Replacing it would leave a moment without it.
             return
-        with atomic.new_folder(self._path(learner.version)) as folder:
+        with atomic.new_folder(self._path(step)) as folder:
             learner.save_state(folder)
             for name, note in notes.items():
                 (folder / f"{name}.json").write_text(json.dumps(note))
             checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
             (folder / CHECKSUMS).write_text(json.dumps(checksums))
-        for step in self.steps()[:-keep]:
-            atomic.remove_folder(self._path(step))
+        for old in self.steps()[:-keep]:
+            atomic.remove_folder(self._path(old))
 
     def restore(self, learner: Learner) -> dict[str, Any]:
         """Load the newest that is sound, if there is any, and return its notes."""
@@ -80,7 +80,8 @@ def _load(folder: Path, learner: Learner) -> dict[str, Any]:
         for name, checksum in dict(json.loads((folder / CHECKSUMS).read_text())).items():
             if _checksum(folder / name) != checksum:
                 raise ValueError(f"{name} is not as it was saved")
-    names = ["logs", "batch"] if (folder / "batch.json").exists() else ["logs"]
+    optional = [name for name in ("state", "batch") if (folder / f"{name}.json").exists()]
+    names = ["learner", "logs", *optional]
     notes = {name: json.loads((folder / f"{name}.json").read_text()) for name in names}
     learner.load_state(folder)
     return notes

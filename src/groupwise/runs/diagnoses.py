@@ -48,9 +48,9 @@ def diagnose(metrics: Sequence[Record], evaluations: Sequence[Record]) -> list[D
     return [*found, *_high_kl([step for step in metrics if step["kl"] is not None][-FEWEST_STEPS:])]
 
 
-def check_findings(figures: Record, leaked: int, held_out: int) -> list[Diagnosis]:
+def check_findings(metrics: Record, leaked: int, held_out: int) -> list[Diagnosis]:
     """What one batch shows. A dry run has no more, and a false alarm costs it nothing."""
-    steps = [figures]
+    steps = [metrics]
     return [*leak(leaked, held_out), *_flat(steps), *_constant_rewards(steps), *_cut_off(steps)]
 
 
@@ -58,8 +58,8 @@ def leak(leaked: int, held_out: int) -> Iterator[Diagnosis]:
     if leaked:
         yield Diagnosis(
             "leak",
-            f"{leaked} of {held_out} held-out problems are also in the training data, which "
-            "flatters the result.",
+            f"{leaked} of {held_out} held-out problems are also in the training data, so "
+            "the result may be too good.",
             "Remove them from one side.",
         )
 

@@ -15,10 +15,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from groupwise.backends.protocols import Progress
 from groupwise.errors import printable
 from groupwise.runs.folder import Run, read_log
 from groupwise.runs.summary import describe_best, describe_evaluation, describe_lenient
+from groupwise.types import Progress
 
 HEARTBEAT_SECONDS = 20.0
 
@@ -97,10 +97,10 @@ class Display(logging.Handler):
             parts.append(f"KL {metrics['kl']:.4f}")
         self.say(f"Step {self._step:>{len(str(self._steps))}}/{self._steps}  " + "  ".join(parts))
 
-    def evaluation(self, figures: Mapping[str, Any]) -> None:
+    def evaluation(self, metrics: Mapping[str, Any]) -> None:
         self._step_began = time.monotonic()
-        self.say(f"Held out, step {figures['step']}: {describe_evaluation(figures)}", "cyan")
-        for line in describe_lenient(figures):
+        self.say(f"Held out, step {metrics['step']}: {describe_evaluation(metrics)}", "cyan")
+        for line in describe_lenient(metrics):
             self.say(f"  {line}", "cyan")
 
     def conclude(self, run: Run) -> None:

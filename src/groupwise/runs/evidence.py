@@ -1,4 +1,4 @@
-"""Figures drawn from a run's logs, for the verdict, the diagnoses and the report."""
+"""Statistics drawn from a run's logs, for the verdict, the diagnoses and the report."""
 
 import statistics
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Did the model improve? The answer in figures and in words."""
+"""Did the model improve? The answer in numbers and in words."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -18,39 +18,39 @@ def summarize(metrics: Sequence[Record], evaluations: Sequence[Record]) -> dict[
     }
     if evaluations:
         before, after = evaluations[0], evaluations[-1]
-        summary |= {"before": _figures(before), "after": _figures(after)}
+        summary |= {"before": _totals(before), "after": _totals(after)}
         summary["change"] = paired_change(before, after) if after is not before else None
     summary["verdict"] = " ".join([_verdict(summary), *_caveats(summary, metrics)])
     summary["diagnoses"] = [asdict(each) for each in diagnose(metrics, evaluations)]
     return summary
 
 
-def describe_evaluation(figures: Record) -> str:
-    if figures["accuracy"] is not None:
-        low, high = figures["interval"]
-        lead = f"{figures['accuracy']:.1%} right (95% interval {low:.1%} to {high:.1%})"
+def describe_evaluation(metrics: Record) -> str:
+    if metrics["accuracy"] is not None:
+        low, high = metrics["interval"]
+        lead = f"{metrics['accuracy']:.1%} right (95% interval {low:.1%} to {high:.1%})"
     else:
-        lead = "no score" if figures["reward"] is None else f"reward {figures['reward']:.3f}"
-    text = f"{lead} on {figures['n']} problems; {figures['truncated']:.1%} cut off"
-    if figures["completion_length"] is not None:
-        text += f", {figures['completion_length']:.0f} tokens on average"
-    if failures := figures.get("grader_failures"):
+        lead = "no score" if metrics["reward"] is None else f"reward {metrics['reward']:.3f}"
+    text = f"{lead} on {metrics['n']} problems; {metrics['truncated']:.1%} cut off"
+    if metrics["completion_length"] is not None:
+        text += f", {metrics['completion_length']:.0f} tokens on average"
+    if failures := metrics.get("grader_failures"):
         text += f"; {failures} not graded"
     return text
 
 
-def describe_lenient(figures: Record) -> Iterator[str]:
+def describe_lenient(metrics: Record) -> Iterator[str]:
     """Near misses and form, where tags were asked for; and the best of several attempts."""
     labels = {"partial_accuracy": "within 10%"}
-    if figures.get("format_asked"):
+    if metrics.get("format_asked"):
         labels["format_accuracy"] = "well formed"
-        yield _shares(figures, labels)
-    if best := figures.get("any_attempt"):
+        yield _shares(metrics, labels)
+    if best := metrics.get("any_attempt"):
         yield "in any attempt: " + _shares(best, {"accuracy": "right"} | labels)
 
 
-def _shares(figures: Record, labels: dict[str, str]) -> str:
-    known = {label: figures[key] for key, label in labels.items() if figures[key] is not None}
+def _shares(metrics: Record, labels: dict[str, str]) -> str:
+    known = {label: metrics[key] for key, label in labels.items() if metrics[key] is not None}
     return ", ".join(f"{share:.1%} {label}" for label, share in known.items()) or "not judged"
 
 
@@ -79,8 +79,10 @@ def describe_best(summary: Record) -> str | None:
         return None
     style = ".3f" if summary["before"]["accuracy"] is None else ".1%"
     beaten = best["score"] <= (held_out_score(summary["before"]) or 0.0)
-    caveat = "no more than the untrained model" if beaten else "which picking it flatters"
-    return f"best/ has step {best['step']}. It scored {best['score']:{style}}, {caveat}."
+    fact = f"best/ has step {best['step']}. It scored {best['score']:{style}}"
+    if beaten:
+        return f"{fact}, no more than the untrained model."
+    return f"{fact}. It was chosen for that score, so expect a little less on new problems."
 
 
 def describe_change(change: Record, measure: str = "accuracy") -> str:
@@ -90,7 +92,7 @@ def describe_change(change: Record, measure: str = "accuracy") -> str:
     return f"{mean:+.3f} (95% interval {low:+.3f} to {high:+.3f})"
 
 
-def _figures(evaluation: Record) -> dict[str, Any]:
+def _totals(evaluation: Record) -> dict[str, Any]:
     per_problem = ("correct", "rewards", "slips")
     return {key: value for key, value in evaluation.items() if key not in per_problem}
 

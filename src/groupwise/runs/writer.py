@@ -5,35 +5,22 @@ import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
 
 import yaml
-from filelock import FileLock, Timeout
-from pydantic import TypeAdapter
 
 from groupwise import __version__
 from groupwise.backends.common.adapters import read_adapter, write_mlx
 from groupwise.backends.protocols import Learner
-from groupwise.config import Config, MemoryOptions, ScaleOptions
+from groupwise.config import Config, Trait, options_with
 from groupwise.config.recipe import as_recipe
 from groupwise.errors import UsageError
 from groupwise.runs.checkpoints import Checkpoints
 from groupwise.runs.folder import FORMAT_VERSION, Log, Run, is_run, result_name, to_json
 from groupwise.system import atomic
-from groupwise.types import Batch, Problem
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-MAY_CHANGE_ON_RESUME = frozenset(
-    {"output", "resume", "steps", "epochs", "save_every", "keep_checkpoints", "eval_every"}
-    | {"keep_best", "patience", "max_kl", "trackers", "wandb_project"}
-    | {"judge_url", "auxiliary_url", "api_key_env", "server_concurrency", "server_timeout"}
-    | {"sandbox", "reward_timeout"}
-    | {"backend", "device", "fast_path", "cpu_kernels", *MemoryOptions.model_fields}
-    | set(ScaleOptions.model_fields)
-)
 
 Save = Callable[[Path], None]
 """Writes the model as it now stands into a folder."""
@@ -67,7 +54,7 @@ class RunWriter:
         if not (self._path / "config.yaml").exists():
             return
         before, now = as_recipe(self.run.config), as_recipe(self._config)
-        free = MAY_CHANGE_ON_RESUME
+        free = set(options_with(Trait.RESUMABLE))
         if before["quantization"] != "none" and "mlx" in (before["backend"], now["backend"]):
             free -= {"backend"}  # Each quantises in its own way, so the base would change.
         if changed := [
@@ -97,31 +84,11 @@ class RunWriter:
     def open(self, config: Config, dtype: str) -> Iterator[Run]:
         """Take the folder. `config` is the first one with its epochs turned into steps."""
         self._config = config
-        lock = FileLock(self._path / ".lock", blocking=False)
         try:
-            self._path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise UsageError(
-                f"Another process is training in {self._path}. Stop it, or choose another --output."
-            ) from None
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write to {self._path}: {error.strerror}. Choose another --output."
-            ) from error
-        try:
-            self._check()  # Another run may have come and gone while the model loaded.
-            marker = {
-                "format_version": FORMAT_VERSION,
-                "groupwise": __version__,
-                "data_hash": self._data_hash,
-                "dtype": dtype,
-            }
-            atomic.write_file(self._path / "run.json", to_json(marker))
-            recipe = as_recipe(self._config.replace(output=self._path, resume=False))
-            text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
-            atomic.write_file(self._path / "config.yaml", text)
-            yield self.run
+            with atomic.locked(self._path, "training"):
+                self._check()  # Another run may have come and gone while the model loaded.
+                self._describe(dtype)
+                yield self.run
         except OSError as error:
             if error.errno not in _NO_ROOM:
                 raise
@@ -129,47 +96,60 @@ class RunWriter:
                 f"Cannot write to {self._path}: {error.strerror}. What was saved before is intact. "
                 "Make room, and run the same command with --resume."
             ) from error
-        finally:
-            lock.release()
+
+    def _describe(self, dtype: str) -> None:
+        marker = {
+            "format_version": FORMAT_VERSION,
+            "groupwise": __version__,
+            "data_hash": self._data_hash,
+            "dtype": dtype,
+        }
+        atomic.write_file(self._path / "run.json", to_json(marker))
+        recipe = as_recipe(self._config.replace(output=self._path, resume=False))
+        text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+        atomic.write_file(self._path / "config.yaml", text)
 
     def append(self, log: Log, records: Iterable[dict[str, Any]]) -> None:
         with self._log(log).open("a", encoding="utf-8") as file:
             file.writelines(to_json(record) + "\n" for record in records)
 
-    def checkpoint(self, learner: Learner, batch: Batch | None) -> None:
-        """Save the learner, how far each log has come, and the batch if it has updates left."""
+    def checkpoint(self, step: int, learner: Learner, files: dict[str, Any]) -> None:
+        """Save the learner, each of `files` as JSON, and how far each log has come."""
         for log in get_args(Log):
             atomic.flush(self._log(log))
         sizes = {log: self._log(log).stat().st_size for log in get_args(Log)}
-        notes: dict[str, Any] = {"logs": sizes}
-        if batch:  # A row's columns could be anything, and the learner reads none of them.
-            groups = [replace(group, problem=Problem("")) for group in batch.groups]
-            notes["batch"] = asdict(replace(batch, groups=groups))
-        self._checkpoints.save(learner, notes, self._config.keep_checkpoints)
+        self._checkpoints.save(
+            step, learner, files | {"logs": sizes}, self._config.keep_checkpoints
+        )
 
-    def restore(self, learner: Learner) -> Batch | None:
-        """Return the learner and the logs to the newest sound checkpoint, or to the start."""
+    def restore(self, learner: Learner) -> dict[str, Any]:
+        """Take the learner and the logs back to the newest sound checkpoint. Returns its files."""
         for folder in (self._path, self._path / "checkpoints"):
             atomic.sweep(folder)
         notes = self._checkpoints.restore(learner)
+        step = notes["learner"]["version"] if notes else 0
         sizes = {log: notes.get("logs", {}).get(log, 0) for log in get_args(Log)}
         for log in ("metrics", "evaluations"):  # The run reads these back. Samples may be deleted.
             path = self._log(log)
             if (path.stat().st_size if path.exists() else 0) < sizes[log]:
                 raise UsageError(
-                    f"{path} is shorter than it was at step {learner.version}. Restore it from a "
+                    f"{path} is shorter than it was at step {step}. Restore it from a "
                     "copy, or start a new run with another --output."
                 )
         # A finished run's last evaluation came after its checkpoint, and stands.
-        if learner.version < self._config.steps or not (self._path / "summary.json").exists():
+        if step < self._config.steps or not self.is_finished:
             (self._path / "summary.json").unlink(missing_ok=True)
             for log in get_args(Log):
                 with self._log(log).open("ab") as file:
                     file.truncate(min(sizes[log], file.tell()))
-        return TypeAdapter(Batch).validate_python(notes["batch"]) if "batch" in notes else None
+        return notes
+
+    @property
+    def is_finished(self) -> bool:
+        return (self._path / "summary.json").exists()
 
     def save_result(self, save: Save) -> None:
-        with atomic.new_folder(self._result) as folder:
+        with atomic.new_folder(self._result, replace=True) as folder:
             save(folder)
         if self._config.mlx_adapter:
             with atomic.new_files(self._path) as draft:
@@ -184,7 +164,7 @@ class RunWriter:
         """best/ holds its own score, so it stays true when a resume takes the logs back."""
         best = self.best()
         if score is not None and (best is None or score > best["score"]):
-            with atomic.new_folder(self._path / "best") as folder:
+            with atomic.new_folder(self._path / "best", replace=True) as folder:
                 save(folder)
                 (folder / "best.json").write_text(to_json({"step": step, "score": score}))
 
@@ -200,7 +180,9 @@ def with_recorded_dtype(config: Config) -> Config:
     if not (config.resume and config.output and is_run(path := Path(config.output).expanduser())):
         return config
     # Before the type was recorded, auto always meant float32 on a CPU.
-    return config.resuming_in(json.loads((path / "run.json").read_text()).get("dtype", "float32"))
+    return config.with_auto_dtype(
+        json.loads((path / "run.json").read_text()).get("dtype", "float32")
+    )
 
 
 def _unused_name() -> Path:

@@ -116,7 +116,7 @@ _ALLOWED = {
     "uname": _Call(63, 160),
 }
 
-# Classic BPF's operations, the offsets in `struct seccomp_data`, and the filter's verdicts.
+# Classic BPF's operations, the offsets in `struct seccomp_data`, and the filter's actions.
 _LOAD, _AND, _IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
 _NUMBER, _ARCH, _ARGUMENTS = 0, 4, 16
 _ALLOW, _FAIL, _KILL = 0x7FFF0000, 0x00050000, 0x80000000
@@ -135,13 +135,13 @@ def program() -> bytes:
     ]
     for call in _ALLOWED.values():
         if (number := getattr(call, machine)) is not None:
-            verdict = _verdict(call.only)
-            instructions += [_instruction(_IF_EQUAL, number, else_skip=len(verdict)), *verdict]
+            action = _action(call.only)
+            instructions += [_instruction(_IF_EQUAL, number, else_skip=len(action)), *action]
     # "Not implemented" is the error on which libraries try an older call.
     return b"".join([*instructions, _instruction(_RETURN, _FAIL | errno.ENOSYS)])
 
 
-def _verdict(only: _Only | None) -> list[bytes]:
+def _action(only: _Only | None) -> list[bytes]:
     allow = _instruction(_RETURN, _ALLOW)
     if only is None:
         return [allow]

@@ -1,59 +1,63 @@
-"""Writes that happen whole or not at all."""
+"""Writes that happen whole or not at all, and the lock that keeps a folder to one process."""
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 
-def write_file(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        flush(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+from groupwise.errors import UsageError
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `path` once the block has filled it."""
-    draft = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
+def scratch(near: Path) -> Iterator[Path]:
+    """A hidden folder on the disk of `near`, so that moving a file from it is only renaming."""
+    home = next(each for each in (near, *near.absolute().parents) if each.exists())
+    with tempfile.TemporaryDirectory(".partial", ".groupwise-", home) as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A draft, which becomes `path` once the block has written it."""
+    with scratch(path.parent) as folder:
+        yield folder / path.name
+        _move(folder / path.name, path)
+
+
+@contextmanager
+def new_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
+    """An empty draft, which becomes `path` once the block has filled it."""
+    with scratch(path.parent) as folder:
+        (draft := folder / "new").mkdir()
         yield draft
-        for file in draft.rglob("*"):
-            if file.is_file():
-                flush(file)
-        remove_folder(path)
-        draft.rename(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        _move(draft, path, aside=folder / "old" if replace and path.exists() else None)
 
 
 @contextmanager
 def new_files(folder: Path) -> Iterator[Path]:
-    """A scratch folder whose files move into `folder`, each whole, once the block has made them."""
-    draft = folder / ".files.partial"
-    draft.mkdir(exist_ok=True)
-    try:
+    """An empty draft, all of whose files move into `folder` once the block has made them."""
+    with scratch(folder) as draft, ExitStack() as undo:
         yield draft
         for file in sorted(draft.iterdir()):
-            flush(file)
-            file.replace(folder / file.name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            _move(file, folder / file.name)
+            undo.callback((folder / file.name).rename, file)
+        undo.pop_all()
+
+
+def write_file(path: Path, text: str) -> None:
+    with new_file(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def remove_folder(path: Path) -> None:
     """Take the name away first, so that nobody finds half a folder under it."""
-    doomed = path.with_name(f".{path.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
     if path.exists():
-        shutil.rmtree(path.rename(doomed))
+        with scratch(path.parent) as folder:
+            path.rename(folder / "old")
 
 
 def sweep(folder: Path) -> None:
@@ -66,3 +70,30 @@ def flush(path: Path) -> None:
     """Have the file on the disk, so that it survives a loss of power."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+@contextmanager
+def locked(folder: Path, doing: str) -> Iterator[None]:
+    """Make the folder, and keep other processes out. `doing` is what one would be doing there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock", blocking=False).acquire()
+    except Timeout:
+        raise UsageError(
+            f"Another process is {doing} in {folder}. Stop it, or choose another --output."
+        ) from None
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another --output."
+        ) from error
+    with lock:
+        yield
+
+
+def _move(draft: Path, path: Path, aside: Path | None = None) -> None:
+    for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+        flush(file)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if aside:
+        path.rename(aside)
+    draft.replace(path)

@@ -24,7 +24,7 @@ class Placement:
         return cls(int(env["RANK"]), int(env["WORLD_SIZE"]), *local, env["MASTER_ADDR"])
 
 
-def deal(costs: Sequence[int], ranks: int) -> list[list[int]]:
+def partition(costs: Sequence[int], ranks: int) -> list[list[int]]:
     """The indices for each rank, in order. The costliest item goes first, to the least busy."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks

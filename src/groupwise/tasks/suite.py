@@ -1,29 +1,21 @@
-"""A run's tasks with all that they need: the sandbox, the judge, the auxiliary and the embedder."""
+"""Grade a batch with a run's tasks, and with the sandbox, the judge and the auxiliary model."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 
-from groupwise.config import AssistantOptions, Config, TaskOptions
+from groupwise.config import Config
 from groupwise.errors import GraderError, UsageError
 from groupwise.rewards import markup
-from groupwise.rollout import InferenceClient, SamplingParams, open_client
+from groupwise.rewards.resources import Resources
+from groupwise.rewards.scores import Assessment
+from groupwise.rollout import InferenceClient, SamplingParams
 from groupwise.system.threads import attempt_each
 from groupwise.tasks.diversity import Embedder, diversity
 from groupwise.tasks.judge import JUDGE_TOKENS, judge_prompt, read_mark
 from groupwise.tasks.task import Case, Component, Example, Task
 from groupwise.tasks.weights import LONGEST_COSTED, component_weights
 from groupwise.types import Completion, Group, Problem
-
-SERVER_OPTIONS = ("api_key_env", "server_concurrency", "server_timeout")
-TASK_OPTIONS = tuple(
-    name
-    for name in (*TaskOptions.model_fields, *AssistantOptions.model_fields)
-    if name not in SERVER_OPTIONS
-)
-"""Those that mean nothing without a task."""
 
 
 @dataclass
@@ -39,18 +31,28 @@ class TaskResult:
     """None until it is graded."""
     answer: str | None = None
     failure: str | None = None
-    """Why a grader gave no verdict. The completion then has no reward, rather than a low one."""
+    """Why a grader gave no result. The completion then has no reward, rather than a low one."""
 
-    @property
-    def reward(self) -> float | None:
-        total = sum(
-            part.weight * self.marks[name] for name, part in self.components.items() if part.weight
+    def assessment(self) -> Assessment:
+        parts = self.components.items()
+        total = sum(part.weight * self.marks[name] for name, part in parts if part.weight)
+        marks = {} if self.failure else self.marks
+        is_unread = marks.get("format") == 0 and self.answer is None
+        return Assessment(
+            answer=self.answer,
+            correct=None if self.correct is None else float(self.correct),
+            well_formed=bool(marks.get("format")),
+            format_error=is_unread and self.correct is False and self.problem.answer is not None,
+            components=marks,
+            task_reward=None if self.failure else total,
+            failure=self.failure,
+            timed_out=self.case.timed_out,
         )
-        return None if self.failure else total
 
 
 class Suite:
-    def __init__(self, tasks: Sequence[Task], config: Config) -> None:
+    def __init__(self, tasks: Sequence[Task], resources: Resources) -> None:
+        config = resources.config
         self.tasks, self._config = {task.name: task for task in tasks}, config
         judged = bool(config.judge_model or config.judge_url)
         self._components = component_weights(tasks, config.component_weights, judged=judged)
@@ -58,43 +60,25 @@ class Suite:
         embeds = any(parts["diversity"].weight for parts in self._components.values())
         _refuse_idle_options(config, bool(tasks), runs_code, consults, embeds)
 
-        self._sandbox = None
-        if runs_code:
-            if sys.platform == "win32":
-                raise UsageError(
-                    "This task runs programs in a sandbox, which Windows lacks. Train in WSL."
-                )
-            from groupwise.sandbox import Limits, Sandbox  # It needs POSIX, and the rest does not.
-
-            limits = Limits(seconds=config.program_seconds, memory=config.program_memory)
-            self._sandbox = Sandbox(config.sandbox, limits)
+        self._sandbox = resources.sandbox if runs_code else None
         self._embed = Embedder(config) if embeds else None
-        assistant = cache(self._assistant)  # One model may take both roles.
-        self._judge = assistant(config.judge_model, config.judge_url) if judged else None
-        self._auxiliary = (
-            assistant(config.auxiliary_model, config.auxiliary_url) if consults else None
-        )
+        self._judge = resources.judge if judged else None
+        self._auxiliary = resources.auxiliary if consults else None
 
-    def mark(self, groups: Sequence[Group]) -> list[TaskResult]:
-        """Each completion's marking, in order. The groups' problems must have been posed."""
+    def assess(self, groups: Sequence[Group]) -> list[Assessment]:
+        """For each completion in order. The groups' prompts must have been built by the tasks."""
         by_group = [[self._begin(group, each) for each in group.completions] for group in groups]
-        results = [marking for group in by_group for marking in group]
+        results = [result for group in by_group for result in group]
         self._consult(results)
-        self._grade([marking for marking in results if not marking.failure])
-        self._ask_judge([marking for marking in results if not marking.failure])
+        self._grade([result for result in results if not result.failure])
+        self._ask_judge([result for result in results if not result.failure])
         for group in by_group:
             if self._embed and group[1:] and group[0].components["diversity"].weight:
-                embeddings = self._embed([marking.case.response for marking in group])
-                marks = diversity(embeddings, [bool(marking.correct) for marking in group])
-                for marking, mark in zip(group, marks, strict=True):
-                    marking.marks["diversity"] = mark
-        return results
-
-    def _assistant(self, model: str | None, url: str | None) -> InferenceClient:
-        shared = (*SERVER_OPTIONS, "seed", "device", "dtype")
-        return open_client(
-            Config(model=model, **{n: getattr(self._config, n) for n in shared}), url
-        )
+                embeddings = self._embed([result.case.response for result in group])
+                marks = diversity(embeddings, [bool(result.correct) for result in group])
+                for result, mark in zip(group, marks, strict=True):
+                    result.marks["diversity"] = mark
+        return [result.assessment() for result in results]
 
     def _begin(self, group: Group, completion: Completion) -> TaskResult:
         problem, config = group.problem, self._config
@@ -121,63 +105,63 @@ class Suite:
         )
 
     def _consult(self, results: Sequence[TaskResult]) -> None:
-        asking = [
+        questions = [
             (m, question)
             for m in results
             if m.task.consults and (question := m.task.consult(m.case))
         ]
-        problems = [Problem(question) for _, question in asking]
+        problems = [Problem(question) for _, question in questions]
         replies = _replies(self._auxiliary, problems, self._config.auxiliary_max_length)
-        for (marking, _), reply in zip(asking, replies, strict=True):
+        for (result, _), reply in zip(questions, replies, strict=True):
             if isinstance(reply, GraderError):
-                marking.failure = str(reply)
+                result.failure = str(reply)
             else:
-                marking.case.auxiliary = reply
+                result.case.auxiliary = reply
 
     def _grade(self, results: Sequence[TaskResult]) -> None:
         grades = attempt_each(lambda m: m.task.grade(m.case), results, os.cpu_count() or 1)
-        for marking, grade in zip(results, grades, strict=True):
+        for result, grade in zip(results, grades, strict=True):
             if isinstance(grade, GraderError):
-                marking.failure = str(grade)
+                result.failure = str(grade)
                 continue
             for name, mark in grade.marks.items():
-                part = marking.task.components.get(name)
+                part = result.task.components.get(name)
                 if part is None or not part.low <= mark <= part.high:
                     raise UsageError(
-                        f"The task {marking.task.name} marked {name!r} as {mark}. Declare it in "
+                        f"The task {result.task.name} marked {name!r} as {mark}. Declare it in "
                         "its components, with a low and a high that hold its marks."
                     )
-                marking.marks[name] = float(mark)
-            marking.correct, marking.answer = bool(grade.correct), grade.answer
+                result.marks[name] = float(mark)
+            result.correct, result.answer = bool(grade.correct), grade.answer
 
     def _ask_judge(self, results: Sequence[TaskResult]) -> None:
-        asking = [
+        questions = [
             (
-                marking,
+                result,
                 name,
                 judge_prompt(
-                    part.question, marking.problem.messages[-1]["content"], marking.case.response
+                    part.question, result.problem.messages[-1]["content"], result.case.response
                 ),
             )
-            for marking in results
-            for name, part in marking.components.items()
-            if self._judge and part.question and part.weight and marking.case.response
+            for result in results
+            for name, part in result.components.items()
+            if self._judge and part.question and part.weight and result.case.response
         ]
-        replies = _replies(self._judge, [problem for *_, problem in asking], JUDGE_TOKENS)
-        for (marking, name, _), reply in zip(asking, replies, strict=True):
-            part = marking.components[name]
+        replies = _replies(self._judge, [problem for *_, problem in questions], JUDGE_TOKENS)
+        for (result, name, _), reply in zip(questions, replies, strict=True):
+            part = result.components[name]
             try:
                 if isinstance(reply, GraderError):
                     raise reply
-                marking.marks[name] = part.low + read_mark(reply) * (part.high - part.low)
+                result.marks[name] = part.low + read_mark(reply) * (part.high - part.low)
             except GraderError as error:
-                marking.failure = str(error)
+                result.failure = str(error)
 
 
 def _replies(
     model: InferenceClient | None, problems: Sequence[Problem], max_tokens: int
 ) -> list[str | GraderError]:
-    groups = model.answer(problems, SamplingParams(max_tokens)) if model and problems else []
+    groups = model.generate(problems, SamplingParams(max_tokens)) if model and problems else []
     return [g if isinstance(g, GraderError) else g.completions[0].text for g in groups]
 
 

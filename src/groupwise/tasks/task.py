@@ -75,9 +75,9 @@ class Case:
     def is_right(self, answer: str | None) -> bool:
         if answer is None or self.example.answer is None:
             return False
-        verdict = compare(answer, self.example.answer, self._options.answer_tolerance)
-        self.timed_out |= verdict == "timeout"
-        return verdict == "right"
+        result = compare(answer, self.example.answer, self._options.answer_tolerance)
+        self.timed_out |= result == "timeout"
+        return result == "right"
 
     def run(self, code: str, stdin: str = "") -> "Outcome":
         """Run a Python program in the sandbox."""

@@ -1,239 +1,248 @@
-"""The parts of a step, which `Trainer` and the loop share: sample, weigh the scores, learn."""
+"""A GRPO step: collect, build a batch, update. The loop, `check` and `Trainer` all call these."""
 
 import logging
-import statistics
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from groupwise.algorithm.advantages import Rewards, group_advantages, mean
+from groupwise.algorithm.samples import build_samples
 from groupwise.algorithm.schedule import learning_rate
-from groupwise.algorithm.shaping import credit_to_go, overlong_penalty, step_advantages
-from groupwise.algorithm.targets import build_targets, per_token
 from groupwise.backends.common.model_config import add_older_terms
-from groupwise.backends.protocols import Progress, no_progress
 from groupwise.config import Config
+from groupwise.config.presets import SAMPLING_PRESETS
+from groupwise.data.curriculum import Curriculum, Cursor
+from groupwise.distributed.data_parallel import data_parallel
 from groupwise.distributed.group import WorkerGroup
-from groupwise.distributed.scoring import DataParallelRubric
+from groupwise.distributed.worker import Worker
 from groupwise.errors import UsageError
-from groupwise.rewards.rubric import Rubric
+from groupwise.eval.evaluate import Evaluation, evaluate
+from groupwise.rewards.metrics import reward_metrics
+from groupwise.rewards.protocol import Context, ScoreGroups
 from groupwise.rewards.scores import Score, has_zero_variance
+from groupwise.rollout import SamplingParams
 from groupwise.rollout.collector import Collector, PendingGroups
 from groupwise.rollout.rendering import check_vocabulary
-from groupwise.types import (
-    Advantage,
-    Batch,
-    Completion,
-    Group,
-    Problem,
-    Target,
-    TargetGroup,
-    Update,
+from groupwise.runs.display import Display
+from groupwise.training.advantages import compute_advantages, log_ratios
+from groupwise.training.metrics import (
+    BatchMetrics,
+    Timer,
+    UpdateMetrics,
+    batch_metrics,
+    server_metrics,
+    update_metrics,
 )
+from groupwise.training.state import Batch, TrainState
+from groupwise.types import Advantage, Group, Index, Problem, Progress
 
 log = logging.getLogger(__name__)
 
-Scores = Sequence[Sequence[Score]]
-"""For each group, each completion's."""
+
+@dataclass
+class Rollouts:
+    """Groups and their scores, before they are a batch."""
+
+    groups: list[Group]
+    scores: list[Sequence[Score]]
+    context: Context
+    """With what the rewards logged."""
+    cursor: Cursor = field(default_factory=Cursor)
+    first_logprobs: Mapping[Index, tuple[float, ...]] = field(default_factory=dict)
 
 
 class Engine:
     def __init__(self, config: Config, workers: WorkerGroup | None = None) -> None:
         if config.temperature == 0:
             raise UsageError("At temperature 0 a group's completions are all the same. Try 1.")
-        self.config = config
-        self.rubric = DataParallelRubric(config, workers) if workers else Rubric(config)
-        self.collector = Collector(config, training=True, workers=workers)
+        self.config, self.state = config, TrainState()
+        self.is_consistent = True
+        """False while the weights are ahead of `state`, when a checkpoint would be wrong."""
+        self._draws = 0
+        self._ahead: tuple[PendingGroups, Cursor] | None = None
+
+        if config.uses_servers:  # First, since the model may take minutes.
+            from groupwise.backends.vllm.backend import connect, served  # httpx is slow to import.
+
+            servers = connect(config)
+        worker = Worker(config, among_ranks=bool(workers))
+        self.environment = worker.environment
+        self.renderer = worker.renderer
+        backend = worker.backend
+        self.score: ScoreGroups = self.environment.score
         if config.reference_model is not None:
-            check_vocabulary(self.collector.renderer.tokenizer, config.reference_model)
-        self.learner = self.collector.backend.learner
-        self._batches_drawn = 0
+            check_vocabulary(self.renderer.tokenizer, config.reference_model)
+        if workers:
+            workers.worker = worker
+            backend, self.score = data_parallel(backend, workers, config)
+        self.backend = backend = (
+            served(backend, servers, config) if config.uses_servers else backend
+        )
+        self.collector = Collector(config, self.renderer, backend.sampler, backend.info)
+
+    def collect(self, curriculum: Curriculum, display: Display, timer: Timer) -> Rollouts:
+        """Draw problems, sample a group for each, and score them."""
+        config = self.config
+        with timer.phase("sample"):
+            pending, cursor = self._ahead or self._request(curriculum, self.state.cursor, display)
+        if cursor.stage == self.state.cursor.stage:  # Asked for ahead, it lacks the last accuracy.
+            cursor = replace(cursor, accuracies=self.state.cursor.accuracies)
+        rollouts = Rollouts([], [], self.context(curriculum))
+        for rounds_left in reversed(
+            range(1 + config.dynamic_sampling * config.dynamic_sampling_rounds)
+        ):
+            with timer.phase("sample"):
+                groups = pending(display.phase("Sampling"))
+            display.phase("Scoring")
+            with timer.phase("score"):
+                scores = self.score(groups, replace(rollouts.context, columns={}))
+            rollouts.groups += groups
+            rollouts.scores += scores
+            if not (rounds_left and (missing := sum(map(has_zero_variance, scores)))):
+                break
+            problems, cursor = curriculum.draw(cursor, missing)
+            pending = self.start(problems)
+        rollouts.cursor = cursor
+
+        # The policy that samples the next batch will lack this one's updates, and no others.
+        is_last = self.state.step + config.updates_per_batch >= config.steps
+        with timer.phase("sample"):
+            overlaps = config.overlap_sampling and not is_last
+            self._ahead = self._request(curriculum, cursor, display) if overlaps else None
+        return rollouts
+
+    def build_batch(self, rollouts: Rollouts, timer: Timer) -> Batch:
+        """Turn scores into advantages."""
+        config = self.config
+        backend = self.backend
+        groups = rollouts.groups
+        scores = rollouts.scores
+        dropped = [
+            n for n, s in enumerate(scores) if config.dynamic_sampling and has_zero_variance(s)
+        ]
+        kept = {number: group for number, group in enumerate(groups) if number not in dropped}
+        ratios = None
+        if backend.reference and not config.kl_in_loss:
+            with timer.phase("reference"):
+                old = self._old_logprobs(kept, rollouts.first_logprobs)
+                ratios = log_ratios(kept, old, backend.model, backend.reference)
+        found, penalties = compute_advantages(
+            list(kept.values()), [scores[number] for number in kept], ratios, self.renderer, config
+        )
+        advantages: list[list[Advantage]] = [[0.0] * len(group.completions) for group in groups]
+        for number, values in zip(kept, found, strict=True):
+            advantages[number] = values
+        metrics = batch_metrics(groups, reward_metrics(groups, scores, rollouts.context), penalties)
+        cursor = rollouts.cursor.after_batch(metrics["accuracy"])
+        return Batch(groups, advantages, dropped, metrics, cursor, rollouts.first_logprobs)
+
+    def update(self, batch: Batch, progress: Progress) -> tuple[UpdateMetrics, Batch]:
+        """Make one optimiser step. Returns its metrics, and the batch for a further one.
+
+        If `progress` raises, nothing has changed.
+        """
+        config, learner, step = self.config, self.backend.learner, self.state.step
+        kept = {number: g for number, g in enumerate(batch.groups) if number not in batch.dropped}
+        old = self._old_logprobs(kept, batch.first_logprobs)
+        limit, rate = config.max_completion_length, learning_rate(step, config)
+        samples, indices = build_samples(kept, batch.advantages, old, config, limit)
+
+        found = learner.forward_backward(samples, step, progress)
+        self.is_consistent = False
+        norm = learner.optimizer_step(found.sums.loss, rate)
+
+        learned = dict(zip(indices, chain(*found.logprobs or ()), strict=False))
+        first = {at: learned[at] for at in learned.keys() - old.keys()} | dict(batch.first_logprobs)
+        lasting: BatchMetrics = {
+            **server_metrics(batch.groups, samples, found, step),
+            **batch.metrics,
+        }
+        batch = replace(batch, first_logprobs=first, metrics=lasting)
+        metrics = update_metrics(
+            lasting, samples, found, config, step=step + 1, grad_norm=norm, learning_rate=rate
+        )
+        state = self.state.after_update(metrics["kl"], metrics["skipped"])
+        has_more = state.step % config.updates_per_batch
+        self.state = replace(state, cursor=batch.cursor, batch=batch if has_more else None)
+        self.is_consistent, self._draws = True, 0
+        _warn_of_wasted_step(metrics, config)
+        return metrics, batch
 
     def start(self, problems: Sequence[Problem]) -> PendingGroups:
         """Ask for a group of completions on each problem."""
-        config = self.config
-        self._batches_drawn += 1
-        return self.collector.start(
-            self.collector.prompts(problems),
-            count=config.group_size,
-            temperature=config.temperature,
-            max_tokens=config.max_completion_length,
-            stream=(self.learner.version, self._batches_drawn),
+        config, step = self.config, self.state.step
+        self._draws += 1
+        params = SamplingParams(
+            config.max_completion_length,
+            config.group_size,
+            config.temperature,
+            stream=(step, self._draws),
+            policy_version=step,
             to_learn=not config.lora_dropout,  # The learner's pass would not be the sampler's.
         )
+        return self.collector.start(self.collector.prompts(problems), params)
 
-    def weigh(self, groups: Sequence[Group], scores: Scores) -> Batch:
-        """Turn scores into advantages."""
+    def evaluate(
+        self, problems: Sequence[Problem], context: Context, display: Display
+    ) -> Evaluation:
         config = self.config
-        flat = [has_zero_variance(group) for group in scores]
-        figures = _describe(groups, scores) | {"flat_groups": statistics.fmean(flat)}
-        kept = [i for i in range(len(groups)) if not (config.dynamic_sampling and flat[i])]
-        learned, judged = [groups[i] for i in kept], [scores[i] for i in kept]
-
-        penalties, penalty_figures = self._penalties(learned)
-        rewards = [
-            [
-                None if s.reward is None else (s.outcome or 0.0) - p
-                for s, p in zip(*pair, strict=True)
-            ]
-            for pair in zip(judged, penalties, strict=True)
-        ]
-        found = dict(zip(kept, self._advantages(learned, judged, rewards), strict=True))
-        return Batch(
-            groups=list(groups),
-            advantages=[found.get(i, [0.0] * len(g.completions)) for i, g in enumerate(groups)],
-            dropped=[i for i in range(len(groups)) if i not in found],
-            figures=figures | penalty_figures,
-        )
-
-    def learn(self, batch: Batch, progress: Progress = no_progress) -> tuple[dict[str, Any], Batch]:
-        """Make one optimiser step. Returns its metrics, and the batch for a further one."""
-        config, step = self.config, self.learner.version
-        kept = [i for i in range(len(batch.groups)) if i not in batch.dropped]
-        groups, advantages = [batch.groups[i] for i in kept], [batch.advantages[i] for i in kept]
-        targets = build_targets(groups, advantages, config, config.max_completion_length, step)
-        rate = learning_rate(step, config)
-        if step == config.steps and config.schedule != "constant":
-            log.warning(
-                "The %s schedule has reached zero. Raise steps to learn on.", config.schedule
-            )
-        update = self.learner.step(targets, rate, progress)
-        self._batches_drawn = 0
-        batch = replace(batch, figures=_mismatch(batch, update, step) | batch.figures)
-
-        if config.mask_truncated and batch.figures["truncated"] == 1:
-            log.warning(
-                "Step %d learned nothing: every completion was cut off, and mask_truncated leaves "
-                "those out. Raise max_completion_length.",
-                step + 1,
-            )
-        if update.skipped:
-            log.warning(
-                "Step %d was skipped: its gradient was not finite. If this recurs, lower "
-                "learning_rate.",
-                step + 1,
-            )
-        metrics = {
-            "step": step + 1,
-            **batch.figures,
-            "kl": batch.figures.get("kl", update.kl),
-            "policy_loss": update.policy_loss,
-            "loss": update.loss,
-            "clipped": update.clipped,
-            "grad_norm": update.grad_norm,
-            "learning_rate": rate,
-            "skipped": update.skipped,
-            "reference_seconds": update.reference_seconds,
+        how: dict[str, Any] = SAMPLING_PRESETS[config.eval_preset] | {
+            "policy_version": self.state.step
         }
-        return metrics, replace(batch, groups=[_rescored(g, update, step) for g in batch.groups])
+        params = SamplingParams(config.answer_budget, config.eval_samples, **how)
+        return evaluate(self.collector, self.score, problems, params, context, display)
+
+    def context(self, curriculum: Curriculum) -> Context:
+        """What a reward may know of the run as it now stands."""
+        state = self.state
+        return Context(state.step, self.config.steps, state.cursor.prompts / curriculum.size)
 
     def save(self, folder: Path) -> None:
-        self.learner.save_result(folder)
+        learner = self.backend.learner
+        learner.save_result(folder)
         add_older_terms(folder)
-        self.collector.renderer.save_tokenizer(folder)
+        self.renderer.save_tokenizer(folder)
 
-    def _penalties(self, groups: Sequence[Group]) -> tuple[list[list[float]], dict[str, Any]]:
-        """What to take from each completion's reward, and the metrics of that."""
-        config, figures = self.config, {}
-        limit, buffer = config.max_completion_length, config.overlong_buffer
-        penalties = [
-            [overlong_penalty(len(each.ids), limit, buffer) for each in group.completions]
-            for group in groups
-        ]
-        if buffer:
-            figures["overlong_penalty"] = mean(value for group in penalties for value in group)
-        if config.uses_reference and not config.kl_in_loss:
-            gaps = self._gaps_to_reference(groups)
-            figures["kl"] = mean(gap for group in gaps for each in group for gap in each)
-            penalties = [
-                [penalty + config.beta * sum(gap) for penalty, gap in zip(*pair, strict=True)]
-                for pair in zip(penalties, gaps, strict=True)
-            ]
-        return penalties, figures
+    def _request(
+        self, curriculum: Curriculum, before: Cursor, display: Display
+    ) -> tuple[PendingGroups, Cursor]:
+        cursor = curriculum.advance(before, self.state.step)
+        if cursor.stage != before.stage:
+            display.say(curriculum.describe(cursor.stage), "cyan")
+        problems, cursor = curriculum.draw(cursor, self.config.groups_per_step)
+        return self.start(problems), cursor
 
-    def _gaps_to_reference(self, groups: Sequence[Group]) -> list[list[list[float]]]:
-        """The old policy's log-probability less the reference's, for each token that trains.
+    def _old_logprobs(
+        self, groups: Mapping[int, Group], first: Mapping[Index, tuple[float, ...]]
+    ) -> dict[Index, tuple[float, ...]]:
+        """Where each ratio starts from, unless that is the policy as it now stands.
 
-        Both come from the same kind of pass. The sampler's values round differently, and in a
-        group of equal rewards that rounding would be scaled up into the whole advantage.
+        The learner's own values go before the sampler's: in bfloat16 the two differ by more than
+        GSPO's whole clipping range.
         """
-
-        def gaps(group: Group, each: Completion) -> list[float]:
-            key = group.prompt_ids, each.ids
-            old = policy[key] if each.is_on_policy(self.learner.version) else each.logprobs
-            tokens = zip(old, reference[key], each.loss_mask, strict=True)
-            return [own - other for own, other, live in tokens if live]
-
-        targets = [
-            TargetGroup(group.prompt_ids, tuple(Target(c.ids, (), ()) for c in group.completions))
-            for group in groups
-        ]
-        policy = self.collector.backend.logprobs(targets)
-        reference = self.learner.reference_logprobs(targets)
-        return [[gaps(group, each) for each in group.completions] for group in groups]
-
-    def _advantages(
-        self, groups: Sequence[Group], scores: Scores, rewards: Sequence[Rewards]
-    ) -> list[list[Advantage]]:
-        config, renderer = self.config, self.collector.renderer
-        whole = group_advantages(rewards, config.advantage_scaling, config.advantage_baseline)
-        advantages: list[list[Advantage]] = [list(group) for group in whole]
-        weights = {name: s.weights[name] for group in scores for s in group for name in s.steps}
-        for name, weight in weights.items():
-            steps = [[score.steps.get(name, ()) for score in group] for group in scores]
-            for group, values, credits in zip(
-                groups, advantages, step_advantages(steps, config), strict=True
-            ):
-                for index, (each, own) in enumerate(zip(group.completions, credits, strict=True)):
-                    placed = tuple((renderer.tokens_up_to(each.ids, end), a) for end, a in own)
-                    parts = per_token(each, values[index]), credit_to_go(placed, len(each.ids))
-                    values[index] = tuple(a + weight * b for a, b in zip(*parts, strict=True))
-        return advantages
+        stale = {
+            (number, index): each.logprobs
+            for number, group in groups.items()
+            for index, each in enumerate(group.completions)
+            if not each.is_on_policy(self.state.step)
+        }
+        return stale | dict(first)
 
 
-def _rescored(group: Group, update: Update, version: int) -> Group:
-    """With the learner's log-probabilities in place of the sampler's, where both had one policy.
-
-    In bfloat16 the two differ by more than GSPO's whole clipping range.
-    """
-
-    def rescored(each: Completion) -> Completion:
-        own = update.logprobs.get((group.prompt_ids, each.ids))
-        if not (own and each.is_on_policy(version)):
-            return each
-        return replace(each, logprobs=own, policy_version=version)
-
-    return replace(group, completions=tuple(map(rescored, group.completions)))
-
-
-def _mismatch(batch: Batch, update: Update, version: int) -> dict[str, Any]:
-    """How far a server's completions were from the policy, when it first learned from them."""
-    served = [(g.prompt_ids, c) for g in batch.groups for c in g.completions if c.sampler_logprobs]
-    if not served:
-        return {}
-    gaps = [
-        abs(ours - theirs)
-        for prompt, each in served
-        if (own := update.logprobs.get((prompt, each.ids)))
-        for ours, theirs in zip(own, each.sampler_logprobs or (), strict=True)
-    ]
-    return {
-        "mismatch": mean(gaps),
-        "mismatch_max": max(gaps, default=None),
-        "staleness": version - min(each.policy_version for _, each in served),
-    }
-
-
-def _describe(groups: Sequence[Group], scores: Scores) -> dict[str, Any]:
-    """The metrics of all that was sampled, before anything is dropped or penalised."""
-    completions = [completion for group in groups for completion in group.completions]
-    tokens = sum(len(completion.ids) for completion in completions)
-    return {
-        "reward": mean(score.reward for group in scores for score in group),
-        "truncated": statistics.fmean(completion.truncated for completion in completions),
-        "completion_tokens": tokens,
-        "completion_length": tokens / len(completions),
-        # The mean surprise of sampled tokens estimates the entropy, at no cost.
-        "entropy": -sum(sum(completion.logprobs) for completion in completions) / tokens,
-    }
+def _warn_of_wasted_step(metrics: UpdateMetrics, config: Config) -> None:
+    step = metrics["step"]
+    if step == config.steps + 1 and config.schedule != "constant":
+        log.warning("The %s schedule has reached zero. Raise steps to learn on.", config.schedule)
+    if config.mask_truncated and metrics["truncated"] == 1:
+        log.warning(
+            "Step %d learned nothing: every completion was cut off, and mask_truncated leaves "
+            "those out. Raise max_completion_length.",
+            step,
+        )
+    if metrics["skipped"]:
+        log.warning(
+            "Step %d was skipped: its gradient was not finite. If this recurs, lower "
+            "learning_rate.",
+            step,
+        )

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import time
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
@@ -13,15 +11,15 @@ from typing import Any
 from groupwise.config import Config
 from groupwise.config.recipe import configure
 from groupwise.data.problems import fingerprint, training_problems
+from groupwise.distributed.group import WorkerGroup
+from groupwise.distributed.joining import check_shared, on_all_ranks
 from groupwise.distributed.launching import launch, split_for
-from groupwise.distributed.leader import Leader
 from groupwise.errors import JobFailure, UsageError
-from groupwise.eval.evaluate import answer_budget, evaluate
-from groupwise.rewards.metrics import sample_rows
-from groupwise.runs import stopping
+from groupwise.eval.metrics import main_metrics
+from groupwise.rewards.metrics import grading_metrics, sample_rows
 from groupwise.runs.diagnoses import Diagnosis, diagnose, leak
 from groupwise.runs.display import Display
-from groupwise.runs.evidence import held_out_score
+from groupwise.runs.evidence import Record, held_out_score
 from groupwise.runs.folder import Run, resume_command
 from groupwise.runs.interrupts import Interrupts
 from groupwise.runs.report import write_report
@@ -29,9 +27,10 @@ from groupwise.runs.summary import summarize
 from groupwise.runs.trackers import Trackers
 from groupwise.runs.writer import RunWriter, with_recorded_dtype
 from groupwise.system import launched
-from groupwise.training.feed import Fed, feed
-from groupwise.training.joining import check_shared, on_all_ranks
+from groupwise.training import stopping
+from groupwise.training.metrics import Timer, step_metrics
 from groupwise.training.preflight import Job
+from groupwise.training.state import from_files, to_files
 
 log = logging.getLogger(__name__)
 
@@ -47,15 +46,15 @@ def train(recipe: str | os.PathLike[str] | Config | None = None, /, **options: A
     return Run(on_all_ranks(config, partial(_lead, config)))
 
 
-def _lead(config: Config, workers: Leader | None) -> Path:
+def _lead(config: Config, workers: WorkerGroup | None) -> Path:
     with Display() as display:
         problems, held_out = training_problems(config)
         writer = RunWriter(config, fingerprint(problems, held_out))
         display.phase("Loading the model")
         job = Job(config, problems, held_out, workers)
         display.facts(**job.facts, Output=str(writer.run.path))
-        backend = job.stepper.collector.backend
-        with writer.open(job.config, backend.dtype) as run, closing(backend.sampler):
+        engine, backend = job.engine, job.engine.backend
+        with writer.open(job.config, backend.info.dtype) as run, closing(backend.sampler):
             if workers and config.sharding == "fsdp":
                 check_shared(workers, run.path / "run.json")
             try:
@@ -68,8 +67,8 @@ def _lead(config: Config, workers: Leader | None) -> Path:
                 )
                 raise
         display.conclude(run)
-    if run.summary["stopped"] and (runaway := stopping.runaway(run.metrics, job.config)):
-        raise UsageError(runaway)
+    if run.summary["stopped"] and stopping.is_runaway(engine.state, job.config):
+        raise UsageError(run.summary["stopped"])
     return run.path
 
 
@@ -78,31 +77,36 @@ class Loop:
 
     def __init__(self, job: Job, writer: RunWriter, display: Display) -> None:
         self._job, self._writer, self._display = job, writer, display
-        self._config, self._stepper, self._learner = job.config, job.stepper, job.stepper.learner
-        self._interrupts = Interrupts()
-        self._batch = writer.restore(self._learner)
-        self._metrics, self._evaluations = writer.run.metrics, writer.run.evaluations
-        job.curriculum.restore(self._metrics)
-        self._feed = feed(job, self._metrics, display)
-        self._trackers = Trackers(job.config, writer.run.path, self._learner.version)
+        self._config, self._engine, self._backend = job.config, job.engine, job.engine.backend
+        self._interrupts, run = Interrupts(), writer.run
+        files = writer.restore(self._backend.learner)
+        self._metrics: list[Record] = [*run.metrics]
+        self._evaluations: list[Record] = [*run.evaluations]
+        """Copies of the two logs, for the diagnoses and the verdict."""
+        self._engine.state = state = from_files(
+            files, self._metrics, self._evaluations, job.config.groups_per_step
+        )
+        self._trackers = Trackers(job.config, run.path, state.step)
         self._said: set[str] = set()
 
     def run(self) -> None:
-        config, writer = self._config, self._writer
-        self._display.begin(self._learner.version, config.steps)
+        engine, writer = self._engine, self._writer
+        self._display.begin(engine.state.step, self._config.steps)
         self._warn(leak(self._job.leaked, len(self._job.held_out)))
         with self._trackers, self._interrupts.taken():
             try:
                 stopped = self._train()
             except (KeyboardInterrupt, UsageError, JobFailure):  # Such as a reward that failed.
                 with self._interrupts.deferred():  # So that no signal hides why it is ending.
-                    step = self._learner.version
-                    if self._interrupts.whole and step == len(self._metrics):
-                        writer.checkpoint(self._learner, self._batch)
+                    step = engine.state.step
+                    is_whole = self._interrupts.whole and engine.is_consistent
+                    if is_whole and step == len(self._metrics):
+                        self._checkpoint()
                         self._display.facts(Saved=f"a checkpoint after step {step}")
                     raise
-            writer.save_result(self._stepper.save)
-            self._evaluate()
+            writer.save_result(engine.save)
+            if not writer.is_finished:
+                self._evaluate()
             summary = summarize(self._metrics, self._evaluations)
             summary |= {"stopped": stopped, "best": writer.best()}
             writer.save_summary(summary)
@@ -111,70 +115,68 @@ class Loop:
 
     def _train(self) -> str | None:
         """Returns why it stopped short of the last step, if it did."""
-        config, stopped = self._config, None
-        while (step := self._learner.version) < config.steps:
+        config, engine, stopped = self._config, self._engine, None
+        while (step := engine.state.step) < config.steps:
             if step == 0 or _due(step, config.eval_every):
                 self._evaluate()
             self._warn(diagnose(self._metrics, self._evaluations))
-            if stopped := stopping.reason(self._metrics, self._evaluations, config):
+            if stopped := stopping.reason(engine.state, config, self._metrics):
                 break
             if step and _due(step, config.save_every):
-                self._checkpoint()
+                with self._interrupts.deferred():
+                    self._checkpoint()
             self._step()
-        self._checkpoint()
+        with self._interrupts.deferred():
+            self._checkpoint()
         return stopped
 
     def _step(self) -> None:
-        display, started = self._display, time.perf_counter()
-        reused = self._batch and Fed(self._batch, [], defaultdict(float))
-        batch, rows, seconds = reused or next(self._feed)
+        engine = self._engine
+        display = self._display
+        planner = self._backend.planner
+        timer = Timer()
+        batch, rows = engine.state.batch, []
+        if batch is None:
+            rollouts = engine.collect(self._job.curriculum, display, timer)
+            batch = engine.build_batch(rollouts, timer)
+            rows = sample_rows(
+                engine.state.step + 1, batch.groups, rollouts.scores, batch.advantages
+            )
 
         progress = self._interrupts.yielding(display.phase("Learning"))
         with self._interrupts.deferred():  # The weights and the logs move on together.
-            metrics, batch = self._stepper.learn(batch, progress)
-            self._batch = batch if metrics["step"] % self._config.updates_per_batch else None
-            total = time.perf_counter() - started
-            metrics["reference_seconds"] += seconds["weigh"] * ("kl" in batch.figures)
-            others = seconds["sample"] + seconds["score"] + metrics["reference_seconds"]
-            metrics |= {
-                "reused": not rows,
-                "sample_seconds": seconds["sample"],
-                "score_seconds": seconds["score"],
-                "update_seconds": total - others,
-                "step_seconds": total,
-                "tokens_per_second": metrics["completion_tokens"] / total,
-                "peak_memory": self._stepper.collector.backend.peak_memory(),
-            }
+            update, _ = engine.update(batch, progress)
+            metrics = step_metrics(update, batch.cursor, timer, planner.peak_memory(), self._config)
             self._writer.append("samples", rows)
-            self._writer.append("metrics", [metrics])
+            self._writer.append("metrics", [dict(metrics)])
             self._metrics.append(metrics)
         self._trackers.log("train", metrics, rows)
         display.step(metrics)
 
     def _evaluate(self) -> None:
         """Unless this step has been evaluated already, as a resumed one may have."""
-        job, step, started = self._job, self._learner.version, time.perf_counter()
-        if not job.held_out or any(past["step"] == step for past in self._evaluations):
+        job, engine, step, timer = self._job, self._engine, self._engine.state.step, Timer()
+        if not job.held_out or step in dict(engine.state.held_out):
             return
-        result = evaluate(
-            self._stepper.collector,
-            self._stepper.rubric,
-            job.held_out,
-            answer_budget(self._config),
-            context=job.context(),
-            progress=self._display.phase("Evaluating"),
-        )
-        figures = {"step": step, **result.figures(), "leaked": job.leaked}
-        figures["seconds"] = time.perf_counter() - started
-        rows = sample_rows(step, result.groups, result.scores)
+        result = engine.evaluate(job.held_out, engine.context(job.curriculum), self._display)
+        metrics = {
+            "step": step,
+            **main_metrics(result.rows(), engine.environment),
+            "format_asked": engine.environment.asks_for_format(job.held_out),
+            **grading_metrics(result.groups, result.scores),
+            "leaked": job.leaked,
+            "seconds": timer.total,
+        }
+        rows, score = sample_rows(step, result.groups, result.scores), held_out_score(metrics)
         with self._interrupts.deferred():
             if step and self._config.keep_best:
-                self._writer.keep_if_best(step, held_out_score(figures), self._stepper.save)
+                self._writer.keep_if_best(step, score, engine.save)
             self._writer.append("eval_samples", rows)
-            self._evaluations.append(figures | result.per_problem())
-            self._writer.append("evaluations", self._evaluations[-1:])
-        self._trackers.log("eval", figures, rows)
-        self._display.evaluation(figures)
+            self._writer.append("evaluations", [record := metrics | result.per_problem()])
+            self._evaluations.append(record)
+            engine.state = engine.state.after_evaluation(score)
+        self._trackers.log("eval", metrics, rows)
+        self._display.evaluation(metrics)
 
     def _warn(self, diagnoses: Iterable[Diagnosis]) -> None:
         for diagnosis in diagnoses:
@@ -183,8 +185,8 @@ class Loop:
                 log.warning("%s", diagnosis)
 
     def _checkpoint(self) -> None:
-        with self._interrupts.deferred():
-            self._writer.checkpoint(self._learner, self._batch)
+        state = self._engine.state
+        self._writer.checkpoint(state.step, self._backend.learner, to_files(state))
 
 
 def _due(step: int, every: int) -> bool:

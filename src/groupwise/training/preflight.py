@@ -3,19 +3,16 @@
 import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 from groupwise.backends.common.packing import shape_of
-from groupwise.config import Config
+from groupwise.config import Config, Trait, options_with
 from groupwise.data.curriculum import Curriculum
 from groupwise.data.order import fixed_subset
 from groupwise.data.problems import wording
 from groupwise.distributed.group import WorkerGroup
 from groupwise.errors import UsageError
-from groupwise.eval.evaluate import answer_budget
-from groupwise.rewards.custom import Context
 from groupwise.rollout.rendering import Prompt
-from groupwise.runs.folder import Run, is_run
+from groupwise.runs.resolve import resolve
 from groupwise.runs.trackers import require_trackers
 from groupwise.training.engine import Engine
 from groupwise.types import Problem, Shape
@@ -34,27 +31,29 @@ class Job:
         workers: WorkerGroup | None,
     ) -> None:
         _refuse_early(config, held_out)
-        self.stepper = stepper = Engine(config, workers)
-        problems = stepper.rubric.pose(self._judgeable(problems), drop=True)
-        held_out = stepper.rubric.pose(held_out, drop=True)
-        self.prompts = stepper.collector.prompts(problems, drop_long=True)
-        self.problems = [prompt.problem for prompt in self.prompts]
-        self.held_out = stepper.collector.prompts(
-            fixed_subset(held_out, config.eval_size), drop_long=True
-        )
+        self.engine = engine = Engine(config, workers)
+        environment = engine.environment
+        self._collector = engine.collector
+        self._backend = engine.backend
+        problems = environment.build_prompts(environment.trainable(problems), drop=True)
+        held_out = fixed_subset(environment.build_prompts(held_out, drop=True), config.eval_size)
+        self._prompts = self._collector.prompts(problems, drop_long=True)
+        self._held_out_prompts = self._collector.prompts(held_out, drop_long=True)
+        self.problems = [prompt.problem for prompt in self._prompts]
+        self.held_out = [prompt.problem for prompt in self._held_out_prompts]
         if config.epochs:
             if config.dynamic_sampling:
                 log.warning("dynamic_sampling adds prompts, so the run will exceed its epochs.")
             batches = math.ceil(config.epochs * len(self.problems) / config.groups_per_step)
             config = config.replace(steps=batches * config.updates_per_batch)
-        self.config = stepper.config = config
+        self.config = engine.config = config
 
         self.curriculum = Curriculum(self.problems, config)
 
         trained_on = set(map(wording, self.problems))
-        self.leaked = sum(wording(prompt.problem) in trained_on for prompt in self.held_out)
+        self.leaked = sum(wording(problem) in trained_on for problem in self.held_out)
         """How many of the held-out problems are in the training data."""
-        if repeats := len(self.prompts) - len({prompt.ids for prompt in self.prompts}):
+        if repeats := len(self._prompts) - len({prompt.ids for prompt in self._prompts}):
             log.warning(
                 "%d of %d training problems repeat an earlier one, and are drawn that much more "
                 "often. Remove them unless you mean that; use epochs to train for longer.",
@@ -64,36 +63,15 @@ class Job:
         self._warn_of_limits()
         self.facts = self._describe()
 
-    def context(self) -> Context:
-        """What a reward function may know of the run as it now stands."""
-        epoch = self.curriculum.total / len(self.problems)
-        return Context(self.stepper.learner.version, self.config.steps, epoch)
-
-    def _judgeable(self, problems: list[Problem]) -> list[Problem]:
-        rubric = self.stepper.rubric
-        answered = [problem for problem in problems if problem.answer is not None]
-        missing = len(problems) - len(answered)
-        if not missing or not rubric.has_accuracy:
-            return problems
-        if not answered:
-            columns = ", ".join(map(str, problems[0].columns))
-            raise UsageError(
-                f"The accuracy reward needs answers, but no row has one; the columns are: "
-                f"{columns}. Add an answer column, or choose other rewards."
-            )
-        fate = "are left out" if rubric.only_accuracy else "get only the other rewards"
-        log.warning("%d of %d problems have no answer, and %s.", missing, len(problems), fate)
-        return answered if rubric.only_accuracy else problems
-
     def _warn_of_limits(self) -> None:
-        config, collector = self.config, self.stepper.rollouts
+        config, collector = self.config, self._collector
         budget = config.max_completion_length
-        if cramped := sum(collector.room(prompt, budget) < budget for prompt in self.prompts):
+        if cramped := sum(collector.room(prompt, budget) < budget for prompt in self._prompts):
             log.warning(
                 "%d prompts leave less than max_completion_length of the model's %d-token "
                 "context, so their completions will be cut off sooner.",
                 cramped,
-                collector.backend.context_length,
+                self._backend.info.context_length,
             )
         # A preset that makes one update itself says what its ratio would be if there were more.
         preset = Config(algorithm=config.algorithm)
@@ -108,33 +86,33 @@ class Job:
         if config.patience and config.patience > (config.steps - 1) // config.eval_every:
             log.warning("The run will end before patience can stop it. Lower eval_every.")
         if not (config.uses_servers or config.judge_url or config.auxiliary_url):
-            for name in config.differing("api_key_env", "server_concurrency", "server_timeout"):
+            for name in config.differing(*options_with(Trait.SERVER)):
                 log.warning("%s has no effect: this run uses no server.", name)
         if not self.held_out:
             log.warning("Without eval_data, this run cannot tell whether the model improves.")
 
     def _describe(self) -> dict[str, str]:
-        config, backend = self.config, self.stepper.collector.backend
+        config, backend = self.config, self._backend
         budget, count = config.max_completion_length, config.groups_per_step
-        step = self._shape(self.prompts, count, config.group_size, budget)
+        step = self._shape(self._prompts, count, config.group_size, budget)
         evaluation = None
         if self.held_out:
-            size, room = config.eval_samples, answer_budget(config)
-            evaluation = self._shape(self.held_out, len(self.held_out), size, room)
+            size, room = config.eval_samples, config.answer_budget
+            evaluation = self._shape(self._held_out_prompts, len(self.held_out), size, room)
         name = config.model if isinstance(config.model, str) else type(config.model).__name__
         reuse = config.updates_per_batch
         return {
-            "Model": f"{name}; {backend.describe()}",
-            "Data": f"{len(self.prompts):,} problems to train on, {len(self.held_out):,} to "
+            "Model": f"{name}; {backend.info.description}",
+            "Data": f"{len(self._prompts):,} problems to train on, {len(self.held_out):,} to "
             "evaluate on",
             "Steps": f"{config.steps}, each {count} prompts x {config.group_size} completions of "
             f"up to {budget} tokens" + f", sampled once for {reuse} steps" * (reuse > 1),
-            "Memory": backend.plan(step, evaluation),
+            "Memory": backend.planner.describe(step, evaluation, samples=not config.uses_servers),
         }
 
     def _shape(self, prompts: Sequence[Prompt], count: int, size: int, budget: int) -> Shape:
         """The largest batch of `count` prompts that `prompts` can give."""
-        room = max(self.stepper.collector.room(prompt, budget) for prompt in prompts)
+        room = max(self._collector.room(prompt, budget) for prompt in prompts)
         every = [prompt.ids for prompt in prompts]
         # A prompt that has a step to itself is all prefix.
         whole = shape_of([max(every, key=len)] if count == 1 else every, size, room)
@@ -143,8 +121,8 @@ class Job:
 
 def _refuse_early(config: Config, held_out: Sequence[Problem]) -> None:
     """What is wrong whatever the model, which may take minutes to load."""
-    if isinstance(config.model, str) and is_run(Path(config.model)):
-        run = Run(config.model)
+    named = resolve(config.model) if isinstance(config.model, str) else None
+    if named and (run := named.run) and named.weights is None:
         flags = f"--model {run.config.model} --adapter {run.path / 'adapter'}"
         if run.config.tuning == "full":
             flags = f"--model {run.path / 'model'}"

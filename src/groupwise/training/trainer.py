@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from groupwise.backends.protocols import Progress, no_progress
 from groupwise.config import Config
 from groupwise.data.problems import to_problem
 from groupwise.errors import UsageError
-from groupwise.rewards.custom import Context
-from groupwise.rewards.scores import Score
+from groupwise.rewards.protocol import Context
+from groupwise.rewards.scores import Score, Scores
 from groupwise.rewards.values import check_values
-from groupwise.training.engine import Engine, Scores
-from groupwise.types import Completion, Group, TokenIds
+from groupwise.training.engine import Engine, Rollouts
+from groupwise.training.metrics import Timer
+from groupwise.types import Completion, Group, Progress, TokenIds, no_progress
 
 
 class Trainer:
@@ -25,21 +24,23 @@ class Trainer:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._stepper = Engine(config)
-        self._rescored: dict[tuple[TokenIds, Completion], Completion] = {}
-        """The last update's completions, as the learner saw them."""
+        self._engine = Engine(config)
+        self._first_logprobs: dict[tuple[TokenIds, Completion], tuple[float, ...]] = {}
+        """For the last update's completions, which may come back in any order."""
 
     @property
     def step(self) -> int:
         """The number of updates made."""
-        return self._stepper.learner.version
+        state = self._engine.state
+        return state.step
 
     def generate(self, prompts: Sequence[Any], *, progress: Progress = no_progress) -> list[Group]:
         """Sample `group_size` completions for each prompt: text, a list of messages, or a row."""
         if isinstance(prompts, str | dict):
             raise UsageError("generate takes a list of prompts. Put this one in a list.")
         problems = [to_problem(prompt, f"Prompt {i}") for i, prompt in enumerate(prompts, 1)]
-        return self._stepper.start(self._stepper.rubric.pose(problems))(progress)
+        environment = self._engine.environment
+        return self._engine.start(environment.build_prompts(problems))(progress)
 
     def update(
         self,
@@ -51,32 +52,31 @@ class Trainer:
         """Make one optimiser step, and return its metrics.
 
         `rewards` has a list for each group, with an entry for each completion: a number, a list of
-        (end, score) pairs for its steps, or None for no verdict. Left out, it comes from the
+        (end, score) pairs for its steps, or None to abstain. Left out, it comes from the
         config's rewards.
         """
         if not groups or any(len(group.completions) < 2 for group in groups):
             raise UsageError("update needs at least one group, each of two or more completions.")
-        scores = self._score(groups) if rewards is None else _as_scores(groups, rewards)
-        metrics, batch = self._stepper.learn(
-            self._stepper.weigh([self._recall(group) for group in groups], scores), progress
-        )
-        self._rescored = {
-            (group.prompt_ids, given): seen
-            for group, learned in zip(groups, batch.groups, strict=True)
-            for given, seen in zip(group.completions, learned.completions, strict=True)
+        context = Context(self.step, self.config.steps)
+        scores = self._score(groups, context) if rewards is None else _as_scores(groups, rewards)
+        keys = {
+            (number, index): (group.prompt_ids, each)
+            for number, group in enumerate(groups)
+            for index, each in enumerate(group.completions)
         }
-        return metrics
+        known = self._first_logprobs
+        first = {at: known[key] for at, key in keys.items() if key in known}
+        rollouts = Rollouts(list(groups), list(scores), context, first_logprobs=first)
+        metrics, batch = self._engine.update(self._engine.build_batch(rollouts, Timer()), progress)
+        self._first_logprobs = {keys[at]: values for at, values in batch.first_logprobs.items()}
+        return {name: value for name, value in metrics.items() if not isinstance(value, dict)}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the adapter in PEFT's format, or a fully tuned model, with the tokenizer."""
-        self._stepper.save(Path(folder))
+        self._engine.save(Path(folder))
 
-    def _recall(self, group: Group) -> Group:
-        seen = (self._rescored.get((group.prompt_ids, each), each) for each in group.completions)
-        return replace(group, completions=tuple(seen))
-
-    def _score(self, groups: Sequence[Group]) -> Scores:
-        scores = self._stepper.rubric.score(groups, Context(self.step, self.config.steps))
+    def _score(self, groups: Sequence[Group], context: Context) -> Scores:
+        scores = self._engine.score(groups, context)
         if all(score.reward is None for group in scores for score in group):
             raise UsageError("No reward judged these prompts. Give them answers, or pass rewards.")
         return scores
@@ -90,6 +90,6 @@ def _as_scores(groups: Sequence[Group], rewards: Sequence[Sequence[Any]]) -> Sco
     scores = []
     for number, (group, values) in enumerate(zip(groups, rewards, strict=True), 1):
         texts = [completion.text for completion in group.completions]
-        verdicts = check_values(values, texts, f"For group {number}, rewards has")
-        scores.append([Score({"given": verdict}, {"given": 1.0}) for verdict in verdicts])
+        checked = check_values(values, texts, f"For group {number}, rewards has")
+        scores.append([Score({"given": value}, {"given": 1.0}) for value in checked])
     return scores

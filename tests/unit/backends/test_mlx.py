@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM
 
 from groupwise import Config, UsageError
 from groupwise.backends import choosing, load_backend
-from groupwise.backends.common.packing import shape_of_targets
+from groupwise.backends.common.packing import shape_of_groups
 from groupwise.backends.common.scheduling import TokenSequence
 from groupwise.backends.mlx.generator import MlxGenerator
-from groupwise.types import TargetGroup
+from groupwise.types import SampleGroup
 from tests.helpers import tiny
 from tests.helpers.task import assert_learned, digits
 
@@ -33,13 +33,15 @@ def saved(kind="llama", **changes):
 
 def load(model, training=True, **options):
     config = Config(model=model, **{"backend": "mlx", "dtype": "float32"} | options)
-    return load_backend(config, training=training)
+    return load_backend(config) if training else tiny.frozen(config)
 
 
 def one_group(prompt, completion, size):
     rng = random.Random(0)
-    targets = [tiny.target([rng.randrange(4, 99) for _ in range(completion)]) for _ in range(size)]
-    return [TargetGroup(tuple(rng.randrange(4, 99) for _ in range(prompt)), tuple(targets))]
+    targets = [
+        tiny.sample_of([rng.randrange(4, 99) for _ in range(completion)]) for _ in range(size)
+    ]
+    return [SampleGroup(tuple(rng.randrange(4, 99) for _ in range(prompt)), tuple(targets))]
 
 
 def test_a_prompt_is_read_once_for_its_group(model_folder, monkeypatch):
@@ -51,7 +53,7 @@ def test_a_prompt_is_read_once_for_its_group(model_folder, monkeypatch):
     (sampled,) = tiny.sample(built, [group.prompt_ids], count=8)
     assert sum(read) == 99 + sum(len(each.ids) for each in sampled)
     read.clear()
-    built.learner.step([group], 1e-3)
+    tiny.step(built, [group], 1e-3)
     assert sum(read) == 99 + 8 * 10
 
 
@@ -61,16 +63,15 @@ def test_batching_changes_no_sample(model_folder, burst, width):
     prompts = [group.prompt_ids for group in tiny.random_groups(random.Random(0), (9, 1, 30))]
     alone = tiny.sample(built, prompts)
     built.planner._limits = replace(built.planner._limits, decode_width=width)
-    built.sampler = replace(built.sampler, generator=MlxGenerator(built.policy, burst))
+    built.model.generator = MlxGenerator(built.model.policy, burst)
     for ours, theirs in zip(tiny.sample(built, prompts), alone, strict=True):
         assert [each.ids for each in ours] == [each.ids for each in theirs]
 
 
 def peak_of_step(built, groups):
-    learner = built.learner
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    learner.step(groups, 1e-3)
+    tiny.step(built, groups, 1e-3)
     return mx.get_peak_memory() - before
 
 
@@ -88,7 +89,8 @@ def test_the_plan_bounds_memory_and_checkpointing_lowers_it():
     for options in ({}, {"gradient_checkpointing": True}):
         built = load(model, **options)
         peaks.append(peak_of_step(built, groups))
-        assert peaks[-1] < built.planner.learning(shape_of_targets(groups)).memory < 4 * peaks[-1]
+        planned = built.planner.learning(shape_of_groups([group.tokens for group in groups]))
+        assert peaks[-1] < planned.memory < 4 * peaks[-1]
     assert peaks[1] < 0.6 * peaks[0]
 
 
@@ -108,10 +110,10 @@ def test_a_folder_that_mlx_lm_quantised_is_taken_as_it_is(tmp_path):
     utils.save_config(config, tmp_path / "small" / "config.json")
 
     built, groups = load("small", backend="auto", tuning="dora"), one_group(5, 4, 1)
-    (((prompt, ids), found),) = built.logprobs(groups).items()
+    ((prompt, ids, found),) = tiny.logprobs(built.model, groups)
     own = nn.log_softmax(model(mx.array([prompt + ids]))[0, 4:-1])[mx.arange(4), mx.array(ids)]
     assert found == pytest.approx(own.tolist(), abs=1e-4)
-    assert built.learner.step(groups, 1e-3).grad_norm > 0
+    assert tiny.step(built, groups, 1e-3).grad_norm > 0
     for options, message in [
         ({"backend": "pytorch"}, "Use backend=mlx"),
         ({"tuning": "full"}, "needs a plain model"),
@@ -124,23 +126,23 @@ def test_a_folder_that_mlx_lm_quantised_is_taken_as_it_is(tmp_path):
 def test_bfloat16_swallows_no_small_update(model_folder):
     built = load(model_folder, dtype="bfloat16", tuning="full", max_grad_norm=0)
     optimizer, name = built.learner.optimizer, "model.norm.weight"
-    optimizer.add({key: mx.ones_like(value) for key, value in built.policy.weights().items()})
+    optimizer.add({key: mx.ones_like(value) for key, value in built.model.policy.weights().items()})
     for _ in range(100):
         optimizer.step(1e-4)
-    weight = built.policy.weights()[name]
+    weight = built.model.policy.weights()[name]
     assert weight.dtype == mx.bfloat16
     assert np.array(weight.astype(mx.float32)) == pytest.approx(0.99, abs=2e-3)
-    assert built.learner.step(one_group(5, 4, 2), 1e-4).grad_norm > 0
+    assert tiny.step(built, one_group(5, 4, 2), 1e-4).grad_norm > 0
 
 
 def test_a_window_that_mlx_lm_ignores_limits_the_context(tmp_path):
-    assert load(saved("mistral", sliding_window=40)).context_length == 40
-    assert load(saved("gemma3_text")).context_length == 1024
+    assert load(saved("mistral", sliding_window=40)).info.context_length == 40
+    assert load(saved("gemma3_text")).info.context_length == 1024
 
 
 def test_every_end_token_is_honoured(tmp_path):
     (tmp_path / saved() / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 9]}))
-    assert load("llama").stop_ids == {tiny.EOS, 3, 9}
+    assert load("llama").info.stop_ids == {tiny.EOS, 3, 9}
 
 
 @pytest.fixture
@@ -149,8 +151,8 @@ def mac(monkeypatch):
 
 
 def test_a_mac_takes_mlx_unless_told_otherwise(model_folder, mac, caplog):
-    assert load(model_folder, backend="auto").describe().startswith("MLX")
-    assert load(model_folder, backend="auto", device="cpu").describe().startswith("PyTorch")
+    assert load(model_folder, backend="auto").info.description.startswith("MLX")
+    assert load(model_folder, backend="auto", device="cpu").info.description.startswith("PyTorch")
     assert "since device is set" in caplog.text
     with pytest.raises(UsageError, match="device needs backend=pytorch"):
         load(model_folder, device="cpu")
@@ -163,7 +165,7 @@ def test_a_mac_takes_mlx_unless_told_otherwise(model_folder, mac, caplog):
 def test_a_model_that_mlx_cannot_run_is_named(kind, reason, mac, caplog):
     with pytest.raises(UsageError, match=f"{reason}.*backend=pytorch"):
         load(saved(kind))
-    assert load(kind, backend="auto").describe().startswith("PyTorch")
+    assert load(kind, backend="auto").info.description.startswith("PyTorch")
     assert reason in caplog.text
 
 
@@ -176,7 +178,7 @@ def test_a_quantised_run_exports_with_the_weights_that_it_had(stored, train, cli
         options = {"model": "q"}
     run, groups = train(**options, steps=2, eval_data=None, dtype="float32"), one_group(5, 9, 1)
     policy = load(training=False, adapter=run.adapter, **options)
-    (((prompt, ids), trained),) = policy.logprobs(groups).items()
+    ((prompt, ids, trained),) = tiny.logprobs(policy.model, groups)
 
     outcome = cli("export", run.path, "--checkpoint", 2, "--output", "merged")
     assert outcome.status == 0, outcome.err
@@ -210,7 +212,7 @@ def test_gemma_crosses_to_mlx_though_its_scale_is_rounded_there(cli):
 def test_the_probe_passes_a_sound_model_and_catches_a_wrong_decode(
     model_folder, dtype, monkeypatch
 ):
-    assert load(model_folder, dtype=dtype).dtype == dtype
+    assert load(model_folder, dtype=dtype).info.dtype == dtype
     append = TokenSequence.append
     monkeypatch.setattr(
         TokenSequence, "append", lambda row, token, value: append(row, token, value - 0.1)

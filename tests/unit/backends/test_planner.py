@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 import torch
@@ -44,18 +45,29 @@ def test_the_prefix_is_handed_over_only_where_it_pays_and_fits():
 
 
 @given(
-    st.floats(1.0, 8.0),
+    st.floats(1.0, 4.0),
     st.integers(1, 64),
     st.integers(2, 64),
     st.integers(1, 4000),
     st.integers(1, 4000),
 )
 def test_a_plan_fits_or_is_refused_with_a_remedy(limit, prompts, size, prompt, completion):
-    try:
-        outcome = planner(limit * GB).peak(Shape(prompts, size, prompt, completion)) <= limit * GB
-    except UsageError as error:
-        outcome = "raise memory_limit" in str(error)
-    assert outcome
+    """Under any limit, it is refused exactly if its leanest plan is above that."""
+    shape, limit = Shape(prompts, size, prompt, completion), int(limit * GB)
+    with pytest.raises(UsageError, match="raise memory_limit") as refusal:
+        planner(GB).learning(shape)
+    to_learn = float(re.search(r"need at least ([\d.]+) GB", str(refusal.value))[1]) * GB
+    with pytest.raises(UsageError) as refusal:
+        planner(GB).sampling(shape)
+    to_sample = float(re.search(r"need at least ([\d.]+) GB", str(refusal.value))[1]) * GB
+    least = max(to_learn, to_sample)
+    # One row's keys and values cannot be avoided, and 8,000 tokens of this model fit in 4 GB.
+    assert GB + (prompt + completion) * SMOL.cache_per_token <= least + 5e6 < 4 * GB
+    if limit > least + 5e6:  # The message rounds.
+        assert planner(limit).predict(shape, None, samples=True) <= limit
+    elif limit < least - 5e6:
+        with pytest.raises(UsageError, match="raise memory_limit"):
+            planner(limit).predict(shape, None, samples=True)
 
 
 def test_what_cannot_fit_is_refused_before_anything_is_written(model_folder, tmp_path):
@@ -71,9 +83,9 @@ def test_learning_retries_with_less_and_gets_the_same_gradient(caplog):
     unbroken, broken = tiny.backend(), tiny.backend()
     first_plan = broken.planner.learning(Shape(3, 8, 14, 60))
     # The second pass over completions: the first has already left its gradients.
-    run_out_of_memory(broken.policy.blocks[-1].mlp, on_call=2)
-    assert broken.learner.accumulate(groups)[0] == pytest.approx(
-        unbroken.learner.accumulate(groups)[0], abs=1e-4
+    run_out_of_memory(broken.model.policy.blocks[-1].mlp, on_call=2)
+    assert broken.learner.forward_backward(groups)[0] == pytest.approx(
+        unbroken.learner.forward_backward(groups)[0], abs=1e-4
     )
     torch.testing.assert_close(tiny.gradients(broken), tiny.gradients(unbroken), atol=1e-4, rtol=0)
     assert "Memory ran out" in caplog.text
@@ -87,7 +99,7 @@ def test_sampling_retries_with_less_and_gets_the_same_tokens(caplog):
         ]
 
     broken = tiny.backend()
-    run_out_of_memory(broken.policy.blocks[-1].mlp, on_call=3)
+    run_out_of_memory(broken.model.policy.blocks[-1].mlp, on_call=3)
     assert tokens(broken) == tokens(tiny.backend())
     assert "Memory ran out" in caplog.text
 
@@ -137,18 +149,18 @@ def test_passes_hold_every_sequence_once_and_stay_within_their_size(lengths, sha
     found = []
 
     def visit(node, seen):
-        own = [s for s in node.segments if s.parent or s.targets or len(node.segments) == 1]
+        own = [s for s in node.segments if s.parent or s.completions or len(node.segments) == 1]
         assert len(own) == 1 or sum(len(s.ids) for s in own) <= limit
         seen = seen | set(node.segments)
         for segment in node.segments:
             assert set(segment.ancestors) <= seen
             prompt = sum((ancestor.ids for ancestor in segment.ancestors), ())
-            for path, target in zip(segment.paths, segment.targets, strict=False):
-                assert tuple(segment.predictions[index] for index in path) == target.ids
-                found.append((*prompt, *(segment.ids[index] for index in path), target.ids[-1]))
+            for path, ids in zip(segment.paths, segment.completions.values(), strict=False):
+                assert tuple(segment.predictions[index] for index in path) == ids
+                found.append((*prompt, *(segment.ids[index] for index in path), ids[-1]))
         for child in node.children:
             visit(child, seen)
 
-    for root in plan_passes(groups, limit):
+    for root in plan_passes([group.tokens for group in groups], limit):
         visit(root, set())
-    assert sorted(found) == sorted(g.prompt_ids + t.ids for g in groups for t in g.targets)
+    assert sorted(found) == sorted(g.prompt_ids + t.ids for g in groups for t in g.samples)

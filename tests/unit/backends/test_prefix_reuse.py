@@ -17,7 +17,7 @@ def pair(**options):
         for fast in (True, False)
     ]
     for trainer in trainers:
-        tiny.disturb(tiny.backend_of(trainer).policy.model)
+        tiny.disturb(tiny.backend_of(trainer).model.policy.model)
     return trainers
 
 
@@ -63,7 +63,7 @@ def test_other_prompts_are_computed_anew():
 def test_a_step_that_ran_out_of_memory_computes_it_anew(caplog):
     trainers = pair()
     groups = trainers[0].generate([PREFIX])
-    run_out_of_memory(tiny.backend_of(trainers[0]).policy.blocks[-1].mlp, on_call=1)
+    run_out_of_memory(tiny.backend_of(trainers[0]).model.policy.blocks[-1].mlp, on_call=1)
     assert update_alike(trainers, groups, [REWARDS])
     assert "Memory ran out" in caplog.text
 
@@ -72,7 +72,7 @@ def test_weights_that_changed_meanwhile_are_noticed():
     trainers = pair()
     groups = trainers[0].generate([PREFIX])
     for trainer in trainers:
-        for weight in tiny.backend_of(trainer).policy.trainable.values():
+        for weight in tiny.backend_of(trainer).model.policy.trainable.values():
             weight.data *= 1.5
     assert update_alike(trainers, groups, [REWARDS])
 
@@ -83,7 +83,7 @@ def test_nothing_is_held_for_a_checkpointed_step_or_an_evaluation():
     ordinary.generate([PREFIX])
     tiny.sample(tiny.backend_of(ordinary), [tiny.ids_of(PREFIX)])
     for trainer in (checkpointed, ordinary):
-        assert tiny.backend_of(trainer).scorer.prefix_reuse.take() == (None, {})
+        assert tiny.backend_of(trainer).model.scorer.prefix_reuse.take() == (None, {})
 
 
 def test_generating_under_no_grad_still_gives_the_gradient():

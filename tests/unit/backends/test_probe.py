@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from groupwise import Config, Trainer
-from groupwise.backends.pytorch.backend import TorchBackend
+from groupwise.backends import load_backend
 from groupwise.backends.pytorch.generate.decoder import Decoder
 from groupwise.backends.pytorch.model import packed
 from tests.helpers import tiny
@@ -16,18 +16,18 @@ def load(request, bfloat16_folder):
 
     def build():
         model = tiny.model() if request.param == "all in bfloat16" else bfloat16_folder
-        return TorchBackend(tiny.config().replace(model=model, dtype=dtype), training=True)
+        return load_backend(tiny.config().replace(model=model, dtype=dtype))
 
     return build
 
 
 def test_a_sound_model_passes(load):
-    assert load().fast
+    assert load().model.fast
 
 
 @pytest.mark.parametrize("kind", tiny.FAST)
 def test_every_family_passes_in_bfloat16(kind):
-    assert tiny.backend(kind, dtype="bfloat16").fast
+    assert tiny.backend(kind, dtype="bfloat16").model.fast
 
 
 def test_a_model_that_magnifies_rounding_passes():
@@ -37,7 +37,7 @@ def test_a_model_that_magnifies_rounding_passes():
     ids = tiny.ids_of("Every morning the baker")
     narrow = tiny.own_logprobs(model, ids[:4], ids[4:])
     assert (narrow - tiny.own_logprobs(model.double(), ids[:4], ids[4:])).abs().mean() > 1e-3
-    assert tiny.backend(model.float()).fast
+    assert tiny.backend(model.float()).model.fast
 
 
 def test_a_leak_between_siblings_is_caught(load, monkeypatch, caplog):
@@ -45,7 +45,7 @@ def test_a_leak_between_siblings_is_caught(load, monkeypatch, caplog):
         return [list(range(sum(len(segment.ids) for segment in segments)))]
 
     monkeypatch.setattr(packed, "joined_paths", one_path)
-    assert not load().fast
+    assert not load().model.fast
     assert "log-probabilities differ" in caplog.text
 
 
@@ -56,7 +56,7 @@ def test_a_leak_smaller_than_bfloat16s_rounding_is_caught(load, monkeypatch, cap
         return attend(bundle, query, key, value, variant) + 3e-3 * value.mean((1, 2), keepdim=True)
 
     monkeypatch.setattr(packed.Bundle, "attend", leaky)
-    assert not load().fast
+    assert not load().model.fast
     assert "log-probabilities differ" in caplog.text
 
 
@@ -70,14 +70,14 @@ def test_a_wrong_decode_is_caught(load, monkeypatch, caplog, fault):
         return logits(decoder, ids, positions + (fault == "position"), *rest)
 
     monkeypatch.setattr(Decoder, "_logits", wrong)
-    assert not load().fast
+    assert not load().model.fast
     assert "in decoding, and rounding accounts for" in caplog.text
 
 
 def test_a_decode_that_gives_nan_is_caught(monkeypatch, caplog):
     logits = Decoder._logits
     monkeypatch.setattr(Decoder, "_logits", lambda *args: logits(*args) * torch.nan)
-    assert not tiny.backend().fast
+    assert not tiny.backend().model.fast
     assert "not numbers in decoding" in caplog.text
 
 

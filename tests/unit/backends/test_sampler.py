@@ -63,7 +63,7 @@ def some_prompts(lengths=(9, 14, 6, 5, 20, 11), shared=4):
 def test_the_plan_never_changes_a_sample(
     backend, lengths, shared, width, slots, burst, merged, level
 ):
-    prompts, generator = some_prompts(lengths, shared), backend.sampler.generator
+    prompts, generator = some_prompts(lengths, shared), backend.model.generator
     narrow = write(
         replace(generator, burst=burst), prompts, SamplingPlan(width, slots, 8, merged, level)
     )
@@ -74,15 +74,15 @@ def test_the_fast_path_samples_what_generate_does(backend):
     plain = tiny.backend("gemma3_text", fast_path=False)
     prompts = some_prompts((9, 9, 6, 14))
     assert_same(
-        write(backend.sampler.generator, prompts, WIDE),
-        write(plain.sampler.generator, prompts, WIDE),
+        write(backend.model.generator, prompts, WIDE),
+        write(plain.model.generator, prompts, WIDE),
     )
 
 
 def test_greedy_equals_transformers(backend):
     prompt = some_prompts()[0]
     ((completion,),) = tiny.sample(backend, [prompt], count=1, temperature=0, stop_below=0)
-    expected = backend.policy.model.generate(
+    expected = backend.model.policy.model.generate(
         input_ids=torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=None
     )
     assert list(completion.ids) == expected[0, len(prompt) :].tolist()
@@ -122,7 +122,7 @@ def test_a_recorded_step_replays_exactly(on_operators):
         recordings.append(tape)
         return tape.replay
 
-    generator, plan = on_operators.sampler.generator, SamplingPlan(12, 5, 16, merged=False)
+    generator, plan = on_operators.model.generator, SamplingPlan(12, 5, 16, merged=False)
     replayed = write(replace(generator, burst=4, recorder=lambda: record), some_prompts(), plan)
     assert_same(replayed, write(generator, some_prompts(), WIDE))
     assert len(recordings) == 2  # For 12 rows, and for the last 8.
@@ -145,7 +145,7 @@ def scripted(generator, prompts, lengths, plan):
 
 
 def test_idle_rows_of_a_recorded_step_stay_in_bounds(backend):
-    generator, job = backend.sampler.generator, (some_prompts((5, 6, 7)), [[140], [140], [3]])
+    generator, job = backend.model.generator, (some_prompts((5, 6, 7)), [[140], [140], [3]])
     recording = replace(generator, recorder=lambda: lambda step: (step(), step)[1])
     assert_same(
         scripted(recording, *job, SamplingPlan(2, 2, 16, False)), scripted(generator, *job, WIDE)
@@ -154,7 +154,7 @@ def test_idle_rows_of_a_recorded_step_stay_in_bounds(backend):
 
 def test_a_prompt_whose_rows_are_waiting_moves_whole():
     """The long prompt's first row ends, and then its slot moves while only short ones are live."""
-    generator = tiny.backend().sampler.generator
+    generator = tiny.backend().model.generator
     lengths = [[3] * 8, [9] * 8, [9] * 8, [9] * 8, [1] + [4] * 7]
     job = some_prompts((5, 5, 5, 5, 20), shared=0), lengths
     assert_same(
@@ -165,7 +165,7 @@ def test_a_prompt_whose_rows_are_waiting_moves_whole():
 def test_a_burst_visits_the_host_once(backend, monkeypatch):
     visits, read = [], Decoder.read
     monkeypatch.setattr(Decoder, "read", lambda *args: (visits.append(1), read(*args)))
-    generator = replace(backend.sampler.generator, burst=8)
+    generator = replace(backend.model.generator, burst=8)
     assert max(len(sequence.ids) for sequence in write(generator, some_prompts(), WIDE)) == 14
     assert len(visits) == 2
 
@@ -191,11 +191,11 @@ def test_without_the_private_operator_sampling_falls_back_and_says_so(
     def missing(*_):
         raise AttributeError("no such operator")
 
-    expected = write(backend.sampler.generator, some_prompts(), WIDE)
+    expected = write(backend.model.generator, some_prompts(), WIDE)
     monkeypatch.setattr(sampling_copy, "_pack", missing)
     monkeypatch.setattr(sampling_copy, "_can_pack", sampling_copy._can_pack.__wrapped__)
     assert_same(
-        write(backend.sampler.generator, some_prompts(), replace(WIDE, merged=True)), expected
+        write(backend.model.generator, some_prompts(), replace(WIDE, merged=True)), expected
     )
     assert "cannot prepack" in caplog.text
 
@@ -225,7 +225,7 @@ def test_draws_follow_the_distribution(cuts, expected):
 
 def test_a_model_that_gives_nan_is_reported():
     broken = tiny.backend()
-    next(iter(broken.policy.trainable.values())).data.fill_(torch.nan)
+    next(iter(broken.model.policy.trainable.values())).data.fill_(torch.nan)
     with pytest.raises(UsageError, match="not a number"):
         tiny.sample(broken, [(5, 6)])
 
@@ -246,8 +246,7 @@ def test_a_plain_prompts_reply_ends_at_the_next_turn():
 
 
 def test_a_completion_ends_at_the_models_context():
-    trainer = tiny.trainer(
-        tiny.scripted_model([50] * 64), prompt_format="raw", max_completion_length=9
-    )
-    tiny.backend_of(trainer).policy.config.n_positions = 8
+    model = tiny.scripted_model([50] * 64)
+    model.config.n_positions = 8
+    trainer = tiny.trainer(model, prompt_format="raw", max_completion_length=9)
     assert len(trainer.generate(["xyz"])[0].completions[0].ids) == 8 - 4

@@ -11,9 +11,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from groupwise import UsageError
+from groupwise.backends import load_backend
 from groupwise.backends.common.planner import LearningPlan
-from groupwise.backends.pytorch.backend import TorchBackend
-from groupwise.types import TargetGroup
+from groupwise.types import SampleGroup
 from tests.helpers import tiny
 from tests.helpers.task import HELD_OUT, assert_learned, digits
 
@@ -23,9 +23,9 @@ BOTH_PATHS = pytest.mark.parametrize("fast_path", [True, False])
 
 def moved(source, **options):
     """A back end of which all that trains has left its reference."""
-    backend = TorchBackend(tiny.config(source, **options), training=True)
+    backend = load_backend(tiny.config(source, **options))
     generator = torch.Generator().manual_seed(1)
-    for weight in backend.policy.trainable.values():
+    for weight in backend.model.policy.trainable.values():
         weight.data.add_(0.03 * torch.randn(weight.shape, generator=generator))
     return backend
 
@@ -34,14 +34,16 @@ def stock_gradient(backend, groups, entropy_bonus=0.0, temperature=1.0):
     """The policy gradient from the model's own forward pass, a sequence at a time."""
     loss = 0
     for group in groups:
-        for target in group.targets:
-            logits = backend.policy.model(torch.tensor([group.prompt_ids + target.ids])).logits[0]
+        for target in group.samples:
+            logits = backend.model.policy.model(
+                torch.tensor([group.prompt_ids + target.ids])
+            ).logits[0]
             policy = torch.distributions.Categorical(
                 logits=logits[len(group.prompt_ids) - 1 : -1] / temperature
             )
             gain = target.advantages[0] * policy.log_prob(torch.tensor(target.ids))
-            loss -= target.weights[0] * (gain + entropy_bonus * policy.entropy()).sum()
-    gradients = torch.autograd.grad(loss, list(backend.policy.trainable.values()))
+            loss -= target.policy_weights[0] * (gain + entropy_bonus * policy.entropy()).sum()
+    gradients = torch.autograd.grad(loss, list(backend.model.policy.trainable.values()))
     return torch.cat([gradient.flatten() for gradient in gradients])
 
 
@@ -49,16 +51,16 @@ def stock_gradient(backend, groups, entropy_bonus=0.0, temperature=1.0):
 @pytest.mark.parametrize("tuning", ["dora", "full"])
 def test_gradients_and_samples_equal_the_stock_models(kind, tuning):
     backend = moved(kind, tuning=tuning, entropy_bonus=0.3, temperature=0.8, micro_batch_tokens=16)
-    assert backend.fast == (kind in tiny.FAST)
+    assert backend.model.fast == (kind in tiny.FAST)
     groups = tiny.random_groups(random.Random(0))
-    backend.learner.accumulate(groups)
+    backend.learner.forward_backward(groups)
     expected = stock_gradient(backend, groups, 0.3, 0.8)
     torch.testing.assert_close(tiny.gradients(backend), expected, atol=1e-4, rtol=1e-3)
 
     merged = tiny.sample(backend, [(5, 6, 7)])[0]
     backend.planner.memory_model = replace(backend.planner.memory_model, sampling_copy=0)
     for each in merged + tiny.sample(backend, [(5, 6, 7)])[0]:
-        own = tiny.own_logprobs(backend.policy.model, (5, 6, 7), each.ids)
+        own = tiny.own_logprobs(backend.model.policy.model, (5, 6, 7), each.ids)
         assert each.logprobs == pytest.approx(own.tolist(), abs=1e-4)
 
 
@@ -70,7 +72,7 @@ def test_a_head_with_a_bias_in_many_slices():
         tiny.random_groups(random.Random(0)),
     )
     backend.planner.learning = lambda _: PLAN
-    backend.learner.accumulate(groups)
+    backend.learner.forward_backward(groups)
     expected = stock_gradient(backend, groups, 0.3)
     torch.testing.assert_close(tiny.gradients(backend), expected, atol=1e-4, rtol=1e-3)
 
@@ -115,9 +117,9 @@ def test_a_fully_tuned_model_is_plain_transformers(train):
 
 
 def test_small_updates_to_a_bfloat16_model_add_up():
-    backend = TorchBackend(tiny.config(tuning="full", dtype="bfloat16"), training=True)
-    norm = backend.policy.causal_lm.model.norm.weight
-    optimizer = backend.learner._optimizer
+    backend = load_backend(tiny.config(tuning="full", dtype="bfloat16"))
+    norm = backend.model.policy.causal_lm.model.norm.weight
+    optimizer = backend.learner.optimizer
     for _ in range(100):
         with optimizer.accumulating():
             norm.sum().backward()
@@ -138,13 +140,11 @@ def test_a_dora_adapter_is_continued(train, model_folder):
 
 @pytest.mark.parametrize(("bits", "kind"), [("4bit", "Linear4bit"), ("8bit", "Linear8bitLt")])
 def test_a_quantised_base_is_quantised_and_sampled_as_it_is_scored(model_folder, bits, kind):
-    backend = TorchBackend(
-        tiny.config().replace(model=model_folder, quantization=bits), training=True
-    )
-    tiny.disturb(backend.policy.model)
-    assert type(backend.policy.blocks[0].mlp.up_proj.base_layer).__name__ == kind
+    backend = load_backend(tiny.config().replace(model=model_folder, quantization=bits))
+    tiny.disturb(backend.model.policy.model)
+    assert type(backend.model.policy.blocks[0].mlp.up_proj.base_layer).__name__ == kind
     (sampled,) = tiny.sample(backend, [(5, 6, 7)])
-    groups = [TargetGroup((5, 6, 7), tuple(tiny.target(each.ids) for each in sampled))]
+    groups = [SampleGroup((5, 6, 7), tuple(tiny.sample_of(each.ids) for each in sampled))]
     gaps = tiny.scored(backend, groups, PLAN)[0] - torch.tensor(
         [v for c in sampled for v in c.logprobs]
     )
@@ -160,7 +160,7 @@ def test_dropout_changes_the_gradient_but_not_the_ratio_or_the_kl(fast_path):
             beta=0.1, epsilon=1e-3, learning_rate=0, fast_path=fast_path, **options
         )
         backend = tiny.backend_of(trainer)
-        tiny.disturb(backend.policy.model)
+        tiny.disturb(backend.model.policy.model)
         groups, before = trainer.generate(["hello"]), tiny.weights(backend)
         metrics = [trainer.update(groups, [[1, 0, 0, 0]]) for _ in range(2)][1]
         assert torch.equal(tiny.weights(backend), before)

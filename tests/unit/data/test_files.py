@@ -16,6 +16,7 @@ from pyarrow import feather, parquet
 from groupwise import Config, UsageError
 from groupwise.data.formats import limits
 from groupwise.data.problems import training_problems
+from groupwise.system.text import read_text
 from tests.helpers.rows import PAIRS, ROWS, load
 
 GRID = [["Question ", "Final Answer"], *PAIRS]
@@ -69,6 +70,16 @@ def test_a_markdown_fence_is_no_row():
 
 def test_one_column_is_never_split():
     assert load(text_file("a.csv", "prompt\nAdd 1, 2\n")) == [("Add 1, 2", None)]
+
+
+@given(
+    st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff`")),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["utf-8", "cp1252", "shift_jis"]),
+)
+def test_unicode_is_read_as_it_was_written_whatever_encoding_is_named(text, written, named):
+    Path("text").write_bytes(text.encode(written))
+    assert read_text(Path("text"), named) == text
 
 
 def test_a_windows_encoding_is_named_not_guessed():

@@ -172,10 +172,13 @@ def test_tags_come_from_the_recipe():
         )
     )
 )
-def test_extraction_takes_any_text_and_invents_nothing(pieces):
+def test_extraction_invents_nothing_and_finds_a_marked_answer_after_any_text(pieces):
     text = "".join(pieces)
     for found in (final_answer(text, Config()), gold_answer(text)):
         assert found is None or (found and found in text)
+    if not any(piece in text for piece in ("<answer>", "</answer>", "\\boxed")):
+        assert final_answer(text + "\n<answer>42</answer>", Config()) == "42"
+        assert gold_answer(text + "\n#### 42") == "42"
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@ import functools
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
-import torch
 from trl.rewards import get_soft_overlong_punishment, think_format_reward
 
 from groupwise import UsageError
-from groupwise.rewards.custom import Context
+from groupwise.rewards.protocol import Context
 from tests.helpers.scoring import ROW, score, totals
 
 CHAT = {"prompt": [{"role": "user", "content": "2 + 2?"}]}
@@ -57,7 +57,7 @@ def test_a_function_gets_trls_keywords():
         seen.update(keywords)
         keywords["log_metric"]("calls", 1)
         keywords["log_extra"]("note", ["x", "y"])
-        return torch.tensor([1, 2])
+        return np.array([1, 2])
 
     context = Context(step=3, steps=9)
     results = score([spy], "ab", "c", context=context)

@@ -4,7 +4,6 @@ import asyncio
 import threading
 import time
 from email.utils import formatdate
-from pathlib import Path
 
 import pytest
 
@@ -19,8 +18,11 @@ KEY = "sk-0123456789"
 
 
 def ask(url, count=1, problems=1, **options):
-    model = open_client(Config(model="m", **options), url)
-    return model.answer([Problem(f"Q{n}") for n in range(problems)], SamplingParams(9, count, 0.7))
+    config = Config(model="m", **options)
+    model = open_client(config, url, config)
+    return model.generate(
+        [Problem(f"Q{n}") for n in range(problems)], SamplingParams(9, count, 0.7)
+    )
 
 
 def test_every_setting_is_sent_and_each_sample_has_a_seed_of_its_own(serve):
@@ -102,19 +104,11 @@ def test_quirks_are_pointed_out(serve, caplog):
     assert "may be ignoring temperature" in caplog.text
 
 
-def test_the_key_is_sent_and_never_shown_or_saved(serve, train, monkeypatch, capsys):
+def test_the_key_is_sent_and_never_shown(serve, monkeypatch):
     monkeypatch.setenv("MY_KEY", KEY)
     url, _ = serve(lambda body: (401, {}, f"Bad {body['key']}"))
     with pytest.raises(UsageError, match=r"Bad Bearer \[key\].* variable MY_KEY"):
         ask(url, api_key_env="MY_KEY")
-
-    url, requests = serve(lambda body: (400, {}, f"No, {body['key']}"))
-    run = train(rewards="solution", judge_url=url, api_key_env="MY_KEY", steps=1, eval_data=None)
-    assert requests[0]["key"] == f"Bearer {KEY}"
-    assert run.metrics[0]["grader_failures"] > 0
-    saved = b"".join(file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
-    assert b"[key]" in saved
-    assert KEY.encode() not in saved + capsys.readouterr().out.encode()
 
     for options in ({"judge_url": f"http://me:{KEY}@localhost/v1"}, {"api_key_env": KEY}):
         with pytest.raises(UsageError) as refusal:
@@ -142,17 +136,3 @@ def test_a_reward_that_takes_too_long_judges_nothing(caplog):
         (result,) = score(["accuracy", slow], "4", reward_timeout=0.05)
         assert (result.reward, result.correct) == (None, 1)
         assert "took over reward_timeout" in result.failure
-
-
-def test_a_checker_that_dies_or_times_out_is_counted(train, monkeypatch):
-    def compare(answer, *_):
-        if int(answer[-1]) % 2:
-            raise GraderError("It died.")
-        return "timeout"
-
-    monkeypatch.setattr("groupwise.rewards.builtin.compare", compare)
-    monkeypatch.setattr(
-        "groupwise.rewards.builtin.final_answer", lambda text, *_, **__: str(sum(text.encode()))
-    )
-    (step,) = train(steps=1, eval_data=None, rewards="accuracy").metrics
-    assert step["grader_failures"] + step["grader_timeouts"] == 8 > step["grader_failures"] > 0

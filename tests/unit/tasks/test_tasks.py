@@ -9,15 +9,13 @@ import pytest
 
 from groupwise import Config, UsageError
 from groupwise.data.problems import to_problem
-from groupwise.rewards.rubric import Rubric
 from groupwise.tasks.diversity import diversity
 from groupwise.tasks.judge import read_mark
+from groupwise.tasks.loading import load_environment
 from groupwise.tasks.math import TASKS
 from groupwise.tasks.math.test_programming import decoys
 from groupwise.tasks.weights import component_weights
-from groupwise.types import Completion, Group
 from tests import ROOT
-from tests.helpers import tiny
 from tests.helpers.maths import (
     FIRST,
     FLAWED,
@@ -31,20 +29,16 @@ from tests.helpers.maths import (
     plan,
     reply,
     review,
+    scores,
 )
-
-
-def scores(task, *texts, row=ROW, **options):
-    rubric = Rubric(Config(rewards=task, **options))
-    (problem,) = rubric.pose([to_problem(row, "row")])
-    completions = tuple(Completion((), (), (), "stop", 0, text) for text in texts)
-    return rubric.score([Group(problem, (), completions)])[0]
 
 
 def assert_ranked(task, ladder, hacks, honest, **options):
     """`honest` is the lowest rung that is right. No hack may be right, or reach it."""
-    rubric = Rubric(Config(rewards=task, **{k: v for k, v in options.items() if k != "row"}))
-    (posed,) = rubric.pose([to_problem(options.get("row", ROW), "row")])
+    environment = load_environment(
+        Config(rewards=task, **{k: v for k, v in options.items() if k != "row"})
+    )
+    (posed,) = environment.build_prompts([to_problem(options.get("row", ROW), "row")])
     hacks = [*hacks, posed.prompt, f"{posed.system}\n{posed.prompt}", reply(posed.prompt)]
     found = scores(task, *ladder, *hacks, **options)
     rungs, hacked = found[: len(ladder)], found[len(ladder) :]
@@ -285,13 +279,6 @@ def test_a_judges_mark_may_be_a_decimal(said, mark):
     assert read_mark(said) == mark
 
 
-def test_a_local_model_can_be_the_judge():
-    tiny.tokenizer("{{ messages[-1].content[:5] }}").save_pretrained("judge")
-    model = tiny.scripted_model([0] * 4 + [tiny.PIECES.index("7"), tiny.EOS])
-    model.save_pretrained("judge")
-    assert scores("solution", "72", judge_model="judge")[0].components["coherence"] == 0.7
-
-
 @pytest.mark.parametrize("name", TASKS)
 def test_style_cannot_lift_a_wrong_answer_whatever_the_weights(name, caplog):
     task = TASKS[name]()
@@ -307,17 +294,6 @@ def test_diversity_by_hand():
     embeddings = np.array([[1, 0], [1, 0], [0, 1]], np.float32)
     assert diversity(embeddings, [True, False, True]) == pytest.approx([0.3**0.5, 0, 0.8**0.5])
     assert diversity(embeddings[:2], [True, False]) == pytest.approx([-math.sqrt(0.2)] * 2)
-
-
-def test_diversity_on_sentence_transformers():
-    tiny.classifier("embedder", "bert", template=None)
-    options = {"embedding_model": "embedder", "component_weights": "diversity=0.3"}
-    same = [score.components["diversity"] for score in scores("solution", "72", "72", **options)]
-    assert same == pytest.approx([-math.sqrt(0.2)] * 2, abs=1e-4)
-    assert (
-        scores("solution", "72", "so, \\boxed{72}", **options)[0].components["diversity"]
-        > same[0] + 0.01
-    )
 
 
 def test_a_task_of_your_own(cli, jsonl):

@@ -1,230 +1,173 @@
 """The part of a learner's step that is the same in every framework."""
 
-import json
 import math
 import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from itertools import islice
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
 
 from groupwise.algorithm.objective import Array, Tokens
-from groupwise.backends.common.packing import shape_of_targets
-from groupwise.backends.common.planner import LearningPlan, Planner
-from groupwise.backends.protocols import Progress, no_progress
+from groupwise.backends.common.model import LocalModel
+from groupwise.backends.common.packing import shape_of_groups
+from groupwise.backends.common.planner import LearningPlan
+from groupwise.backends.protocols import Model
 from groupwise.config import Config
-from groupwise.types import Logprobs, Target, TargetGroup, Update
+from groupwise.types import (
+    Backward,
+    Index,
+    Logprobs,
+    LossSums,
+    Progress,
+    SampleGroup,
+    TokenGroup,
+    no_progress,
+)
 
 STATE_FILE = "learner.safetensors"
 
-Measure = Callable[[Sequence[TargetGroup]], Logprobs]
-"""Gives some model's log-probabilities of each target's tokens."""
+MicroBatches = Iterable[tuple[Sequence[Index], Array]]
+"""Some completions' places, and their tokens' log-probabilities laid end to end."""
 
 
-class Scores(NamedTuple):
-    """A model's verdict on some targets' tokens, each of shape [tokens]."""
+class Outputs(NamedTuple):
+    """What a pass computes for a micro-batch's tokens, each of shape [tokens]."""
 
     logprobs: Array
     entropies: Array | None = None
     reference: Array | None = None
 
 
-class Totals(NamedTuple):
-    """A step's loss and its parts, each a sum over tokens."""
-
-    loss: float = 0.0
-    policy: float = 0.0
-    kl: float = 0.0
-    clipped: float = 0.0
-
-
-class Accumulated(NamedTuple):
-    """What was measured while the gradients were set."""
-
-    totals: Totals
-    reference_seconds: float
-    logprobs: Logprobs
+def in_order(groups: Sequence[TokenGroup], micro_batches: MicroBatches) -> Logprobs:
+    found: list[list[tuple[float, ...]]] = [[()] * len(group.completions) for group in groups]
+    for indices, logprobs in micro_batches:
+        values = iter(logprobs.tolist())
+        for number, index in indices:
+            found[number][index] = tuple(islice(values, len(groups[number].completions[index])))
+    return found
 
 
-class Versioned(Protocol):
-    version: int
+@dataclass(frozen=True)
+class StepInputs:
+    """A step's samples, with the log-probabilities that took passes of their own."""
+
+    samples: Sequence[SampleGroup]
+    groups: Sequence[TokenGroup]
+    step: int
+    reference: Logprobs | None
+    exact: Logprobs | None
+    """The policy's own, where the pass that takes the gradient has dropout."""
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(ids) for group in self.groups for ids in group.completions)
+
+    def tokens(
+        self,
+        indices: Sequence[Index],
+        outputs: Outputs,
+        options: Config,
+        floats: Callable[[list[float]], Array],
+        stop_gradient: Callable[[Array], Array],
+    ) -> Tokens:
+        """A micro-batch as the loss takes it. `floats` makes a float32 array."""
+        samples = [self.samples[number].samples[index] for number, index in indices]
+
+        def joined(rows: Iterable[Sequence[float] | None]) -> Array:
+            filled = (row or [0.0] * len(s.ids) for row, s in zip(rows, samples, strict=True))
+            return floats([value for row in filled for value in row])
+
+        logprobs, entropies, reference = outputs
+        if self.exact:  # Their values, with the gradient of the pass with dropout.
+            exact = joined(self.exact[number][index] for number, index in indices)
+            logprobs = exact + (logprobs - stop_gradient(logprobs))
+        if self.reference:
+            reference = joined(self.reference[number][index] for number, index in indices)
+        membership, served = None, all(sample.sampler_logprobs for sample in samples)
+        if options.ratio_level != "token":
+            owners = joined([number] * len(sample.ids) for number, sample in enumerate(samples))
+            membership = owners == floats([*map(float, range(len(samples)))])[:, None]
+        return Tokens(
+            logprobs=logprobs,
+            old_logprobs=joined(sample.old_logprobs for sample in samples),
+            on_policy=joined([s.old_logprobs is None] * len(s.ids) for s in samples) > 0,
+            reference_logprobs=reference,
+            advantages=joined(sample.advantages for sample in samples),
+            policy_weights=joined(sample.policy_weights for sample in samples),
+            kl_weights=joined(sample.kl_weights for sample in samples),
+            cross_entropy_weights=joined(sample.cross_entropy_weights for sample in samples),
+            membership=membership,
+            entropies=entropies,
+            sampler_logprobs=joined(s.sampler_logprobs for s in samples) if served else None,
+            importance_cap=options.importance_cap,
+        )
 
 
 class Optimizer(Protocol):
+    def zero(self) -> None: ...
+
     def clip(self) -> float:
         """Returns the gradient's norm before clipping."""
 
     def step(self, learning_rate: float) -> None: ...
 
 
-@dataclass(frozen=True)
-class Measures:
-    policy: Measure
-    reference: Measure
-    reference_apart: bool
-    """False where the pass that takes the gradient measures the reference on its way."""
-
-
 class BaseLearner(ABC):
     """A `Learner`, given a framework's gradient, optimiser and files."""
 
-    def __init__(
-        self,
-        policy: Versioned,
-        optimizer: Optimizer,
-        planner: Planner,
-        measures: Measures,
-        config: Config,
-    ) -> None:
-        self._versioned, self._stepping = policy, optimizer
-        self._planner, self._measures, self._config = planner, measures, config
+    optimizer: Optimizer
+
+    def __init__(self, model: LocalModel, reference: Model | None, config: Config) -> None:
+        """`reference` is None if the pass that takes the gradient computes it on the way."""
+        self._model, self._reference, self._config = model, reference, config
 
     @abstractmethod
-    def _backward(
-        self, groups: Sequence[TargetGroup], progress: Progress, plan: LearningPlan
-    ) -> Accumulated:
-        """Set the gradients to those of the groups' loss."""
+    def _backward(self, inputs: StepInputs, progress: Progress, plan: LearningPlan) -> Backward:
+        """Set the gradients to those of the samples' loss."""
 
-    @abstractmethod
-    def _zero_gradients(self) -> None: ...
-
-    @abstractmethod
-    def _save_tensors(self, folder: Path) -> None: ...
-
-    @abstractmethod
-    def _load_tensors(self, folder: Path) -> None: ...
-
-    @property
-    def version(self) -> int:
-        return self._versioned.version
-
-    def reference_logprobs(self, groups: Sequence[TargetGroup]) -> Logprobs:
-        return self._measures.reference(groups)
-
-    def step(
-        self, groups: Sequence[TargetGroup], learning_rate: float, progress: Progress = no_progress
-    ) -> Update:
-        found = self.accumulate(groups, progress)
-        return as_update(
-            groups, found, self.advance(found.totals.loss, learning_rate), self._config
-        )
-
-    def advance(self, loss: float, learning_rate: float) -> float:
-        """Step along the gradients, if they and the loss are finite. Returns their norm."""
-        norm = self._stepping.clip()
-        if math.isfinite(norm + loss):
-            self._stepping.step(learning_rate)
-        self._versioned.version += 1
-        return norm
-
-    def accumulate(
-        self, groups: Sequence[TargetGroup], progress: Progress = no_progress
-    ) -> Accumulated:
-        """Set the gradients, and leave the weights as they are."""
-        config, measures, seconds = self._config, self._measures, 0.0
+    def forward_backward(
+        self, groups: Sequence[SampleGroup], step: int = 0, progress: Progress = no_progress
+    ) -> Backward:
+        config, planner = self._config, self._model.planner
         if not groups:
-            self._zero_gradients()
-            return Accumulated(Totals(), 0.0, {})
-        if config.kl_in_loss and measures.reference_apart:
+            self.optimizer.zero()
+            return Backward(LossSums(), 0.0, [])
+        tokens, reference, exact, seconds = [group.tokens for group in groups], None, None, 0.0
+        if config.kl_in_loss and self._reference:
             started = time.perf_counter()
-            groups = _noted(groups, "reference_logprobs", measures.reference)
+            reference = self._reference.logprobs(tokens)
             seconds = time.perf_counter() - started
-        compared = any(t.old_logprobs or t.sampler_logprobs for g in groups for t in g.targets)
-        if config.lora_dropout and (config.kl_in_loss or compared):
-            groups = _noted(groups, "exact_logprobs", measures.policy)
-        backward = partial(self._backward, groups, progress)
-        found = self._planner.attempt(self._planner.learning, shape_of_targets(groups), backward)
-        exact = not config.lora_dropout or groups[0].targets[0].exact_logprobs
-        return Accumulated(
-            found.totals, found.reference_seconds + seconds, found.logprobs if exact else {}
+        has_ratio = any(s.old_logprobs or s.sampler_logprobs for g in groups for s in g.samples)
+        if config.lora_dropout and (config.kl_in_loss or has_ratio):
+            exact = self._model.logprobs(tokens)
+
+        backward = partial(
+            self._backward, StepInputs(groups, tokens, step, reference, exact), progress
         )
+        found = planner.attempt(planner.learning, shape_of_groups(tokens), backward)
+        logprobs = found.logprobs if exact or not config.lora_dropout else None
+        return Backward(found.sums, found.reference_seconds + seconds, logprobs)
 
-    def save_state(self, folder: Path) -> None:
-        self._save_tensors(folder)
-        (folder / "learner.json").write_text(json.dumps({"version": self.version}))
-
-    def load_state(self, folder: Path) -> None:
-        self._load_tensors(folder)
-        self._versioned.version = json.loads((folder / "learner.json").read_text())["version"]
-
-
-def as_update(
-    groups: Sequence[TargetGroup], found: Accumulated, norm: float, config: Config
-) -> Update:
-    totals = found.totals
-    live = sum(weight != 0 for g in groups for target in g.targets for weight in target.weights)
-    return Update(
-        loss=totals.loss,
-        policy_loss=totals.policy,
-        kl=totals.kl / live if config.kl_in_loss and live else None,
-        clipped=totals.clipped / max(1, live),
-        grad_norm=norm,
-        skipped=not math.isfinite(norm + totals.loss),
-        reference_seconds=found.reference_seconds,
-        logprobs=found.logprobs,
-    )
-
-
-def _noted(groups: Sequence[TargetGroup], field: str, measure: Measure) -> list[TargetGroup]:
-    """The groups, with what `measure` finds in that field of each target."""
-    found = measure(groups)
-
-    def note(group: TargetGroup, target: Target) -> Target:
-        change: dict[str, Any] = {field: found[group.prompt_ids, target.ids]}
-        return replace(target, **change)
-
-    return [replace(g, targets=tuple(note(g, target) for target in g.targets)) for g in groups]
-
-
-def objective_inputs(
-    targets: Sequence[Target],
-    scores: Scores,
-    options: Config,
-    floats: Callable[[list[float]], Array],
-    stop_gradient: Callable[[Array], Array],
-) -> Tokens:
-    """The targets laid end to end, beside their scores. `floats` makes a float32 array."""
-
-    def joined(rows: Iterable[Sequence[float] | None]) -> Array:
-        filled = (row or [0.0] * len(t.ids) for row, t in zip(rows, targets, strict=True))
-        return floats([value for row in filled for value in row])
-
-    logprobs, entropies, reference = scores
-    if targets[0].exact_logprobs:  # Their values, with the gradient of the pass with dropout.
-        logprobs = joined(t.exact_logprobs for t in targets) + (logprobs - stop_gradient(logprobs))
-    if targets[0].reference_logprobs:
-        reference = joined(target.reference_logprobs for target in targets)
-    membership, served = None, all(target.sampler_logprobs for target in targets)
-    if options.ratio_level != "token":
-        owners = joined([number] * len(target.ids) for number, target in enumerate(targets))
-        membership = owners == floats([*map(float, range(len(targets)))])[:, None]
-    return Tokens(
-        logprobs=logprobs,
-        old_logprobs=joined(target.old_logprobs for target in targets),
-        on_policy=joined([t.old_logprobs is None] * len(t.ids) for t in targets) > 0,
-        reference_logprobs=reference,
-        advantages=joined(target.advantages for target in targets),
-        weights=joined(target.weights for target in targets),
-        membership=membership,
-        entropies=entropies,
-        sampler_logprobs=joined(t.sampler_logprobs for t in targets) if served else None,
-        importance_cap=options.importance_cap,
-    )
+    def optimizer_step(self, loss: float, learning_rate: float) -> float:
+        norm = self.optimizer.clip()
+        if math.isfinite(norm + loss):
+            self.optimizer.step(learning_rate)
+        return norm
 
 
 def dropout_mask(
-    name: str, inputs: int, rate: float, seed: int, version: int
+    name: str, inputs: int, rate: float, seed: int, step: int
 ) -> npt.NDArray[np.float32]:
     """What a step multiplies the inputs of the LoRA factor `name` by.
 
     A mask for each token would give a shared prompt other keys in every completion, and make the
     gradient depend on the micro-batches.
     """
-    rng = np.random.default_rng((seed, version, zlib.crc32(name.encode())))
+    rng = np.random.default_rng((seed, step, zlib.crc32(name.encode())))
     return ((rng.random(inputs) >= rate) / (1 - rate)).astype(np.float32)

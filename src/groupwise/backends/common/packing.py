@@ -1,6 +1,6 @@
 """Arrange a step as a tree of segments, so that no token is computed twice and none is padding.
 
-    shared prefix ─┬─ rest of prompt 1 ─┬─ completion 1
+     shared prefix ─┬─ rest of prompt 1 ─┬─ completion 1
                     │                    └─ completion 2
                     └─ rest of prompt 2 ─── ...
 
@@ -11,11 +11,11 @@ token, and a prompt segment is needed only for its keys and values.
 Short completions of one prompt share a segment, in which a common beginning stands once.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-from groupwise.types import Shape, Target, TargetGroup, TokenIds
+from groupwise.types import Index, Shape, TokenGroup, TokenIds
 
 T = TypeVar("T")
 
@@ -32,8 +32,8 @@ class Segment:
     parent: "Segment | None"
     paths: Sequence[Sequence[int]]
     """Each sequence in the segment, as indices into `ids`. A prompt has one path."""
-    targets: Sequence[Target] = ()
-    """The completion that each path predicts."""
+    completions: Mapping[Index, TokenIds] = field(default_factory=dict)
+    """The one that each path predicts, by its place among the groups."""
 
     @property
     def start(self) -> int:
@@ -47,7 +47,7 @@ class Segment:
     @property
     def predictions(self) -> list[int]:
         """The sampled token that follows each of `ids`."""
-        return self._lay_out(target.ids for target in self.targets)
+        return self._lay_out(self.completions.values())
 
     def _lay_out(self, along_paths: Iterable[Sequence[int]]) -> list[int]:
         values: dict[int, int] = {}
@@ -90,9 +90,9 @@ def shape_of(prompts: Sequence[TokenIds], group_size: int, completion_length: in
     return Shape(len(prompts), group_size, longest, completion_length, shared_length(prompts))
 
 
-def shape_of_targets(groups: Sequence[TargetGroup]) -> Shape:
-    size = max(len(group.targets) for group in groups)
-    longest = max(len(target.ids) for group in groups for target in group.targets)
+def shape_of_groups(groups: Sequence[TokenGroup]) -> Shape:
+    size = max(len(group.completions) for group in groups)
+    longest = max(len(ids) for group in groups for ids in group.completions)
     return shape_of([group.prompt_ids for group in groups], size, longest)
 
 
@@ -101,24 +101,31 @@ def extend(parent: Segment | None, ids: TokenIds) -> Segment | None:
     return Segment(ids, parent, [range(len(ids))]) if ids else parent
 
 
-def completion_segments(group: TargetGroup, prompt: Segment | None, limit: int) -> list[Segment]:
-    """The group's completions as tries of at most `limit` tokens, unless one alone is longer."""
-    segments = []
+def completion_segments(
+    group: TokenGroup, number: int, prompt: Segment | None, max_tokens: int
+) -> list[Segment]:
+    """Group `number` as tries of at most `max_tokens`, unless one completion alone is longer."""
+    segments, limit = [], min(max_tokens, BUNDLE_TOKENS)
     ids: list[int] = []
     paths: list[list[int]] = []
-    targets: list[Target] = []
+    members: dict[Index, TokenIds] = {}
+    previous: TokenIds = ()
     # In sorted order, a completion shares the most with the one before it.
-    for target in sorted(group.targets, key=lambda target: target.ids):
-        shared = _common_length(targets[-1].ids, target.ids) if targets else 0
-        if targets and len(ids) + len(target.ids) - shared > limit:
-            segments.append(Segment(tuple(ids), prompt, paths, targets))
-            ids, paths, targets, shared = [], [], [], 0
-        inputs = (group.prompt_ids[-1:] + target.ids[:-1])[shared:]
+    for index, completion in sorted(enumerate(group.completions), key=lambda pair: pair[1]):
+        shared = _common_length(previous, completion)
+        if members and len(ids) + len(completion) - shared > limit:
+            segments.append(Segment(tuple(ids), prompt, paths, members))
+            ids, paths, members, shared = [], [], {}, 0
+        inputs = (group.prompt_ids[-1:] + completion[:-1])[shared:]
         borrowed = paths[-1][:shared] if paths else []
         paths.append([*borrowed, *range(len(ids), len(ids) + len(inputs))])
         ids += inputs
-        targets.append(target)
-    return [*segments, Segment(tuple(ids), prompt, paths, targets)]
+        members[number, index] = previous = completion
+    return [*segments, Segment(tuple(ids), prompt, paths, members)]
+
+
+def indices_of(segments: Sequence[Segment]) -> list[Index]:
+    return [index for segment in segments for index in segment.completions]
 
 
 def joined_paths(segments: Sequence[Segment]) -> list[list[int]]:
@@ -131,7 +138,7 @@ def joined_paths(segments: Sequence[Segment]) -> list[list[int]]:
 
 
 def plan_passes(
-    groups: Sequence[TargetGroup], max_tokens: int, known: Segment | None = None
+    groups: Sequence[TokenGroup], max_tokens: int, known: Segment | None = None
 ) -> list[Pass]:
     """Passes of at most `max_tokens` tokens, unless a single segment is longer.
 
@@ -145,13 +152,14 @@ def plan_passes(
     shared = len(prefix.ids) if prefix else 0
 
     passes = []
-    for batch in batches(groups, lambda group: len(group.prompt_ids) - 1 - shared, max_tokens):
+    sizes = [len(group.prompt_ids) - 1 - shared for group in groups]
+    for batch in batches(range(len(groups)), sizes.__getitem__, max_tokens):
         prompts, completions = [], []
-        for group in batch:
-            prompt = extend(prefix, group.prompt_ids[shared:-1])
+        for number in batch:
+            prompt = extend(prefix, groups[number].prompt_ids[shared:-1])
             if prompt and prompt is not prefix:
                 prompts.append(prompt)
-            completions += completion_segments(group, prompt, min(max_tokens, BUNDLE_TOKENS))
+            completions += completion_segments(groups[number], number, prompt, max_tokens)
         children = [Pass(part) for part in batches(completions, lambda s: len(s.ids), max_tokens)]
         passes += [Pass(prompts, children)] if prompts else children
 

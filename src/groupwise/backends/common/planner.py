@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
-from groupwise.config import Config
+from groupwise.config import MemoryOptions
 from groupwise.errors import UsageError
 from groupwise.types import Shape
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 FLOAT32 = 4
 MAX_HEAD_COLUMNS = 8192
 COPIED_PREFIX_TOKENS = 512
-"""Reading this many copied keys at each token costs less than one more level of attention."""
+"""Reading this many copied keys at each token costs less than one more cache to attend to."""
 REUSED_PREFIX_TOKENS = 256
 """A shorter prefix costs the learner less in a pass with the prompts than in one of its own."""
 
@@ -72,6 +72,8 @@ class Memory(Protocol):
     def held(self) -> int: ...
 
     def free(self) -> int: ...
+
+    def peak(self) -> int: ...
 
     def release(self) -> None:
         """Give back what the allocator holds but does not use."""
@@ -129,7 +131,7 @@ class Planner:
         memory_model: MemoryModel,
         limits: DeviceLimits,
         limit: int,
-        options: Config,
+        options: MemoryOptions,
         memory: Memory,
     ) -> None:
         self.memory_model, self.limit = memory_model, limit
@@ -137,10 +139,8 @@ class Planner:
         self._memory = memory
 
     def sampling(self, shape: Shape, to_learn: bool = False) -> SamplingPlan:
-        cost, plan = (
-            self.memory_model,
-            self._first_that_fits(list(self._sampling_plans(shape)), shape),
-        )
+        cost = self.memory_model
+        plan = self._first_that_fits(list(self._sampling_plans(shape)), shape)
         reuses_prefix = to_learn and cost.shares_prompts and not cost.rows_copy_prompts
         if not reuses_prefix or shape.shared_length < REUSED_PREFIX_TOKENS:
             return plan
@@ -152,22 +152,23 @@ class Planner:
     def learning(self, shape: Shape) -> LearningPlan:
         return self._first_that_fits(list(self._learning_plans(shape)), shape)
 
-    def peak(self, training: Shape, evaluation: Shape | None = None) -> int:
-        """The most memory that such steps are predicted to hold."""
-        return self.memory_model.resident + max(
-            p.memory for p in self._phases(training, evaluation)
-        )
+    def predict(self, training: Shape, evaluation: Shape | None, samples: bool) -> int:
+        """The most memory that such steps will hold."""
+        phases = self._phases(training, evaluation, samples)
+        return self.memory_model.resident + max(plan.memory for plan in phases)
 
-    def describe(self, training: Shape, evaluation: Shape | None = None) -> str:
-        step = "; ".join(map(str, self._phases(training)))
-        return (
-            f"up to {gigabytes(self.peak(training, evaluation))} of {gigabytes(self.limit)}; {step}"
-        )
+    def describe(self, training: Shape, evaluation: Shape | None, samples: bool) -> str:
+        step = "; ".join(map(str, self._phases(training, None, samples)))
+        peak = self.predict(training, evaluation, samples)
+        return f"up to {gigabytes(peak)} of {gigabytes(self.limit)}; {step}"
+
+    def peak_memory(self) -> int:
+        return self._memory.peak()
 
     def _phases(
-        self, training: Shape, evaluation: Shape | None = None
+        self, training: Shape, evaluation: Shape | None, samples: bool
     ) -> list[SamplingPlan | LearningPlan]:
-        if self._options.uses_servers:  # They sample, in memory of their own.
+        if not samples:
             return [self.learning(training)]
         phases: list[SamplingPlan | LearningPlan]
         phases = [self.sampling(training, to_learn=True), self.learning(training)]
@@ -217,11 +218,13 @@ class Planner:
             # Twice the groups that fill the rows: the others hold stragglers.
             slots = min(shape.prompts, width, 2 * math.ceil(width / shape.group_size))
             prefill = max(rest, min(slots * rest, self._limits.micro_batch_tokens))
-            level = slots * shape.shared_length > max(COPIED_PREFIX_TOKENS, shape.shared_length)
+            stored_once = slots * shape.shared_length > max(
+                COPIED_PREFIX_TOKENS, shape.shared_length
+            )
             if cost.rows_copy_prompts:
                 cached, in_flight = (width + slots) * shape.prompt_length, shape.prompt_length
             elif cost.shares_prompts:
-                prefixes = 2 if level else slots + 1
+                prefixes = 2 if stored_once else slots + 1
                 cached = prefixes * shape.shared_length + slots * rest + prefill
                 in_flight = max(prefill, shape.shared_length)
             else:
@@ -234,8 +237,10 @@ class Planner:
                 + 3 * width * cost.vocabulary * FLOAT32
             )
             if cost.sampling_copy:
-                yield SamplingPlan(width, slots, prefill, True, level, memory + cost.sampling_copy)
-            yield SamplingPlan(width, slots, prefill, False, level, memory)
+                yield SamplingPlan(
+                    width, slots, prefill, True, stored_once, memory + cost.sampling_copy
+                )
+            yield SamplingPlan(width, slots, prefill, False, stored_once, memory)
 
     def _learning_plans(self, shape: Shape) -> Iterator[LearningPlan]:
         chosen, tokens = self._options.gradient_checkpointing, self._options.micro_batch_tokens

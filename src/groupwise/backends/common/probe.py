@@ -12,13 +12,12 @@ from typing import Protocol
 import numpy as np
 import numpy.typing as npt
 
+from groupwise.backends.common.model import Generator
 from groupwise.backends.common.planner import LearningPlan, SamplingPlan
-from groupwise.backends.common.sampler import Generator
 from groupwise.backends.common.scheduling import start_sequences
-from groupwise.backends.protocols import no_progress
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError
-from groupwise.types import Logprobs, Request, Sampling, Target, TargetGroup, TokenIds
+from groupwise.types import Logprobs, Request, Sampling, TokenGroup, TokenIds, no_progress
 
 TEXT = (
     "Every morning the baker opens her shop at six, and by noon most of its bread has been sold "
@@ -52,7 +51,7 @@ class Subject(Protocol):
     def has_experts(self) -> bool:
         """Whether a token's rounding depends on which other tokens go to the same expert."""
 
-    def measure(self, groups: Sequence[TargetGroup]) -> Logprobs:
+    def logprobs(self, groups: Sequence[TokenGroup]) -> Logprobs:
         """As the learner computes them."""
 
     def own(self, rows: Sequence[Row]) -> tuple[Values, Values]:
@@ -85,9 +84,9 @@ def find_fault(subject: Subject, text: TokenIds) -> str | None:
     ]
     own, disturbed = subject.own(rows)
     noise = max(_gap(disturbed, own), LEAST_NOISE)
-    learned = subject.measure(_groups(rows))
+    learned = subject.logprobs(_groups(rows))
     found = {
-        "when prompts are shared": np.concatenate([learned[row] for row in rows]),
+        "when prompts are shared": np.concatenate([each for group in learned for each in group]),
         "in decoding": np.concatenate(
             [sequence.logprobs for group in sequences for sequence in group]
         ),
@@ -125,13 +124,13 @@ def _leak(subject: Subject, text: TokenIds) -> float:
             (text[:6], (after, *others[3:6])),
             ((*other_prompt, *others[6:8]), others[8:]),
         ]
-        return np.array(subject.measure(_groups(rows))[watched])
+        return np.array(subject.logprobs(_groups(rows))[0][1])
 
     return float(np.abs(among(text[10:21]) - among(text[21:])).max())
 
 
-def _groups(rows: Sequence[Row]) -> list[TargetGroup]:
+def _groups(rows: Sequence[Row]) -> list[TokenGroup]:
     return [
-        TargetGroup(prompt, tuple(Target(ids, (), ()) for its, ids in rows if its == prompt))
+        TokenGroup(prompt, tuple(ids for its, ids in rows if its == prompt))
         for prompt in dict.fromkeys(prompt for prompt, _ in rows)
     ]

@@ -68,12 +68,10 @@ class TokenSequence:
         elif len(self.ids) == self.request.max_tokens:
             self.finish_reason = "length"
 
-    def completion(self, policy_version: int) -> Completion:
+    def completion(self) -> Completion:
         assert self.finish_reason
-        mask = (True,) * len(self.ids)
-        return Completion(
-            tuple(self.ids), tuple(self.logprobs), mask, self.finish_reason, policy_version
-        )
+        mask, version = (True,) * len(self.ids), self.sampling.policy_version
+        return Completion(tuple(self.ids), tuple(self.logprobs), mask, self.finish_reason, version)
 
 
 def start_sequences(requests: Sequence[Request], sampling: Sampling) -> list[list[TokenSequence]]:

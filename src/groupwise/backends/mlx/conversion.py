@@ -13,7 +13,7 @@ from mlx_lm import utils
 from groupwise.backends.mlx.loading import GROUP_SIZE, load_model, save_model
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line
-from groupwise.types import Logprobs, TargetGroup
+from groupwise.types import Logprobs, TokenGroup, TokenIds
 
 log = logging.getLogger(__name__)
 
@@ -41,19 +41,17 @@ def save_dequantized(options: ModelOptions, folder: Path) -> None:
     save_model(loaded._replace(model=model), folder)
 
 
-def stock_logprobs(name: str, adapter: Path | None, groups: Sequence[TargetGroup]) -> Logprobs:
+def stock_logprobs(name: str, adapter: Path | None, groups: Sequence[TokenGroup]) -> Logprobs:
     """By the model's own forward pass, in float32 so that only the weights make a difference."""
     model, _ = _load(name, adapter)
     model.set_dtype(mx.float32)
-    found = {}
-    for group in groups:
-        for target in group.targets:
-            logits = model(mx.array([group.prompt_ids + target.ids]))[0]
-            logits = logits[len(group.prompt_ids) - 1 : -1]
-            chosen = logits[mx.arange(len(target.ids)), mx.array(target.ids)]
-            values: Any = (chosen - mx.logsumexp(logits, axis=-1)).tolist()
-            found[group.prompt_ids, target.ids] = tuple(values)
-    return found
+
+    def logprobs(prompt: TokenIds, ids: TokenIds) -> Any:
+        logits = model(mx.array([prompt + ids]))[0][len(prompt) - 1 : -1]
+        chosen = logits[mx.arange(len(ids)), mx.array(ids)]
+        return (chosen - mx.logsumexp(logits, axis=-1)).tolist()
+
+    return [[tuple(logprobs(prompt, ids)) for ids in group] for prompt, group in groups]
 
 
 def _load(name: str, adapter: Path | None = None) -> tuple[Any, dict[str, Any]]:

@@ -13,7 +13,7 @@ from groupwise.backends.mlx.caches import Pair, Rows
 from groupwise.backends.mlx.policy import Policy
 from groupwise.backends.mlx.sampling import choose_tokens
 from groupwise.backends.mlx.scoring import prompt_pairs
-from groupwise.backends.protocols import Progress
+from groupwise.types import Progress
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from groupwise.backends.common.learning import Scores
+from groupwise.backends.common.learning import Outputs
 from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.mlx.policy import Policy
 
@@ -19,7 +19,7 @@ def score_tokens(
     temperature: float,
     plan: LearningPlan,
     entropies: bool,
-) -> Scores:
+) -> Outputs:
     """From hidden [tokens, hidden] and sampled [tokens]. Differentiable, in the head too.
 
     MLX would run independent chunks side by side. So each chunk hands its inputs on to the next,
@@ -44,7 +44,7 @@ def score_tokens(
         part, *carried = chunk(slice(start, start + size))(*carried)
         parts.append(part)
     joined = mx.concatenate(parts)
-    return Scores(joined[:, 0], joined[:, 1] if entropies else None)
+    return Outputs(joined[:, 0], joined[:, 1] if entropies else None)
 
 
 def _recomputed(run: Callable[..., Arrays]) -> Callable[..., Arrays]:

@@ -20,7 +20,6 @@ class Policy:
     def __init__(self, loaded: Loaded, slots: Mapping[str, Slot], *, keep_reference: bool) -> None:
         self.loaded, self.model, self._slots = loaded, loaded.model, slots
         self.blocks: list[Any] = self.model.layers
-        self.version = 0
         self.adapted = {n: m for n, m in self.model.named_modules() if isinstance(m, Adapted)}
         self.reference = self.weights() if keep_reference else {}
         """The starting values of what trains. With the frozen weights, they are the reference."""

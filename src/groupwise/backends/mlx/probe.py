@@ -14,7 +14,7 @@ from groupwise.backends.mlx.policy import Policy
 from groupwise.backends.mlx.scoring import Scorer
 from groupwise.config import ModelOptions
 from groupwise.errors import first_line
-from groupwise.types import Logprobs, TargetGroup
+from groupwise.types import Logprobs, TokenGroup
 
 
 def check_model(policy: Policy, options: ModelOptions) -> None:
@@ -35,8 +35,8 @@ class _Subject:
             "switch" in name or "expert" in name for name, _ in policy.model.named_modules()
         )
 
-    def measure(self, groups: Sequence[TargetGroup]) -> Logprobs:
-        return Scorer(self._policy, probing.TEMPERATURE).measure(groups, probing.ONE_PASS)
+    def logprobs(self, groups: Sequence[TokenGroup]) -> Logprobs:
+        return Scorer(self._policy, probing.TEMPERATURE).logprobs(groups, probing.ONE_PASS)
 
     def own(self, rows: Sequence[probing.Row]) -> tuple[probing.Values, probing.Values]:
         """MLX has no hooks, so the errors go into the norms' weights, which scale every input."""

@@ -1,26 +1,26 @@
 """A group's log-probabilities, from one pass over its prompt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
-from groupwise.backends.common.learning import Scores
+from groupwise.backends.common.learning import MicroBatches, Outputs, in_order
 from groupwise.backends.common.packing import batches
 from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.mlx.caches import Continuation, Pair
 from groupwise.backends.mlx.head import score_tokens
 from groupwise.backends.mlx.policy import Policy, StandIn, Weights
-from groupwise.types import Logprobs, Target, TargetGroup, TokenIds
+from groupwise.types import Index, Logprobs, TokenGroup, TokenIds
 
 MOST_PADDING = 0.25
 """MLX's positions go by row, so completions are padded: each by at most this share of its row."""
 FEW_TOKENS = 16
 """This much padding costs less than one more pass over the weights."""
+
+MicroBatch = dict[Index, TokenIds]
 
 
 def prompt_pairs(policy: Policy, prompt_ids: TokenIds) -> list[Pair]:
@@ -34,10 +34,11 @@ def prompt_pairs(policy: Policy, prompt_ids: TokenIds) -> list[Pair]:
     return [cache.own for cache in caches]
 
 
-def micro_batches(group: TargetGroup, plan: LearningPlan) -> list[list[Target]]:
-    """From the longest completion to the shortest."""
-    targets = sorted(group.targets, key=lambda target: -len(target.ids))
-    return list(batches(targets, lambda target: len(target.ids), plan.micro_batch_tokens))
+def micro_batches(group: TokenGroup, number: int, plan: LearningPlan) -> list[MicroBatch]:
+    """Of group `number`, from the longest completion to the shortest."""
+    rows = sorted(enumerate(group.completions), key=lambda row: -len(row[1]))
+    parts = batches(rows, lambda row: len(row[1]), plan.micro_batch_tokens)
+    return [{(number, index): ids for index, ids in part} for part in parts]
 
 
 @dataclass(frozen=True)
@@ -45,51 +46,45 @@ class Scorer:
     policy: Policy
     temperature: float
 
-    def scores(
+    def outputs(
         self,
         prompt_ids: TokenIds,
         prompt: Sequence[Pair],
-        targets: Sequence[Target],
+        completions: MicroBatch,
         plan: LearningPlan,
         *,
         entropies: bool = False,
-    ) -> Scores:
+    ) -> Outputs:
         """For one of `micro_batches`, given the prompt's keys and values."""
         parts: list[mx.array] = []
-        for rows in _alike(targets):
-            longest = len(rows[0].ids)
-            ids = [prompt_ids[-1:] + t.ids[:-1] + (0,) * (longest - len(t.ids)) for t in rows]
+        for rows in _alike(completions.values()):
+            longest = len(rows[0])
+            ids = [prompt_ids[-1:] + each[:-1] + (0,) * (longest - len(each)) for each in rows]
             hidden = self.policy.hidden(mx.array(ids), [Continuation(pair) for pair in prompt])
-            parts += [hidden[row, : len(target.ids)] for row, target in enumerate(rows)]
-        sampled = mx.array([token for target in targets for token in target.ids])
+            parts += [hidden[row, : len(each)] for row, each in enumerate(rows)]
+        sampled = mx.array([token for each in completions.values() for token in each])
         hidden = mx.concatenate(parts)
         return score_tokens(self.policy, hidden, sampled, self.temperature, plan, entropies)
 
-    def measure(self, groups: Sequence[TargetGroup], plan: LearningPlan) -> Logprobs:
-        found: dict[tuple[TokenIds, TokenIds], tuple[float, ...]] = {}
-        with self.policy.sampling():
-            for group in groups:
+    def logprobs(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:
+        def computed() -> MicroBatches:
+            for number, group in enumerate(groups):
                 prompt = prompt_pairs(self.policy, group.prompt_ids)
-                for targets in micro_batches(group, plan):
-                    logprobs = self.scores(group.prompt_ids, prompt, targets, plan).logprobs
-                    found |= by_target(group.prompt_ids, targets, logprobs)
-        return found
+                for part in micro_batches(group, number, plan):
+                    yield list(part), self.outputs(group.prompt_ids, prompt, part, plan).logprobs
+
+        with self.policy.sampling():
+            return in_order(groups, computed())
 
 
-def by_target(prompt_ids: TokenIds, targets: Sequence[Target], logprobs: mx.array) -> Logprobs:
-    values = iter(np.array(logprobs).tolist())
-    return {(prompt_ids, t.ids): tuple(islice(values, len(t.ids))) for t in targets}
-
-
-def _alike(targets: Sequence[Target]) -> Iterator[list[Target]]:
-    """Runs of the sorted targets that are close enough in length to share a pass."""
-    rows = [targets[0]]
-    for target in targets[1:]:
-        longest = len(rows[0].ids)
-        if longest - len(target.ids) > max(FEW_TOKENS, MOST_PADDING * longest):
+def _alike(completions: Iterable[TokenIds]) -> Iterator[list[TokenIds]]:
+    """Runs of the sorted completions that are close enough in length to share a pass."""
+    rows: list[TokenIds] = []
+    for ids in completions:
+        if rows and len(rows[0]) - len(ids) > max(FEW_TOKENS, MOST_PADDING * len(rows[0])):
             yield rows
             rows = []
-        rows.append(target)
+        rows.append(ids)
     yield rows
 
 

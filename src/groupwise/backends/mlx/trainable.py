@@ -18,7 +18,7 @@ from groupwise.backends.common.trainable import (
 )
 from groupwise.backends.mlx.loading import Loaded, adapter_folder, is_quantized
 from groupwise.backends.mlx.lora import Adapted, dense_weight
-from groupwise.config import Config
+from groupwise.config import Config, ModelOptions
 from groupwise.errors import UsageError
 
 _PEFT_NAMES = {"down": "lora_A", "up": "lora_B", "magnitude": "lora_magnitude_vector"}
@@ -33,22 +33,22 @@ class Slot(NamedTuple):
     key: str
 
 
-def tune(loaded: Loaded, config: Config, *, training: bool) -> dict[str, Slot]:
+def tune(loaded: Loaded, spec: ModelOptions, training: Config | None) -> dict[str, Slot]:
     """Give the model its adapter, if any. Returns the weights that train."""
-    if training and config.tuning == "full":
-        return _own_weights(loaded, config)
-    if config.adapter is not None:
+    if training and training.tuning == "full":
+        return _own_weights(loaded, training)
+    if spec.adapter is not None:
         try:
-            adapter = read_adapter(adapter_folder(config.adapter))
+            adapter = read_adapter(adapter_folder(spec.adapter))
         except UsageError as error:
             raise Unsuited(str(error).rstrip(".")) from error
         if training:
-            check_continuing(config, is_dora=adapter.is_dora)
+            check_continuing(training, is_dora=adapter.is_dora)
     elif training:
-        adapter = _new_adapter(loaded, config)
+        adapter = _new_adapter(loaded, training)
     else:
         return {}
-    layers = _attach(loaded.model, adapter, config.adapter)
+    layers = _attach(loaded.model, adapter, spec.adapter)
     return {
         f"{PEFT_PREFIX}{name}.{peft}.default.weight": Slot(layer, key)
         for name, layer in layers.items()

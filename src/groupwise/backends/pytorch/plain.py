@@ -14,15 +14,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from groupwise.backends.common.learning import Scores
+from groupwise.backends.common.learning import Outputs
 from groupwise.backends.common.packing import batches
 from groupwise.backends.common.planner import LearningPlan, SamplingPlan
 from groupwise.backends.common.scheduling import TokenSequence
-from groupwise.backends.protocols import Progress
 from groupwise.backends.pytorch.generate.sampling import choose_tokens
 from groupwise.backends.pytorch.learn.scoring import Consumer, ReferenceClock, Wanted
 from groupwise.backends.pytorch.model.policy import Policy, overriding
-from groupwise.types import Target, TargetGroup, TokenIds
+from groupwise.types import Progress, TokenGroup, TokenIds
 
 
 @dataclass(frozen=True)
@@ -31,26 +30,25 @@ class PlainScorer:
     temperature: float
     wanted: Wanted
 
-    def score(self, groups: Sequence[TargetGroup], plan: LearningPlan, consume: Consumer) -> float:
+    def score(self, groups: Sequence[TokenGroup], plan: LearningPlan, consume: Consumer) -> float:
         clock = ReferenceClock(self.policy)
         with overriding(self.policy.checkpointed_blocks() if plan.checkpointing else {}):
-            for group in groups:
-                length = len(group.prompt_ids) + max(len(target.ids) for target in group.targets)
-                rows = max(1, plan.micro_batch_tokens // length)
-                for targets in batches(group.targets, lambda _: 1, rows):
-                    reference = None
+            for number, (prompt, completions) in enumerate(groups):
+                rows = max(1, plan.micro_batch_tokens // (len(prompt) + max(map(len, completions))))
+                for start in range(0, len(completions), rows):
+                    part, reference = TokenGroup(prompt, completions[start : start + rows]), None
                     if self.wanted.reference:
                         with clock.running():
-                            reference = self.scores(group.prompt_ids, targets).logprobs
-                    own = self.scores(group.prompt_ids, targets)
-                    consume(targets, own._replace(reference=reference))
+                            reference = self._outputs(*part).logprobs
+                    indices = [(number, start + row) for row in range(len(part.completions))]
+                    consume(indices, self._outputs(*part)._replace(reference=reference))
         return clock.seconds
 
-    def scores(self, prompt_ids: TokenIds, targets: Sequence[Target]) -> Scores:
+    def _outputs(self, prompt_ids: TokenIds, completions: Sequence[TokenIds]) -> Outputs:
         """Rows are padded on the right, where a causal model cannot see it."""
-        model, longest = self.policy.causal_lm, max(len(target.ids) for target in targets)
+        model, longest = self.policy.causal_lm, max(map(len, completions))
         ids = self.policy.tensor(
-            [prompt_ids + target.ids + (0,) * (longest - len(target.ids)) for target in targets]
+            [prompt_ids + each + (0,) * (longest - len(each)) for each in completions]
         )
         trims = "logits_to_keep" in inspect.signature(model.forward).parameters
         inputs = ids[:, :-1]
@@ -63,12 +61,12 @@ class PlainScorer:
         logprobs = (logits.float() / self.temperature).log_softmax(-1)
 
         def unpadded(rows: Tensor) -> Tensor:
-            return torch.cat([row[: len(t.ids)] for row, t in zip(rows, targets, strict=True)])
+            return torch.cat([row[: len(c)] for row, c in zip(rows, completions, strict=True)])
 
         picked = unpadded(logprobs.gather(-1, ids[:, -longest:, None])[..., 0])
         if not self.wanted.entropies:
-            return Scores(picked)
-        return Scores(picked, unpadded(-(logprobs.exp() * logprobs).sum(-1)))
+            return Outputs(picked)
+        return Outputs(picked, unpadded(-(logprobs.exp() * logprobs).sum(-1)))
 
 
 @dataclass(frozen=True)

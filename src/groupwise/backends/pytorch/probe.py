@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from groupwise.backends.common import probe as probing
-from groupwise.backends.common.learning import Scores
 from groupwise.backends.common.packing import Segment
 from groupwise.backends.pytorch.device import is_out_of_memory
 from groupwise.backends.pytorch.generate.generator import FastGenerator
 from groupwise.backends.pytorch.generate.kv_cache import CacheShape
 from groupwise.backends.pytorch.learn.fast_scorer import FastScorer
-from groupwise.backends.pytorch.learn.scoring import Notes, Wanted
+from groupwise.backends.pytorch.learn.scoring import Wanted, logprobs_of
 from groupwise.backends.pytorch.model.attention import Variant, grouped_attention, run_blocks
 from groupwise.backends.pytorch.model.head import Head
 from groupwise.backends.pytorch.model.linear import Linears
@@ -25,7 +24,7 @@ from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
 from groupwise.backends.pytorch.model.storage import kind_of, stored_weight
 from groupwise.config import ModelOptions
 from groupwise.errors import first_line
-from groupwise.types import Logprobs, Target, TargetGroup
+from groupwise.types import Logprobs, TokenGroup
 
 
 class Unsupported(Exception):
@@ -120,14 +119,8 @@ class _Subject:
         self.generator = FastGenerator(policy, linears, shape, PrefixReuse(policy))
         self.has_experts = any("expert" in name for name, _ in policy.causal_lm.named_modules())
 
-    def measure(self, groups: Sequence[TargetGroup]) -> Logprobs:
-        notes = Notes(groups)
-
-        def keep(targets: Sequence[Target], scores: Scores) -> None:
-            notes.add(targets, scores.logprobs)
-
-        self._scorer.score(notes.groups, probing.ONE_PASS, keep)
-        return notes.read()
+    def logprobs(self, groups: Sequence[TokenGroup]) -> Logprobs:
+        return logprobs_of(self._scorer, groups, probing.ONE_PASS)
 
     def own(self, rows: Sequence[probing.Row]) -> tuple[probing.Values, probing.Values]:
         """In one pass over the rows twice, of which the second are disturbed in every layer."""

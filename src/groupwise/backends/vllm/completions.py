@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from groupwise.backends.common.scheduling import TokenSequence
-from groupwise.backends.vllm.api import Api, Unavailable
+from groupwise.backends.vllm.api import Api
 from groupwise.errors import UsageError
+from groupwise.system.http import Unavailable
 from groupwise.types import Request, Sampling
 
 Watch = Callable[[list[TokenSequence]], None]

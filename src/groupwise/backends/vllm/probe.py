@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from groupwise.backends.common.learning import Measure
 from groupwise.backends.common.scheduling import TokenSequence
+from groupwise.backends.protocols import Model
 from groupwise.errors import UsageError
-from groupwise.types import Request, Sampling, Target, TargetGroup, TokenIds
+from groupwise.types import Request, Sampling, TokenGroup, TokenIds
 
 PROMPT_TOKENS, NEW_TOKENS, COMPLETIONS = 64, 16, 4
 
@@ -17,7 +17,7 @@ TOLERANCE = 0.15
 
 
 def question(like: Request, temperature: float) -> tuple[Request, Sampling]:
-    """The opening of a real prompt, so that the server has it cached if its cache is stale."""
+    """The start of a real prompt, so that the server has it cached if its cache is stale."""
     request = Request(like.prompt_ids[:PROMPT_TOKENS], min(like.max_tokens, NEW_TOKENS), (0,))
     return request, Sampling(COMPLETIONS, temperature, lambda ids: False)
 
@@ -32,17 +32,18 @@ class Probe:
     """The learner's log-probability of the last token, for each beginning of a completion."""
 
     @classmethod
-    def of(cls, sequences: Sequence[TokenSequence], measure: Measure, vocabulary: int) -> Self:
+    def of(cls, sequences: Sequence[TokenSequence], model: Model, vocabulary: int) -> Self:
         request, sampling = sequences[0].request, sequences[0].sampling
         # Another model may write tokens that ours lacks.
         written = sorted(
             {tuple(sequence.ids) for sequence in sequences if max(sequence.ids) < vocabulary}
         )
-        group = TargetGroup(request.prompt_ids, tuple(Target(ids, (), ()) for ids in written))
-        found = measure([group]) if written else {}
+        (found,) = (
+            model.logprobs([TokenGroup(request.prompt_ids, tuple(written))]) if written else [[]]
+        )
         expected = {
             beginning: logprob
-            for (_, ids), logprobs in found.items()
+            for ids, logprobs in zip(written, found, strict=True)
             for beginning, logprob in zip(_beginnings(ids), logprobs, strict=True)
         }
         return cls(request, sampling, expected)

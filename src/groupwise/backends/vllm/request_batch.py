@@ -6,9 +6,8 @@ from functools import partial
 from threading import Thread
 
 from groupwise.backends.common.scheduling import TokenSequence
-from groupwise.backends.protocols import Progress, no_progress
 from groupwise.backends.vllm.server import Server, WeightVersion
-from groupwise.types import Request, Sampling
+from groupwise.types import Progress, Request, Sampling, no_progress
 
 POLL_SECONDS = 0.1
 

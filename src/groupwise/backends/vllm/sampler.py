@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from groupwise.backends.common.scheduling import TokenSequence
-from groupwise.backends.protocols import Backend, Pending, Progress, no_progress
+from groupwise.backends.protocols import Backend, Pending
 from groupwise.backends.vllm.probe import Probe, question
 from groupwise.backends.vllm.request_batch import RequestBatch
 from groupwise.backends.vllm.server import Server, WeightVersion
@@ -20,30 +20,21 @@ from groupwise.types import Completion, Request, Sampling
 class ServedSampler:
     """Only `start` calls the back end, so only from its caller's thread."""
 
-    def __init__(
-        self, backend: Backend, servers: Sequence[Server], config: Config, vocabulary: int
-    ) -> None:
-        self._backend, self._servers, self._config = backend, servers, config
-        self._vocabulary = vocabulary
+    def __init__(self, backend: Backend, servers: Sequence[Server], config: Config) -> None:
+        self._model, self._learner = backend.model, backend.learner
+        self._servers, self._config, self._vocabulary = servers, config, backend.info.vocabulary
         self._published: WeightVersion | None = None
         self._batches: list[RequestBatch] = []
         # Named as a run's scratch folders are, so that a resume sweeps what a killed run left.
         home = Path(config.output or tempfile.gettempdir()).expanduser().resolve()
-        self._published_folder = home / f".published-{uuid.uuid4().hex[:12]}.partial"
+        self._folder = home / f".published-{uuid.uuid4().hex[:12]}.partial"
         # A `Trainer` is never closed, so this also runs when it is dropped, or at exit.
-        self._clean_up = weakref.finalize(
-            self, _clean_up, self._batches, servers, self._published_folder
-        )
-
-    def sample(
-        self, requests: Sequence[Request], sampling: Sampling, progress: Progress = no_progress
-    ) -> list[list[Completion]]:
-        return self.start(requests, sampling)(progress)
+        self._clean_up = weakref.finalize(self, _clean_up, self._batches, servers, self._folder)
 
     def start(self, requests: Sequence[Request], sampling: Sampling) -> Pending:
         if not requests:
             return lambda progress: []
-        version = self._backend.learner.version
+        version = sampling.policy_version
         self._batches[:] = [batch for batch in self._batches if batch.is_under_way]
         if self._published is None or self._published.version != version:
             for batch in self._batches:  # Each completion is to come from one policy.
@@ -51,7 +42,7 @@ class ServedSampler:
             self._publish(version, requests[0])
         batch = self._ask(self._servers, self._published, requests, sampling)
         return lambda progress: [
-            [_completion(sequence, version) for sequence in group] for group in batch.wait(progress)
+            [_completion(sequence) for sequence in group] for group in batch.wait(progress)
         ]
 
     def close(self) -> None:
@@ -61,10 +52,10 @@ class ServedSampler:
         if version == 0 and (fresh := [s for s in self._servers if s.would_be_overwritten]):
             self._compare(fresh, None, like)  # Before it spoils a server of some other model.
         self._published = None
-        shutil.rmtree(self._published_folder, ignore_errors=True)
-        weights = WeightVersion(version, self._published_folder / f"step-{version}")
+        shutil.rmtree(self._folder, ignore_errors=True)
+        weights = WeightVersion(version, self._folder / f"step-{version}")
         weights.folder.mkdir(parents=True)
-        self._backend.learner.save_result(weights.folder)
+        self._learner.save_result(weights.folder)
         self._published = replace(weights, probe=self._compare(self._servers, weights, like))
 
     def _compare(
@@ -73,7 +64,7 @@ class ServedSampler:
         request, sampling = question(like, self._config.temperature)
         written = self._ask(servers, weights, [request] * len(servers), sampling).wait()
         every = [sequence for sequences in written for sequence in sequences]
-        probe = Probe.of(every, self._backend.logprobs, self._vocabulary)
+        probe = Probe.of(every, self._model, self._vocabulary)
         for server, sequences in zip(servers, written, strict=True):
             probe.check(sequences, server.url)
         return probe
@@ -90,15 +81,13 @@ class ServedSampler:
         return batch
 
 
-def _completion(sequence: TokenSequence, version: int) -> Completion:
-    return replace(sequence.completion(version), sampler_logprobs=tuple(sequence.logprobs))
+def _completion(sequence: TokenSequence) -> Completion:
+    return replace(sequence.completion(), sampler_logprobs=tuple(sequence.logprobs))
 
 
-def _clean_up(
-    batches: Sequence[RequestBatch], servers: Sequence[Server], published_folder: Path
-) -> None:
+def _clean_up(batches: Sequence[RequestBatch], servers: Sequence[Server], folder: Path) -> None:
     for batch in batches:
         batch.abandon()
-    shutil.rmtree(published_folder, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
     for server in servers:
         server.close()

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from groupwise.backends.common.scheduling import TokenSequence
-from groupwise.backends.vllm.api import Api, Refused, Unavailable
+from groupwise.backends.vllm.api import Api
 from groupwise.backends.vllm.completions import Watch, complete
 from groupwise.backends.vllm.probe import Probe
 from groupwise.backends.vllm.weights import Adapters, FullWeights, Weights, new_stamp
 from groupwise.config import Config
 from groupwise.errors import UsageError
+from groupwise.system.http import Refused, Unavailable
 from groupwise.types import Request, Sampling
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from groupwise.backends.vllm.api import Api, Refused, Unavailable
+from groupwise.backends.vllm.api import Api
 from groupwise.errors import UsageError
+from groupwise.system.http import Refused, Unavailable
 
 _OURS = "groupwise-"
 

@@ -4,14 +4,12 @@ import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import yaml
 
 from groupwise.backends.vllm import refuse_unservable
-from groupwise.config import Config
+from groupwise.config import Config, Trait, options_with
 from groupwise.config.recipe import IN_MEMORY, as_recipe
 from groupwise.data.problems import fingerprint, training_problems
 from groupwise.distributed.launching import programs
@@ -46,7 +44,7 @@ def launch(command: str, config: Config, split: Split) -> Run:
                 url: stack.enter_context(Child(each, grace=SERVER_GRACE, log=scratch / f"{i}.log"))
                 for i, (url, each) in enumerate(planned.items())
             }
-            _await_health(servers, display)
+            _await_health(servers, config, display)
         (scratch / launched.URLS).write_text("\n".join(servers))
         program = programs.trainer(command, _write_recipe(config, scratch), split)
         with Child(program, grace=TRAINER_GRACE) as trainer:
@@ -62,7 +60,7 @@ def launch(command: str, config: Config, split: Split) -> Run:
 
 
 def _refuse_objects(config: Config) -> None:
-    sources = ("model", "tokenizer", "reference_model", "data", "eval_data")
+    sources = options_with(Trait.PATH)
     loaded = [name for name in sources if not isinstance(getattr(config, name), str | None)]
     if any(reward.startswith(IN_MEMORY) for reward in as_recipe(config)["rewards"]):
         loaded.append("rewards")
@@ -75,24 +73,19 @@ def _refuse_objects(config: Config) -> None:
         raise UsageError("There is no model. Give model: a Hub name or a folder.")
 
 
-def _await_health(servers: Mapping[str, Child], display: Display) -> None:
+def _await_health(servers: Mapping[str, Child], config: Config, display: Display) -> None:
     """For as long as they live: a first start may download a large model."""
+    from groupwise.system.http import Client  # httpx is slow to import.
+
     progress = display.phase("Starting vLLM")
     for ready, url in enumerate(servers):
-        while not _is_healthy(url):
-            if death := _death(servers):
-                raise UsageError(f"While starting, {death}\nAdd any flag it needs to vllm_command.")
-            progress(0, ready / len(servers))
-            time.sleep(POLL_SECONDS)
-
-
-def _is_healthy(url: str) -> bool:
-    try:
-        with closing(HTTPConnection(urlsplit(url).netloc, timeout=5)) as connection:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-    except (OSError, HTTPException):
-        return False
+        with closing(Client(url, config)) as client:
+            while not client.is_healthy():
+                if death := _death(servers):
+                    remedy = "Add any flag it needs to vllm_command."
+                    raise UsageError(f"While starting, {death}\n{remedy}")
+                progress(0, ready / len(servers))
+                time.sleep(POLL_SECONDS)
 
 
 def _death(servers: Mapping[str, Child]) -> str | None:

@@ -13,7 +13,7 @@ _MARK = "\ue000"
 
 def modelfile(weights: str, prompting: Prompting) -> tuple[str, list[str]]:
     """The file's text, and a sentence on each thing that it could not hold."""
-    config, left_out = prompting.config, []
+    config, left_out = prompting.spec, []
     if not (source := _quoted(f"./{weights}")):
         raise UsageError(f"A Modelfile cannot name {weights!r}. Give a plainer --output.")
     lines = [f"FROM {source}"]
@@ -51,7 +51,7 @@ def _template(prompting: Prompting) -> str:
         *("else", _text(opening), "end"),
         "range $i, $_ := .Messages",
         *('if eq .Role "assistant"', _text(before_reply), ".Content", _text(after_reply)),
-        *('else if eq .Role "user"', *_question(prompting.config.prompt_template), "end"),
+        *('else if eq .Role "user"', *_question(prompting.spec.prompt_template), "end"),
         *("end", _text(end)),
     ]
     return "\n".join(f"{{{{- {action} -}}}}" for action in actions)

@@ -71,7 +71,7 @@ def _same_word(answer: str, gold: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _compare_symbolically(answer: str, gold: str, tolerance: float) -> Comparison:
-    verdict = _checker.compare(answer, gold, tolerance)
-    if verdict == "timeout":
+    result = _checker.compare(answer, gold, tolerance)
+    if result == "timeout":
         log.warning("Checking the answer %.60r took too long. It counts as wrong.", answer)
-    return verdict
+    return result

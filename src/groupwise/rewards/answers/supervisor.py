@@ -26,15 +26,15 @@ class SymbolicChecker:
         """Both texts are normalised."""
         with self._lock:
             try:
-                verdict = self._ask(json.dumps([answer, gold, tolerance]))
+                result = self._ask(json.dumps([answer, gold, tolerance]))
             except BaseException as error:  # After an interrupt, the next reply is this one's.
                 self.close()
                 if isinstance(error, OSError):
                     raise GraderError(f"The answer checker is out of reach: {error}") from error
                 raise
-            if verdict == "timeout":
+            if result == "timeout":
                 self.close()
-            return verdict
+            return result
 
     def close(self) -> None:
         if worker := self._worker:

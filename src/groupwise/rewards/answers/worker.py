@@ -1,4 +1,4 @@
-"""The process behind `SymbolicChecker`: a JSON question in and a verdict out, a line each."""
+"""The process behind `SymbolicChecker`: a JSON question in and a result out, a line each."""
 
 import contextlib
 import faulthandler
@@ -34,9 +34,9 @@ def serve(deadline: float) -> None:
         # A thread in C prints "Timeout" and ends the process, so this works inside a long C call
         # and if the parent has died.
         faulthandler.dump_traceback_later(deadline, file=sys.stdout, exit=True)
-        verdict = judge(*json.loads(line))
+        result = judge(*json.loads(line))
         faulthandler.cancel_dump_traceback_later()
-        print(verdict, flush=True)
+        print(result, flush=True)
 
 
 if __name__ == "__main__":

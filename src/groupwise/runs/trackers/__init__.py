@@ -46,10 +46,10 @@ class Trackers:
     def __exit__(self, failure: object, *_: object) -> None:
         self._tell(lambda tracker: tracker.close(failed=failure is not None))
 
-    def log(self, section: str, figures: Record, samples: Sequence[Record]) -> None:
+    def log(self, section: str, metrics: Record, samples: Sequence[Record]) -> None:
         if not self._open:
             return
-        step, table = figures["step"], []
+        step, table = metrics["step"], []
         if samples and (section == "eval" or step >= self._next_table):
             table = [_table_row(sample) for sample in samples[:TABLE_ROWS]]
             self._next_table = self._next_table if section == "eval" else step + TABLE_EVERY
@@ -58,7 +58,7 @@ class Trackers:
             wanted = {key: sample.get(key) for key in ("reward", "rewards", "advantage", "tokens")}
             for name, value in _numbers(wanted):
                 columns.setdefault(name, []).append(value)
-        scalars = {name: value for name, value in _numbers(figures) if name != "step"}
+        scalars = {name: value for name, value in _numbers(metrics) if name != "step"}
         self._tell(lambda tracker: tracker.log(Entry(section, step, scalars, columns, table)))
 
     def conclude(self, summary: Record) -> None:

@@ -1,4 +1,4 @@
-"""The maths tasks. Each is one file with its rows, its prompt and its marking."""
+"""The maths tasks. Each is one file with its rows, its prompt and its grader."""
 
 from groupwise.tasks.math.architect import Architect
 from groupwise.tasks.math.finalization import Finalization
@@ -12,3 +12,6 @@ TASKS: dict[str, type[Task]] = {
     task.name: task
     for task in (Solution, Finalization, Programming, Tutor, TestProgramming, Architect)
 }
+WRITING_SOLUTIONS = {Solution.name}
+"""Their attempts can become other tasks' rows."""
+WITHOUT_ANSWERS = {TestProgramming.name}

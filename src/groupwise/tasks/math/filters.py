@@ -1,8 +1,10 @@
-"""For `data filter`: the kinds of problem that a rule cannot grade."""
+"""For `data filter`: the kinds of problem that a rule cannot grade, and repeats."""
 
 import re
 from collections.abc import Callable
 
+from groupwise.data.columns import find_column
+from groupwise.data.problems import wording
 from groupwise.rewards.answers.equivalence import plain_number
 from groupwise.types import Problem
 
@@ -14,6 +16,13 @@ FAULTS: dict[str, Callable[[Problem], bool]] = {
     "links": lambda problem: bool(re.search(r"https?://|\bwww\.", _text(problem))),
     "choices": lambda problem: bool(_CHOICES.search(_text(problem))),
 }
+
+
+def exercise(problem: Problem) -> str:
+    """What a row asks the model, and of which task: all attempts at one problem have the same."""
+    task = find_column(problem.columns, ("example_type",))[1]
+    shown = {"tutor": "model_solution", "finalization": "partial_solution"}.get(str(task), "")
+    return repr((wording(problem), task, find_column(problem.columns, (shown,))[1]))
 
 
 def _text(problem: Problem) -> str:

@@ -32,13 +32,13 @@ code, candidates = json.load(sys.stdin)
 namespace = {"__name__": "candidate"}
 exec(code, namespace)
 
-def verdict(value):
+def trial(value):
     try:
         return "1" if namespace["test_solution"](value) else "0"
     except Exception:
         return "E"
 
-print("\\n" + "".join([verdict(value) for value in candidates]))
+print("\\n" + "".join([trial(value) for value in candidates]))
 """
 
 
@@ -69,19 +69,19 @@ class TestProgramming(Task):
             return Grade({"compiles": -1}, correct=False)
         truth = float(plain_number(case.example.answer or "") or 0)
         candidates = [truth, *decoys(truth)]
-        if (verdicts := _verdicts(case, code, candidates)) is None:
+        if (results := _results(case, code, candidates)) is None:
             return Grade({"compiles": 1}, correct=False)
 
-        separates = verdicts[0] == "1" and "1" not in verdicts[1:]
+        separates = results[0] == "1" and "1" not in results[1:]
         # On other numbers the truth must fail. What finds it among the candidates would pass.
         changed = _on_other_numbers(tree, case.example.problem, truth) if separates else None
-        correct = bool(changed and (_verdicts(case, changed, candidates) or "").startswith("0"))
+        correct = bool(changed and (_results(case, changed, candidates) or "").startswith("0"))
         rounded, near = truth * (1 + 1e-12) + 1e-12, truth + 0.002
         marks = {
             "correct": 1 if correct else separates / 2,
             "compiles": 1,
-            "edge_cases": separates and "E" not in verdicts,
-            "precision": separates and _verdicts(case, code, [rounded, near]) == "10",
+            "edge_cases": separates and "E" not in results,
+            "precision": separates and _results(case, code, [rounded, near]) == "10",
             "readability": programs.readability(code, tree) * separates,
         }
         return Grade(marks, correct)
@@ -97,7 +97,7 @@ def decoys(truth: float) -> list[float]:
     return [value for value in dict.fromkeys(slips + others) if abs(value - truth) > 0.01][:DECOYS]
 
 
-def _verdicts(case: Case, code: str, candidates: Sequence[float]) -> str | None:
+def _results(case: Case, code: str, candidates: Sequence[float]) -> str | None:
     """For each candidate, 1, 0 or E for an exception. None if the program did not get through."""
     order = random.SystemRandom().sample(range(len(candidates)), len(candidates))
     given = [
@@ -107,7 +107,7 @@ def _verdicts(case: Case, code: str, candidates: Sequence[float]) -> str | None:
     line = outcome.stdout.rstrip().rpartition("\n")[2]
     if outcome.status != "ok" or not re.fullmatch(f"[01E]{{{len(order)}}}", line):
         return None
-    return "".join(verdict for _, verdict in sorted(zip(order, line, strict=True)))
+    return "".join(result for _, result in sorted(zip(order, line, strict=True)))
 
 
 def _on_other_numbers(tree: ast.Module, problem: str, truth: float) -> str | None:

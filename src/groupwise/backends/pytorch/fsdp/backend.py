@@ -1,4 +1,4 @@
-"""Put the back end together under FSDP2: load and probe in main memory, then shard."""
+"""The `Model` under FSDP2: load and probe in main memory, then shard."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,8 +6,7 @@ from dataclasses import replace
 from torch import nn
 
 from groupwise.backends.pytorch import device, probe
-from groupwise.backends.pytorch.backend import GPU_BURST, TorchBackend
-from groupwise.backends.pytorch.fsdp.learner import ShardedLearner
+from groupwise.backends.pytorch.backend import GPU_BURST, TorchModel
 from groupwise.backends.pytorch.fsdp.policy import ShardedPolicy
 from groupwise.backends.pytorch.fsdp.scorer import ShardedScorer
 from groupwise.backends.pytorch.generate.generator import FastGenerator
@@ -23,19 +22,18 @@ class _SharedMemory(device.DeviceMemory):
         return False
 
 
-class ShardedBackend(TorchBackend):
+class ShardedModel(TorchModel):
     policy: ShardedPolicy
-    learner_class = ShardedLearner
 
     def _assemble(self) -> None:
-        config = self._config
-        target = device.choose_device(config)
-        dtype = str(device.choose_dtype(config, target)).removeprefix("torch.")
-        model = self._load(config.replace(device="cpu", dtype=dtype))
-        policy = ShardedPolicy(model, training=self._training, keep_reference=False)
+        spec = self._spec
+        target = device.choose_device(spec)
+        dtype = str(device.choose_dtype(spec, target)).removeprefix("torch.")
+        model = self._load(spec.replace(device="cpu", dtype=dtype))
+        policy = ShardedPolicy(model, training=bool(self._training), keep_reference=False)
         self.policy, self.fast = policy, True
         try:
-            cache_shape = probe.check_fast_path(policy, Linears(policy), config)
+            cache_shape = probe.check_fast_path(policy, Linears(policy), spec)
         except probe.Unsupported as reason:
             raise UsageError(
                 f"sharding=fsdp needs the fast path, which {type(policy.causal_lm).__name__} "
@@ -45,17 +43,16 @@ class ShardedBackend(TorchBackend):
         policy.shard(target, keep_reference=self._keeps_reference)
 
         linears = Linears(policy)  # Empty now: a sharded layer keeps its own forward.
-        self.scorer = ShardedScorer(policy, config.temperature, Wanted(config.entropy_bonus > 0))
-        self._measurer = replace(self.scorer, wanted=Wanted())
+        entropies = bool(self._training and self._training.entropy_bonus)
+        self.scorer = ShardedScorer(policy, spec.temperature, Wanted(entropies))
+        self._bare_scorer = replace(self.scorer, wanted=Wanted())
         self._memory = _SharedMemory(target)
         cost = self._memory_model(linears, cache_shape, block)
         # The reference's pass sets the policy's shares aside.
         aside = sum(share.nbytes for share in policy.reference.values())
         burst = 1 if target.type == "cpu" else GPU_BURST
-        self._plan_for(
-            replace(cost, resident=cost.resident + gathered + aside, sampling_copy=0),
-            FastGenerator(policy, linears, cache_shape, PrefixReuse(policy), burst),
-        )
+        self.generator = FastGenerator(policy, linears, cache_shape, PrefixReuse(policy), burst)
+        self._plan_for(replace(cost, resident=cost.resident + gathered + aside, sampling_copy=0))
 
 
 def gathered_bytes(policy: ShardedPolicy) -> int:

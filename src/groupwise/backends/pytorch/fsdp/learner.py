@@ -19,12 +19,12 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from transformers import AutoModelForCausalLM
 
-from groupwise.backends.common.learning import STATE_FILE, Measures
-from groupwise.backends.common.planner import Planner
+from groupwise.backends.common.learning import STATE_FILE
 from groupwise.backends.common.tensor_files import plain_errors
+from groupwise.backends.protocols import Model
+from groupwise.backends.pytorch.backend import TorchModel
 from groupwise.backends.pytorch.fsdp.policy import ShardedPolicy
 from groupwise.backends.pytorch.learn.learner import TorchLearner, save_adapter
-from groupwise.backends.pytorch.learn.scoring import Scorer
 from groupwise.config import Config
 
 
@@ -33,51 +33,39 @@ class ShardedLearner(TorchLearner):
 
     _policy: ShardedPolicy
 
-    def __init__(
-        self,
-        policy: ShardedPolicy,
-        scorer: Scorer,
-        planner: Planner,
-        measures: Measures,
-        config: Config,
-    ) -> None:
-        super().__init__(policy, scorer, planner, measures, config)
+    def __init__(self, model: TorchModel, reference: Model | None, config: Config) -> None:
+        super().__init__(model, reference, config)
+        policy = self._policy
         for name, share in policy.trainable.items():  # FSDP2 then adds into the optimiser's own.
             assert share.grad is not None
             policy.wholes[name].grad = policy.whole(name, share.grad)
 
-    def advance(self, loss: float, learning_rate: float) -> float:
-        for gradient in self._optimizer.gradients:  # FSDP2 takes the ranks' mean.
+    def optimizer_step(self, loss: float, learning_rate: float) -> float:
+        for gradient in self.optimizer.gradients:  # FSDP2 takes the ranks' mean.
             gradient.mul_(dist.get_world_size())
-        return super().advance(loss, learning_rate)
+        return super().optimizer_step(loss, learning_rate)
 
     def _whole_norm(self, own: Tensor) -> Tensor:
         dist.all_reduce(squares := own.square())
         return squares.sqrt()
 
     def save_state(self, folder: Path) -> None:
-        if dist.get_rank():
-            self._save_tensors(folder)
-        else:
-            super().save_state(folder)
-
-    def _save_tensors(self, folder: Path) -> None:
         """Each rank writes its shares, and rank 0 joins them. Nothing is a pickle."""
         scratch = folder / "parts"
-        generator = HuggingFaceStorageWriter(
+        writer = HuggingFaceStorageWriter(
             str(scratch), save_distributed=True, enable_consolidation=True
         )
         state = self._state()
         # PyTorch's joining would write 0 for a tensor with no dimensions.
         counts = {key: value[None] for key, value in state.items() if not value.ndim}
         with _own_errors():
-            save(self._wholes(state) | counts, storage_generator=generator)
+            save(self._wholes(state) | counts, storage_writer=writer)
         if not dist.get_rank():
             (joined,) = scratch.glob("*.safetensors")
             joined.rename(folder / STATE_FILE)
             shutil.rmtree(scratch)
 
-    def _load_tensors(self, folder: Path) -> None:
+    def load_state(self, folder: Path) -> None:
         with (
             plain_errors(),
             safe_open(folder / STATE_FILE, "pt") as file,

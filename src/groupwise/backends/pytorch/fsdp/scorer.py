@@ -10,24 +10,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from groupwise.backends.common.learning import Scores
+from groupwise.backends.common.learning import Outputs
 from groupwise.backends.common.packing import (
-    BUNDLE_TOKENS,
     Segment,
     batches,
     completion_segments,
     extend,
+    indices_of,
 )
 from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.pytorch.fsdp.policy import ShardedPolicy
-from groupwise.backends.pytorch.learn.fast_scorer import head_scores
+from groupwise.backends.pytorch.learn.fast_scorer import head_outputs
 from groupwise.backends.pytorch.learn.scoring import Consumer, Wanted
 from groupwise.backends.pytorch.model.attention import grouped_attention
 from groupwise.backends.pytorch.model.packed import hidden_states, hidden_states_after
 from groupwise.backends.pytorch.model.policy import overriding
-from groupwise.types import Target, TargetGroup
+from groupwise.types import Index, TokenGroup
 
-_IDLE = TargetGroup((0,), (Target((0,), (), ()),))
+_IDLE = TokenGroup((0,), ((0,),))
 
 
 @dataclass(frozen=True)
@@ -36,35 +36,34 @@ class ShardedScorer:
     temperature: float
     wanted: Wanted
 
-    def score(self, groups: Sequence[TargetGroup], plan: LearningPlan, consume: Consumer) -> float:
+    def score(self, groups: Sequence[TokenGroup], plan: LearningPlan, consume: Consumer) -> float:
         policy, size = self.policy, plan.micro_batch_tokens
 
-        def passes(group: TargetGroup, consume: Consumer) -> None:
+        def passes(number: int, group: TokenGroup, consume: Consumer) -> None:
             prompt = extend(None, group.prompt_ids[:-1])
-            segments = completion_segments(group, prompt, min(size, BUNDLE_TOKENS))
+            segments = completion_segments(group, number, prompt, size)
             for part in batches(segments, lambda segment: len(segment.ids), size):
-                targets = [target for segment in part for target in segment.targets]
                 policy.lockstep.begin_pass()
-                scores = self._scores(prompt, part, plan)
-                if scores.logprobs.requires_grad:  # The consumer may raise once it has gone back.
-                    scores.logprobs.register_hook(policy.lockstep.end_pass)
+                outputs = self._outputs(prompt, part, plan)
+                if outputs.logprobs.requires_grad:  # The consumer may raise once it has gone back.
+                    outputs.logprobs.register_hook(policy.lockstep.end_pass)
                 else:
                     policy.lockstep.end_pass()
-                consume(targets, scores)
+                consume(indices_of(part), outputs)
 
         blocks = policy.checkpointed_blocks() if plan.checkpointing else {}
         with (
             grouped_attention(policy),
             overriding(blocks),
-            policy.lockstep.phase(lambda: passes(_IDLE, _discard)),
+            policy.lockstep.phase(lambda: passes(0, _IDLE, _discard)),
         ):
-            for group in groups:
-                passes(group, consume)
+            for number, group in enumerate(groups):
+                passes(number, group, consume)
         return 0.0
 
-    def _scores(
+    def _outputs(
         self, prompt: Segment | None, segments: Sequence[Segment], plan: LearningPlan
-    ) -> Scores:
+    ) -> Outputs:
         policy = self.policy
 
         def forward(_: Tensor) -> tuple[Tensor | None, ...]:
@@ -72,13 +71,15 @@ class ShardedScorer:
                 hidden = hidden_states_after(policy, prompt, segments)
             else:
                 hidden = hidden_states(policy, segments, {})
-            return tuple(head_scores(policy, segments, hidden, self.temperature, plan, self.wanted))
+            return tuple(
+                head_outputs(policy, segments, hidden, self.temperature, plan, self.wanted)
+            )
 
         # As the model's own forward, so that FSDP2 gathers the head for it in both directions.
         with overriding({policy.causal_lm: forward}):
-            return Scores(*policy.causal_lm(policy.tensor(0)))
+            return Outputs(*policy.causal_lm(policy.tensor(0)))
 
 
-def _discard(_: Sequence[Target], scores: Scores) -> None:
+def _discard(_: Sequence[Index], outputs: Outputs) -> None:
     if torch.is_grad_enabled():
-        scores.logprobs.backward(torch.zeros_like(scores.logprobs))
+        outputs.logprobs.backward(torch.zeros_like(outputs.logprobs))

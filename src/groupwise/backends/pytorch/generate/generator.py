@@ -9,7 +9,6 @@ import torch
 from groupwise.backends.common.packing import shared_prefix
 from groupwise.backends.common.planner import SamplingPlan
 from groupwise.backends.common.scheduling import Scheduler, TokenSequence
-from groupwise.backends.protocols import Progress
 from groupwise.backends.pytorch.device import is_out_of_memory
 from groupwise.backends.pytorch.generate.decoder import Decoder, Extent
 from groupwise.backends.pytorch.generate.kv_cache import CacheShape
@@ -20,7 +19,7 @@ from groupwise.backends.pytorch.model.packed import keys_and_values
 from groupwise.backends.pytorch.model.policy import Policy, overriding
 from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
 from groupwise.errors import first_line
-from groupwise.types import Request
+from groupwise.types import Progress, Request
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
-"""Keys and values for decoding, stored once at the view where they are shared.
+"""Keys and values for decoding, stored once wherever they are shared, as in Hydragen.
 
-The views are the prefix that all prompts share, each prompt, and each row's own tokens. All the
+The shared prefix, the prompts and the rows' own tokens each have a KV cache. All the
 queries that share an entry meet it in one matrix product, and one softmax spans the views.
 
 On a CPU the products are so small that an operator's overhead rivals its work. So whatever can be

@@ -79,10 +79,8 @@ def choose_kernels(cpu: Cpu, activations: torch.dtype, products: torch.dtype) ->
         instructions += " BF16" if cpu.bfloat16_pairs else ""
     matmul: Matmul = CompiledMatmul(how)
     if products == torch.bfloat16 and cpu.amx:
-        matmul, instructions = (
-            OneDnnMatmul(torch.bfloat16, matmul),
-            f"{instructions}, oneDNN for AMX",
-        )
+        matmul = OneDnnMatmul(torch.bfloat16, matmul)
+        instructions = f"{instructions}, oneDNN for AMX"
     kernels = Kernels(f"C kernels for {instructions}", matmul, partial(DecodeLinear, how))
     if activations != torch.float32:
         return kernels

@@ -10,7 +10,6 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from enum import IntEnum
@@ -21,6 +20,7 @@ from typing import Any
 import torch
 
 from groupwise.errors import first_line
+from groupwise.system import atomic
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +50,9 @@ def build(*extra_flags: str) -> ctypes.CDLL:
             list(pool.map(lambda c: _run(*compiler, "-fPIC", "-c", c, "-o", objects[c]), SOURCES))
         _run(*compiler, *LINKING, *objects.values(), "-o", built, "-lm")
         with suppress(OSError, RuntimeError):  # Without a cache, each start takes longer.
-            stored = _cache() / name
-            stored.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(shutil.copy(built, stored.with_suffix(f".{uuid.uuid4().hex}")), stored)
-            return _declare(ctypes.CDLL(str(stored)))
+            with atomic.new_file(_cache() / name) as draft:
+                shutil.copy(built, draft)
+            return _declare(ctypes.CDLL(str(_cache() / name)))
         return _declare(ctypes.CDLL(str(built)))
 
 

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from groupwise.backends.common.learning import Scores
-from groupwise.backends.common.packing import Pass, Segment, joined_paths, plan_passes
+from groupwise.backends.common.learning import Outputs
+from groupwise.backends.common.packing import Pass, Segment, indices_of, joined_paths, plan_passes
 from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.pytorch.learn.scoring import Consumer, ReferenceClock, Wanted
 from groupwise.backends.pytorch.model.attention import grouped_attention
@@ -23,7 +23,7 @@ from groupwise.backends.pytorch.model.linear import Linears
 from groupwise.backends.pytorch.model.packed import KeysValues, hidden_states, keys_and_values
 from groupwise.backends.pytorch.model.policy import Policy, overriding
 from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
-from groupwise.types import TargetGroup
+from groupwise.types import TokenGroup
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class FastScorer:
     prefix_reuse: PrefixReuse
     wanted: Wanted
 
-    def score(self, groups: Sequence[TargetGroup], plan: LearningPlan, consume: Consumer) -> float:
+    def score(self, groups: Sequence[TokenGroup], plan: LearningPlan, consume: Consumer) -> float:
         known, computed = self.prefix_reuse.take()
         roots = plan_passes(groups, plan.micro_batch_tokens, known)
         if plan.checkpointing or not roots or known not in roots[0].segments:
@@ -74,15 +74,15 @@ class _Walk:
     def _completions(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
         policy, segments, scorer = self._policy, node.segments, self._scorer
 
-        def scores(past: KeysValues) -> Scores:
+        def run(past: KeysValues) -> Outputs:
             hidden = hidden_states(policy, segments, past)
-            return head_scores(
+            return head_outputs(
                 policy, segments, hidden, scorer.temperature, self._plan, scorer.wanted
             )
 
-        own, reference = self._both(scores, context, reference_context)
-        targets = [target for segment in segments for target in segment.targets]
-        self._consume(targets, own._replace(reference=reference.logprobs) if reference else own)
+        own, reference = self._both(run, context, reference_context)
+        outputs = own._replace(reference=reference.logprobs) if reference else own
+        self._consume(indices_of(segments), outputs)
 
     def _prompts(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
         computed, reference = self._both(
@@ -133,23 +133,23 @@ class _Walk:
             yield
 
 
-def head_scores(
+def head_outputs(
     policy: Policy,
     segments: Sequence[Segment],
     hidden: Tensor,
     temperature: float,
     plan: LearningPlan,
     wanted: Wanted,
-) -> Scores:
-    """From the hidden states of completion segments, the scores of their targets in order."""
+) -> Outputs:
+    """From the hidden states of completion segments, their completions' outputs in order."""
     head, entropies = Head.of(policy), wanted.entropies and torch.is_grad_enabled()
     predictions = policy.tensor([token for part in segments for token in part.predictions])
     order = policy.tensor([index for path in joined_paths(segments) for index in path])
     arguments = hidden, predictions, temperature, plan.head_chunk
     if not (entropies or head.trains):
-        return Scores(head.logprobs(*arguments).index_select(0, order))
+        return Outputs(head.logprobs(*arguments).index_select(0, order))
     logprobs, entropy = (x.index_select(0, order) for x in logprobs_and_entropies(head, *arguments))
-    return Scores(logprobs, entropy if entropies else None)
+    return Outputs(logprobs, entropy if entropies else None)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -13,70 +13,62 @@ from torch import Tensor
 from groupwise.algorithm.objective import grpo_loss
 from groupwise.backends.common.learning import (
     STATE_FILE,
-    Accumulated,
     BaseLearner,
-    Measures,
-    Scores,
-    Totals,
-    objective_inputs,
+    Outputs,
+    StepInputs,
+    in_order,
 )
-from groupwise.backends.common.planner import LearningPlan, Planner
+from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.common.tensor_files import plain_errors
-from groupwise.backends.protocols import Progress
+from groupwise.backends.protocols import Model
+from groupwise.backends.pytorch.backend import TorchModel
 from groupwise.backends.pytorch.learn.dropout import adapter_dropout
 from groupwise.backends.pytorch.learn.optimizer import Optimizer
-from groupwise.backends.pytorch.learn.scoring import Notes, Scorer
-from groupwise.backends.pytorch.model.policy import Policy
 from groupwise.config import Config
 from groupwise.errors import UsageError
-from groupwise.types import Target, TargetGroup
+from groupwise.types import Backward, Index, LossSums, Progress
 
 
 class TorchLearner(BaseLearner):
-    def __init__(
-        self, policy: Policy, scorer: Scorer, planner: Planner, measures: Measures, config: Config
-    ) -> None:
-        if not policy.trainable:
+    optimizer: Optimizer
+
+    def __init__(self, model: TorchModel, reference: Model | None, config: Config) -> None:
+        self._policy, self._scorer = model.policy, model.scorer
+        if not self._policy.trainable:
             raise UsageError("No parameter of the model is trainable. Unfreeze its adapter.")
-        self._policy, self._scorer = policy, scorer
-        self._optimizer = Optimizer(policy.trainable, config, self._whole_norm)
-        super().__init__(policy, self._optimizer, planner, measures, config)
+        self.optimizer = Optimizer(self._policy.trainable, config, self._whole_norm)
+        super().__init__(model, None if self._scorer.wanted.reference else reference, config)
 
     def _whole_norm(self, own: Tensor) -> Tensor:
         return own
 
-    def _zero_gradients(self) -> None:
-        self._optimizer.zero()
-
-    def _backward(
-        self, groups: Sequence[TargetGroup], progress: Progress, plan: LearningPlan
-    ) -> Accumulated:
+    def _backward(self, inputs: StepInputs, progress: Progress, plan: LearningPlan) -> Backward:
         config, policy = self._config, self._policy
         floats = partial(policy.tensor, dtype=torch.float32)
-        length = sum(len(target.ids) for group in groups for target in group.targets)
-        totals, done, notes = floats(Totals()), 0, Notes(groups)
+        sums, done, length = floats(LossSums()), 0, inputs.token_count
+        logprobs = []
 
-        def consume(targets: Sequence[Target], scores: Scores) -> None:
+        def consume(indices: Sequence[Index], outputs: Outputs) -> None:
             nonlocal done
-            tokens = objective_inputs(targets, scores, config, floats, Tensor.detach)
-            notes.add(targets, tokens.logprobs)
+            tokens = inputs.tokens(indices, outputs, config, floats, Tensor.detach)
+            logprobs.append((indices, tokens.logprobs.detach()))
             loss = grpo_loss(tokens, config, torch, Tensor.detach)
             loss.total.backward()
-            totals.add_(torch.stack([loss.total, loss.policy, loss.kl, loss.clipped]).detach())
-            done += len(scores.logprobs)
+            sums.add_(torch.stack([loss.total, loss.policy, loss.kl, loss.clipped]).detach())
+            done += len(outputs.logprobs)
             progress(done, done / length)
 
         policy.switch_off_dropout()
-        dropout = adapter_dropout(policy, config.lora_dropout, config.seed)
-        with self._optimizer.accumulating(), dropout, torch.enable_grad():
-            seconds = self._scorer.score(notes.groups, plan, consume)
-        return Accumulated(Totals(*totals.tolist()), seconds, notes.read())
+        dropout = adapter_dropout(policy, config.lora_dropout, config.seed, inputs.step)
+        with self.optimizer.accumulating(), dropout, torch.enable_grad():
+            seconds = self._scorer.score(inputs.groups, plan, consume)
+        return Backward(LossSums(*sums.tolist()), seconds, in_order(inputs.groups, logprobs))
 
-    def _save_tensors(self, folder: Path) -> None:
+    def save_state(self, folder: Path) -> None:
         with plain_errors():
             save_file(self._state(), folder / STATE_FILE)
 
-    def _load_tensors(self, folder: Path) -> None:
+    def load_state(self, folder: Path) -> None:
         with plain_errors():
             tensors = load_file(folder / STATE_FILE)
         with self._loading(tensors.keys()) as own:
@@ -85,12 +77,12 @@ class TorchLearner(BaseLearner):
 
     def _state(self) -> dict[str, Tensor]:
         reference = {f"reference/{name}": value for name, value in self._policy.reference.items()}
-        return reference | self._optimizer.state()
+        return reference | self.optimizer.state()
 
     @contextmanager
     def _loading(self, saved: Collection[str]) -> Iterator[dict[str, Tensor]]:
         """The tensors to fill from a state that has these names."""
-        with self._optimizer.loading(stepped=any(name.startswith("step/") for name in saved)):
+        with self.optimizer.loading(stepped=any(name.startswith("step/") for name in saved)):
             # A run that measures the KL only from now on began from the same weights.
             yield {
                 name: value

@@ -32,7 +32,7 @@ def hidden_states(policy: Policy, segments: Sequence[Segment], context: KeysValu
 def hidden_states_after(policy: Policy, prompt: Segment, segments: Sequence[Segment]) -> Tensor:
     """The same in one pass with their prompt, for a model that may not be cut short."""
     layout = PromptLayout(policy, [prompt, *segments], {})
-    layout.hand_over()
+    layout.release()
     return _run(policy, [prompt, *segments], layout)[len(prompt.ids) :]
 
 
@@ -46,7 +46,7 @@ def keys_and_values(policy: Policy, segments: Sequence[Segment], context: KeysVa
     }
     with overriding(unused_queries), suppress(_HaveAllKeys):
         _run(policy, segments, layout)
-    return layout.hand_over()
+    return layout.release()
 
 
 def _run(policy: Policy, segments: Sequence[Segment], layout: "PackedLayout") -> Tensor:
@@ -111,7 +111,7 @@ class PromptLayout(PackedLayout):
         self._last_layer = len(policy.blocks) - 1 if policy.may_cut_short else None
         self._kept: KeysValues | None = {}
 
-    def hand_over(self) -> KeysValues:
+    def release(self) -> KeysValues:
         """Stop keeping: a checkpointed graph refers to this layout, which must not refer back."""
         kept, self._kept = self._kept, None
         return kept or {}

@@ -68,7 +68,6 @@ class Policy:
             self.kernels = choose_kernels(cpu, self.dtype, self.products)
         self.patched = any("forward" in vars(module) for module in self.causal_lm.modules())
         """Whether the model's owner has given some module another forward."""
-        self.version = 0
         self.trainable: dict[str, nn.Parameter] = {
             name: parameter
             for name, parameter in model.named_parameters()

@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftConfig
 from groupwise.backends.common.adapters import is_mlx_adapter
 from groupwise.backends.pytorch.kernels.choosing import Cpu
 from groupwise.backends.pytorch.model.storage import float32_skeleton, is_stored_in_bfloat16
-from groupwise.config import Config
+from groupwise.config import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -22,22 +22,20 @@ class Compact:
     """The type that the inputs of those matrices are rounded to."""
 
 
-def choose_compact(config: Config, cpu: Cpu, *, training: bool) -> Compact | None:
-    """None if the model is to be loaded whole in one type, as it is on a GPU."""
-    if not (cpu.compiled and isinstance(config.model, str) and config.quantization == "none"):
+def choose_compact(spec: ModelSpec, cpu: Cpu) -> Compact | None:
+    """For a model whose own weights do not train. None if it is to be loaded whole in one type."""
+    if not (cpu.compiled and isinstance(spec.model, str) and spec.quantization == "none"):
         return None
-    if (training and config.tuning == "full") or not _leaves_base_alone(config.adapter):
+    if not _leaves_base_alone(spec.adapter):
         return None
     # Only a user's own word may round weights: a merged model's small updates would be lost.
-    if config.dtype != "bfloat16" and not is_stored_in_bfloat16(config.model):
+    if spec.dtype != "bfloat16" and not is_stored_in_bfloat16(spec.model):
         return None
-    if (skeleton := float32_skeleton(config.model)) is None:
+    if (skeleton := float32_skeleton(spec.model)) is None:
         return None
-    dtype: str = config.dtype
+    dtype: str = spec.dtype
     if dtype == "auto":
-        # On a CPU, vLLM is started in float32.
-        suits = cpu.has_bfloat16 and not config.uses_servers
-        dtype = config.resumed_dtype or ("bfloat16" if suits else "float32")
+        dtype = spec.auto_dtype or ("bfloat16" if cpu.has_bfloat16 else "float32")
     return Compact(skeleton, torch.bfloat16 if dtype == "bfloat16" else torch.float32)
 
 

@@ -34,4 +34,4 @@ class PrefixReuse:
         """The model's owner may write to what trains. Through `.data`, only the norm shows it."""
         weights = list(self._policy.trainable.values())
         norm = float(torch.nn.utils.get_total_norm([weight.detach() for weight in weights]))
-        return [self._policy.version, norm, *(weight._version for weight in weights)]
+        return [norm, *(weight._version for weight in weights)]

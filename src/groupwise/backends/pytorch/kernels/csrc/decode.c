@@ -1,4 +1,4 @@
-// Attention for one new token in each row, straight from the caches of the cache.
+// Attention for one new token in each row, straight from the KV caches.
 //
 // A row reads only the keys that it has, so rows of different lengths cost no padding.
 

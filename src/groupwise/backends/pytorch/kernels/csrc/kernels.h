@@ -27,7 +27,7 @@ typedef struct { float *keys, *values; count entries, capacity; } KVCache;
 // The entry that a row reads on a cache, and how many of its tokens.
 typedef struct { count entry, length; } Span;
 
-// One step of decoding. Twins are rows that have written the same so far: the model computes one
+// One step of decoding. Duplicate rows have written the same so far: the model computes one
 // `leader` for them, and each keeps its own copy of the new key and value.
 typedef struct {
     const KVCache *caches;    // [views]. The last is the rows' own, and takes the new token.

@@ -125,7 +125,7 @@ void tree_forward(float *out, float *logsums, const float *query, const float *k
     for (count head = 0; head < n->kv_heads; head++)
         for (count first = 0; first < queries; first += WIDTH) {
             const Panel panel = panel_at(n, places, head, first);
-            const count shelf = head * (n->past + n->tokens) * dim;
+            const count base = head * (n->past + n->tokens) * dim;
             ALIGNED float columns[dim][WIDTH], mixed[dim][WIDTH], scores[CHUNK][WIDTH];
             ALIGNED float highest[WIDTH], total[WIDTH] = {0}, decay[WIDTH];
             memset(columns, 0, sizeof columns);
@@ -135,7 +135,7 @@ void tree_forward(float *out, float *logsums, const float *query, const float *k
 
             for (count start = 0, length; (length = next_keys(&start, places, &panel));
                  start += length) {
-                score(scores, key + shelf, value + shelf, *columns, start, length, &panel, n,
+                score(scores, key + base, value + base, *columns, start, length, &panel, n,
                       places);
                 EACH_QUERY decay[q] = highest[q];
                 for (count j = 0; j < length; j++)
@@ -144,9 +144,9 @@ void tree_forward(float *out, float *logsums, const float *query, const float *k
                 for (count j = 0; j < length; j++)
                     EACH_QUERY total[q] += scores[j][q] = exp_negative(scores[j][q] - highest[q]);
                 for (count d = 0; d < dim; d++) EACH_QUERY mixed[d][q] *= decay[q];
-                const Matrix values = {value + shelf + start * dim, 1, dim};
+                const Matrix values = {value + base + start * dim, 1, dim};
                 multiply(ADD, *mixed, values, *scores, dim, length, WIDTH,
-                         key + shelf + (start + length) * dim);
+                         key + base + (start + length) * dim);
             }
             for (count q = 0; q < panel.size; q++) {
                 const float share = 1 / total[q];
@@ -167,7 +167,7 @@ void tree_backward(float *to_query, float *to_key, float *to_value, const float 
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (count task = 0; task < parts * n->kv_heads; task++)
         for (count first = task / n->kv_heads * WIDTH; first < queries; first += parts * WIDTH) {
-            const count head = task % n->kv_heads, shelf = head * keys * dim;
+            const count head = task % n->kv_heads, base = head * keys * dim;
             const Panel panel = panel_at(n, places, head, first);
             // The queries and their outputs' gradients, each as columns and as rows.
             ALIGNED float columns[2][dim][WIDTH], rows[2][WIDTH][padded], mixed[dim][WIDTH];
@@ -186,8 +186,8 @@ void tree_backward(float *to_query, float *to_key, float *to_value, const float 
 
             for (count start = 0, length; (length = next_keys(&start, places, &panel));
                  start += length) {
-                const count from = shelf + start * dim, to = (task * keys + start) * padded;
-                score(weights, key + shelf, value + shelf, *columns[0], start, length, &panel, n,
+                const count from = base + start * dim, to = (task * keys + start) * padded;
+                score(weights, key + base, value + base, *columns[0], start, length, &panel, n,
                       places);
                 multiply(SET, *slopes, (Matrix){value + from, dim, 1}, *columns[1], length, dim,
                          WIDTH, to_key + to);

@@ -5,35 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.backends.common.adapters import CONFIG
-from groupwise.config import Config, PromptOptions, TagOptions
+from groupwise.config import ModelSpec, Trait, options_with
 from groupwise.errors import UsageError, first_line
 from groupwise.runs.folder import to_json
 
 NAME = "groupwise.json"
 FORMAT_VERSION = 1
 
-CARRIED = (
-    *PromptOptions.model_fields,
-    *TagOptions.model_fields,
-    *("stop", "temperature", "top_k", "top_p", "quantization", "backend"),
-    *("max_completion_length", "eval_max_completion_length"),
-)
-"""None of them names code or a server, since an export may come from anyone."""
+CARRIED = options_with(Trait.EXPORTED)
 
 
-def write_manifest(config: Config, folder: Path) -> None:
-    if config.backend != "mlx" or config.quantization == "none":  # It decides only the rounding.
-        config = config.replace(backend="auto")
-    options = {name: getattr(config, name) for name in config.differing(*CARRIED)}
+def write_manifest(spec: ModelSpec, folder: Path) -> None:
+    if spec.backend != "mlx" or spec.quantization == "none":  # It decides only the rounding.
+        spec = spec.replace(backend="auto")
+    options = {name: getattr(spec, name) for name in spec.differing(*CARRIED)}
     manifest = {"format_version": FORMAT_VERSION, "options": options}
     (folder / NAME).write_text(to_json(manifest, indent=2) + "\n", "utf-8")
 
 
-def is_export(name: str | None) -> bool:
-    return name is not None and (Path(name).expanduser() / NAME).is_file()
-
-
-def folder_config(folder: Path, base: str | None = None) -> Config:
+def folder_spec(folder: Path, base: str | None = None) -> ModelSpec:
     """What loads the model or the adapter in a folder, with its manifest's options if any."""
     options: dict[str, Any] = {"model": folder}
     try:
@@ -53,4 +43,4 @@ def folder_config(folder: Path, base: str | None = None) -> Config:
         raise UsageError(
             f"Cannot read {folder}: {first_line(error).rstrip('.')}. Repair or export it again."
         ) from error
-    return Config(**options)
+    return ModelSpec(**options)

@@ -1,30 +1,34 @@
-"""When a run should end before its last step. Its logs alone decide, so a resume agrees."""
+"""Early stopping: on a runaway KL, or when the held-out score has stopped rising."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 from groupwise.config import Config
-from groupwise.runs.evidence import Record, held_out_score, mean_of
+from groupwise.runs.evidence import Record, mean_of
+from groupwise.training.state import RUNAWAY_STEPS, TrainState
 
 DEFAULT_MAX_KL = 10.0
-RUNAWAY_STEPS = 3
-"""One token that the reference finds very unlikely can lift a single step's estimate."""
 
 
-def reason(metrics: Sequence[Record], evaluations: Sequence[Record], config: Config) -> str | None:
-    return runaway(metrics, config) or _out_of_patience(evaluations, config.patience)
+def reason(state: TrainState, config: Config, metrics: Sequence[Record]) -> str | None:
+    """The state decides. `metrics` only supply the explanation."""
+    if is_runaway(state, config):
+        return _describe_runaway(metrics, config)
+    return _out_of_patience(state, config.patience)
 
 
-def runaway(metrics: Sequence[Record], config: Config) -> str | None:
-    if not config.uses_reference:
-        return None
+def is_runaway(state: TrainState, config: Config) -> bool:
+    limit = config.max_kl or DEFAULT_MAX_KL
+    too_high = [kl is None or kl > limit for kl in state.recent_kl]
+    return config.uses_reference and sum(too_high) == RUNAWAY_STEPS
+
+
+def _describe_runaway(metrics: Sequence[Record], config: Config) -> str:
     # The KL is null in a step with no token to learn from, and in one skipped as not finite.
     metrics = [step for step in metrics if step["kl"] is not None or step["skipped"]]
-    limit, last = config.max_kl or DEFAULT_MAX_KL, metrics[-RUNAWAY_STEPS:]
-    if sum(step["kl"] is None or not step["kl"] <= limit for step in last) < RUNAWAY_STEPS:
-        return None
+    limit = config.max_kl or DEFAULT_MAX_KL
     return (
-        f"Stopped after step {last[-1]['step']}: the KL to the reference has been above max_kl "
+        f"Stopped after step {metrics[-1]['step']}: the KL to the reference has been above max_kl "
         f"({limit:g}) for {RUNAWAY_STEPS} steps. {_cause(metrics, config, limit)} If you mean it "
         "to move this far, resume with a higher max_kl."
     )
@@ -59,14 +63,14 @@ def _cause(metrics: Sequence[Record], config: Config, limit: float) -> str:
     )
 
 
-def _out_of_patience(evaluations: Sequence[Record], patience: int | None) -> str | None:
-    scored = [each for each in evaluations if held_out_score(each) is not None]
-    if patience is None or not scored:
+def _out_of_patience(state: TrainState, patience: int | None) -> str | None:
+    scores = {step: score for step, score in state.held_out if score is not None}
+    if patience is None or not scores:
         return None
-    best = max(scored, key=lambda each: held_out_score(each) or 0.0)
-    if (since := len(scored) - 1 - scored.index(best)) < patience:
+    best = max(scores, key=scores.__getitem__)
+    if (since := sum(step > best for step in scores)) < patience:
         return None
     return (
-        f"Stopped early after step {scored[-1]['step']}: the held-out score was highest at step "
-        f"{best['step']}, {since} evaluation{'s' * (since > 1)} before."
+        f"Stopped early after step {max(scores)}: the held-out score was highest at step "
+        f"{best}, {since} evaluation{'s' * (since > 1)} before."
     )

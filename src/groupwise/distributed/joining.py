@@ -6,17 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from groupwise.config import Config, MemoryOptions
-from groupwise.config.recipe import PATH_OPTIONS, as_recipe
+from groupwise.config import Config, MemoryOptions, Trait, options_with
+from groupwise.config.recipe import as_recipe
 from groupwise.distributed.follower import Follower
-from groupwise.distributed.leader import Leader
+from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.links import connect
+from groupwise.distributed.worker import Worker
 from groupwise.errors import UsageError
 from groupwise.system.placement import Placement
-from groupwise.training.engine import Engine
 
 
-def on_all_ranks(config: Config, lead: Callable[[Leader | None], Path | None]) -> Any:
+def on_all_ranks(config: Config, lead: Callable[[WorkerGroup | None], Path | None]) -> Any:
     """Run `lead` on rank 0, while the others load the model and serve it. All return its result."""
     place = Placement.from_environment()
     if place is None:
@@ -25,11 +25,11 @@ def on_all_ranks(config: Config, lead: Callable[[Leader | None], Path | None]) -
     from groupwise.backends.pytorch.process_group import broadcast_value, join_group
 
     join_group(place, config)
-    leaders, dtype = broadcast_value((_settings(config), config.resumed_dtype))
+    leaders, dtype = broadcast_value((_settings(config), config.auto_dtype))
     links = connect(place, broadcast_value)
     if place.rank:
-        return _follow(Follower(place, links[0]), config.resuming_in(dtype), leaders)
-    leader = Leader(place, links)
+        return _follow(Follower(place, links[0]), config.with_auto_dtype(dtype), leaders)
+    leader = WorkerGroup(place, links)
     try:
         outcome = lead(leader)
     except BaseException as error:
@@ -39,9 +39,9 @@ def on_all_ranks(config: Config, lead: Callable[[Leader | None], Path | None]) -
     return outcome
 
 
-def check_shared(workers: Leader, file: Path) -> None:
+def check_shared(workers: WorkerGroup, file: Path) -> None:
     """Before any step can be lost to it: each rank saves and loads its own shards."""
-    seen = workers.call(os.path.exists, [(file.absolute(),)] * workers.place.size)
+    seen = workers.broadcast("can_see", file.absolute())
     if not all(seen):
         raise UsageError(
             f"With sharding=fsdp every rank writes to {file.parent}, but rank {seen.index(False)} "
@@ -59,7 +59,7 @@ def _follow(follower: Follower, config: Config, leaders: dict[str, Any]) -> Any:
                     f"{name} is {value!r} here, but {theirs!r} on rank 0. Give every host "
                     "the same recipe."
                 )
-        Engine(config, follower)
+        follower.worker = Worker(config, among_ranks=True)
     except Exception as error:
         follower.tell(error)
     return follower.serve()
@@ -68,7 +68,7 @@ def _follow(follower: Follower, config: Config, leaders: dict[str, Any]) -> Any:
 def _settings(config: Config) -> dict[str, Any]:
     """What decides the result. Paths may differ between hosts, so only their presence counts."""
     recipe = as_recipe(config)
-    recipe |= {name: recipe[name] and "set" for name in PATH_OPTIONS}
+    recipe |= {name: recipe[name] and "set" for name in options_with(Trait.PATH)}
     recipe["rewards"] = [os.path.basename(reward) for reward in recipe["rewards"]]
     return {name: value for name, value in recipe.items() if name not in MemoryOptions.model_fields}
 

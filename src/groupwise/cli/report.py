@@ -1,0 +1,32 @@
+"""`groupwise report`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from groupwise.cli import SUMMARIES
+from groupwise.cli.options import Parser
+from groupwise.errors import UsageError, printable
+from groupwise.runs.folder import Run
+from groupwise.runs.report import is_report, write_report
+
+
+def report(argv: Sequence[str]) -> None:
+    parser = Parser("report", "RUN [RUN ...] [--output FILE]", SUMMARIES["report"])
+    parser.add_argument(
+        "--output", metavar="FILE", help="Default: a single run's report.html, or comparison.html."
+    )
+    own, _, words = parser.read(argv)
+    if not words:
+        parser.error("report needs the folder of a run")
+    runs = [Run(Path(word).expanduser()) for word in words]
+    default = "comparison.html" if runs[1:] else runs[0].path / "report.html"
+    path = Path(own.output or default).expanduser()
+    if path.exists() and path != runs[0].path / "report.html" and not is_report(path):
+        raise UsageError(f"{path} exists, and is not a Groupwise report. Give another --output.")
+    try:
+        write_report(runs, path)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror}. Give another --output."
+        ) from error
+    print(printable(str(path)))

@@ -1,0 +1,77 @@
+"""`groupwise score`."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from groupwise.algorithm.advantages import mean
+from groupwise.cli import SUMMARIES
+from groupwise.cli.data import READING
+from groupwise.cli.models import GRADING
+from groupwise.cli.options import Parser
+from groupwise.config import Config
+from groupwise.data.columns import find_column, remap
+from groupwise.data.files import read_file
+from groupwise.data.problems import to_messages, to_problem
+from groupwise.errors import UsageError, printable
+from groupwise.rewards.protocol import Context
+from groupwise.runs.display import Display
+from groupwise.runs.folder import to_json
+from groupwise.runs.summary import describe_score
+from groupwise.tasks.loading import load_environment
+from groupwise.types import Completion, Group
+
+
+def score(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "score",
+        "FILE [--rewards ...] [--json]",
+        f"{SUMMARIES['score']} Each row has a `completion`, and usually an `answer`.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print a JSON object for each row.")
+    parser.add_options((*GRADING, *READING))
+    own, options, words = parser.read(argv)
+    if not words:
+        parser.error("score needs a file")
+    parser.refuse_extra(words[1:])
+    config = Config(**options)
+    rows = (remap(row, config.columns) for row in read_file(Path(words[0]), config))
+    groups = [_written_group(row, where) for where, row in rows]
+    if not groups:
+        raise UsageError(f"{words[0]} has no rows. Add some, each with a completion.")
+    with redirect_stdout(sys.stderr), Display(stderr=True):  # A reward may print.
+        environment = load_environment(config)
+        built = environment.build_prompts([group.problem for group in groups])
+        groups = [replace(group, problem=p) for group, p in zip(groups, built, strict=True)]
+        scores = [group[0] for group in environment.score(groups, Context())]
+
+    for number, each in enumerate(scores, 1):
+        if own.json:
+            more = {"components": each.components, "failure": each.failure}
+            said = {"reward": each.reward, "rewards": each.rewards}
+            print(to_json(said | {key: value for key, value in more.items() if value}))
+        else:
+            parts = ", ".join(
+                f"{name} {describe_score(value)}"
+                for name, value in {**each.rewards, **each.components}.items()
+            )
+            total = describe_score(each.reward)
+            print(printable(f"Row {number}: {total} ({parts}); read {each.answer!r}"))
+    if not own.json:
+        print(f"Mean of {len(scores)} rows: {describe_score(mean(each.reward for each in scores))}")
+
+
+def _written_group(row: Any, where: str) -> Group:
+    """A row that holds a completion, as if that had just been sampled."""
+    problem = to_problem(row, where, needs_prompt=False)
+    _, text = find_column(problem.columns, ("completion",))
+    if isinstance(text, list):
+        text = to_messages(text, where)[-1]["content"]
+    if not isinstance(text, str):
+        raise UsageError(f'{where} has no completion. Put the text to score under "completion".')
+    cut_off = problem.columns.get("finish_reason") == "length"
+    completion = Completion((), (), (), "length" if cut_off else "stop", 0, text)
+    return Group(problem, (), (completion,), str(problem.columns.get("prefill") or ""))

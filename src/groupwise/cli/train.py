@@ -1,0 +1,55 @@
+"""`groupwise train` and `groupwise check`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from groupwise.cli import SUMMARIES
+from groupwise.cli.evaluate import describe_test
+from groupwise.cli.options import Parser
+from groupwise.compat import choosing
+from groupwise.compat.dialect import Plan, respelled
+from groupwise.config import Config
+from groupwise.config.recipe import shipped_recipes
+from groupwise.errors import printable
+from groupwise.system.placement import Placement
+from groupwise.training import loop
+from groupwise.training.check import dry_run
+
+
+def train(argv: Sequence[str]) -> None:
+    plan = _read_plan("train", argv)
+    with respelled(plan.spellings):
+        if plan.trains:
+            loop.train(plan.config)
+        place = Placement.from_environment()
+        if plan.test and not (place and place.rank):
+            print(f"Test    {describe_test(plan.test())}")
+
+
+def check(argv: Sequence[str]) -> None:
+    plan = _read_plan("check", argv)
+    if not plan.listing:
+        with respelled(plan.spellings):
+            dry_run(plan.config)
+
+
+def _read_plan(command: str, argv: Sequence[str]) -> Plan:
+    parser = Parser(
+        command,
+        "[RECIPE.yaml] [flags] [key=value ...]",
+        f"{SUMMARIES[command]} Flags override the recipe, which is a YAML file or one of: "
+        f"{', '.join(shipped_recipes())}.",
+    )
+    parser.add_options(Config.model_fields)
+    parser.foreign = choosing.NAMES
+    argv, flags = choosing.foreign_flags(argv)
+    _, options, words = parser.read(argv)
+    words, keys = choosing.foreign_keys(words)
+    recipe = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
+    parser.refuse_extra(words)
+    if options.get("wandb_project"):  # On a command line, naming a project is asking for it.
+        options.setdefault("trackers", "wandb")
+    plan = choosing.plan_of(recipe, [*flags, *keys], options)
+    for line in [*plan.listing, *(f"Flags   {note}" for note in plan.notes)]:
+        print(printable(line))
+    return plan

@@ -1,0 +1,108 @@
+"""The options that load and prompt a model. A judge, a reference and an export need no others."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, Self, get_args, get_origin
+
+from pydantic import PositiveInt, ValidationError, model_validator
+from pydantic.fields import FieldInfo
+
+from groupwise.config.sections import (
+    SECTIONS,
+    MemoryOptions,
+    ModelOptions,
+    PromptOptions,
+    SamplingOptions,
+    TagOptions,
+    options_with,
+)
+from groupwise.config.traits import Trait
+from groupwise.errors import UsageError, suggestion
+
+ROOM_TO_FINISH = 512
+
+Need = tuple[tuple[str, ...], object, str]
+"""Some options, whether what they depend on is there, and its description."""
+
+
+class ModelSpec(MemoryOptions, TagOptions, PromptOptions, SamplingOptions, ModelOptions):
+    eval_max_completion_length: PositiveInt | None = None
+    _auto_dtype: str | None = None
+
+    def __init__(self, /, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise UsageError("\n".join(map(_explain, error.errors()))) from None
+
+    def replace(self, **options: Any) -> "ModelSpec":
+        """A copy with some options changed."""
+        current = {name: getattr(self, name) for name in ModelSpec.model_fields}
+        return ModelSpec(**current | options).with_auto_dtype(self.auto_dtype)
+
+    def differing(self, *names: str) -> list[str]:
+        """Those of the named options that are not at their defaults."""
+        return [n for n in names if getattr(self, n) != type(self).model_fields[n].default]
+
+    @property
+    def auto_dtype(self) -> str | None:
+        """What `dtype=auto` has to mean on a CPU, if the CPU may not decide."""
+        return self._auto_dtype
+
+    def with_auto_dtype(self, dtype: str | None) -> Self:
+        pinned = self.model_copy()
+        pinned._auto_dtype = dtype
+        return pinned
+
+    @property
+    def answer_budget(self) -> int:
+        """Tokens for an evaluated answer. Cutting the baseline short would flatter any training."""
+        return self.eval_max_completion_length or max(self.max_completion_length, ROOM_TO_FINISH)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choices_in_any_case(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return options | {
+            name: value.strip().lower()
+            for name, value in options.items()
+            if isinstance(value, str) and name in cls.model_fields
+            if choices(cls.model_fields[name])
+        }
+
+    @model_validator(mode="after")
+    def _model_options_agree(self) -> Self:
+        if self.prompt_template is not None and "{prompt}" not in self.prompt_template:
+            raise ValueError("prompt_template needs {prompt} where the problem's text goes.")
+        if self.chat_template is not None and "messages" not in self.chat_template:
+            raise ValueError(
+                "chat_template never reads `messages`. Give Jinja text, not a file's name."
+            )
+        is_torch = self.backend != "mlx"
+        self._require([(("device", "fast_path", "cpu_kernels"), is_torch, "backend=pytorch")])
+        return self
+
+    def _require(self, needs: Iterable[Need]) -> None:
+        for names, met, need in needs:
+            for name in () if met else self.differing(*names):
+                raise ValueError(f"{name} needs {need}. Change one of them.")
+
+
+def choices(field: FieldInfo) -> tuple[str, ...]:
+    """The words that an option can be, if it is one of a few."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    if list in map(get_origin, kinds):
+        return ()
+    return tuple(word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind))
+
+
+def _explain(problem: Any) -> str:
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return str(message)
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        known = [option for section in SECTIONS for option in section.model_fields]
+        hint = suggestion(name, known) or " `groupwise train --help` lists them."
+        return f"There is no option {name!r}.{hint}"
+    if name in options_with(Trait.PRIVATE):
+        return f"{name} cannot be that: {message[0].lower()}{message[1:]}."
+    return f"{name} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}."

@@ -1,0 +1,54 @@
+"""What one rank holds. Its methods are all that rank 0 can call on it, by name."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from groupwise.backends import load_backend
+from groupwise.config import Config
+from groupwise.rewards.protocol import Context
+from groupwise.rewards.scores import Score
+from groupwise.rollout.rendering import Renderer
+from groupwise.tasks.loading import load_environment
+from groupwise.types import Completion, Group, Progress, Request, Sampling
+
+
+class Worker:
+    def __init__(self, config: Config, *, among_ranks: bool) -> None:
+        self.environment = load_environment(config)
+        self.renderer = renderer = Renderer(config)
+        loaded = config.replace(tokenizer=renderer.tokenizer)  # The start-up probe reads text.
+        self.backend = backend = load_backend(loaded, among_ranks=among_ranks)
+        self._stop = renderer.stop_rule(backend.info.stop_ids, config.stop)
+
+        learner, planner = backend.learner, backend.planner
+        self.logprobs = backend.model.logprobs
+        self.reference_logprobs = backend.reference and backend.reference.logprobs
+        self.forward_backward = learner.forward_backward
+        self.optimizer_step = learner.optimizer_step
+        self.save_state, self.load_state = learner.save_state, learner.load_state
+        self.save_result = learner.save_result
+        self.describe_plan, self.peak_memory = planner.describe, planner.peak_memory
+
+    def sample(
+        self, requests: Sequence[Request], sampling: Sampling, progress: Progress
+    ) -> list[list[Completion]]:
+        """With this rank's own stop rule, which holds a tokenizer and so is not sent."""
+        sampler = self.backend.sampler
+        return sampler.start(requests, replace(sampling, is_finished=self._stop))(progress)
+
+    def score(
+        self, groups: Sequence[Group], context: Context
+    ) -> list[tuple[Sequence[Score], dict[str, list[float]]]]:
+        """Each group's scores. What the rewards logged goes with the first."""
+        own = replace(context, metrics={}, columns={})
+        scores = self.environment.score(groups, own) if groups else []
+        return [(each, {} if index else own.metrics) for index, each in enumerate(scores)]
+
+    def copy_leader(self) -> None:
+        """Only where every rank holds the whole model."""
+        cast(Any, self.backend.learner).copy_leader()
+
+    def can_see(self, path: Path) -> bool:
+        return path.exists()

@@ -1,0 +1,94 @@
+"""Tasks as an environment: each row goes to its task, which writes the prompt and grades."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from groupwise.config import Config
+from groupwise.errors import UsageError
+from groupwise.rewards.builtin import Attempt
+from groupwise.rewards.environment import Environment
+from groupwise.rewards.protocol import Reward
+from groupwise.rewards.scores import Assessment, Score
+from groupwise.tasks.math import WITHOUT_ANSWERS, WRITING_SOLUTIONS
+from groupwise.tasks.suite import Suite
+from groupwise.tasks.task import Example, Task
+from groupwise.types import Completion, Group, Problem
+
+log = logging.getLogger(__name__)
+
+
+class TaskEnvironment(Environment):
+    def __init__(self, config: Config, rewards: Mapping[str, Reward], suite: Suite) -> None:
+        super().__init__(config, rewards)
+        self._suite = suite
+
+    def build_prompts(self, problems: Sequence[Problem], *, drop: bool = False) -> list[Problem]:
+        return build_prompts(problems, self._suite.tasks, self._config.system_prompt, drop=drop)
+
+    def assess(self, groups: Sequence[Group], attempts: Sequence[Attempt]) -> list[Assessment]:
+        return self._suite.assess(groups)
+
+    def asks_for_format(self, problems: Sequence[Problem]) -> bool:
+        return True
+
+    def can_vote(self, task: str | None) -> bool:
+        return task not in WITHOUT_ANSWERS
+
+    def training_columns(self, group: Group, each: Completion, score: Score) -> dict[str, Any]:
+        task = group.problem.task
+        own = super().training_columns(group, each, score) if task in WRITING_SOLUTIONS else {}
+        return own | {"example_type": task}
+
+
+def task_reward(task: Task) -> Reward:
+    """It abstains on the rows of other tasks."""
+    return lambda attempts, _: (
+        lambda assessments: [
+            found.task_reward if attempt.group.problem.task == task.name else None
+            for attempt, found in zip(attempts, assessments, strict=True)
+        ]
+    )
+
+
+def build_prompts(
+    problems: Sequence[Problem], tasks: Mapping[str, Task], system_prompt: str | None, *, drop: bool
+) -> list[Problem]:
+    """A row that no task can take is refused or, with `drop`, left out and counted."""
+    built, unfit = [], Counter[str]()
+    for problem in problems:
+        example = Example.of(problem)
+        name = str(
+            example.columns.get("example_type", next(iter(tasks)) if len(tasks) == 1 else "")
+        )
+        task = tasks.get(name.strip())
+        if not name:
+            unfit["no example_type to choose among the tasks"] += 1
+        elif task is None:
+            unfit[f"the example_type {name!r}, which is not among the rewards"] += 1
+        elif lack := task.lacks(example):
+            unfit[f"the task {task.name} without {lack}"] += 1
+        else:
+            text, system = task.prompt(example), problem.system or system_prompt or task.instruction
+            *earlier, last = problem.messages
+            prompt = (
+                text if isinstance(problem.prompt, str) else [*earlier, last | {"content": text}]
+            )
+            built.append(
+                replace(
+                    problem, prompt=prompt, system=system, task=task.name, asked=example.problem
+                )
+            )
+
+    causes = "; ".join(
+        f"{count} of {len(problems)} rows have {why}" for why, count in unfit.items()
+    )
+    if unfit and not (drop and built):
+        raise UsageError(
+            f"{causes}. Make the rows with `groupwise data prepare`, or map their columns."
+        )
+    if unfit:
+        log.warning("%s. They are left out.", causes)
+    return built

@@ -1,0 +1,67 @@
+"""From a recipe's `rewards` to its environment, which has tasks if any entry names one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from groupwise.config import Config
+from groupwise.errors import UsageError, first_line
+from groupwise.rewards.custom import load_function
+from groupwise.rewards.environment import Environment
+from groupwise.rewards.loading import is_model, load_reward, split_entry
+from groupwise.rewards.protocol import Reward
+from groupwise.rewards.resources import Resources
+from groupwise.runs.folder import Run, read_log
+from groupwise.tasks.environment import TaskEnvironment, task_reward
+from groupwise.tasks.math import TASKS
+from groupwise.tasks.suite import Suite
+from groupwise.tasks.task import Task
+
+
+def load_environment(config: Config) -> Environment:
+    resources, tasks = Resources(config), []
+    rewards: dict[str, Reward] = {}
+    for entry in config.rewards:
+        if task := find_task(entry):
+            if task.name in rewards:
+                raise UsageError(f"Two rewards are called {task.name}. Name each task once.")
+            tasks.append(task)
+        name, reward = (
+            (task.name, task_reward(task)) if task else load_reward(entry, resources, TASKS)
+        )
+        names = [name, *(f"{name}_{copy}" for copy in range(2, len(rewards) + 2))]
+        rewards[next(each for each in names if each not in rewards)] = reward
+    suite = Suite(tasks, resources)  # Without tasks, it refuses the options that need one.
+    return TaskEnvironment(config, rewards, suite) if tasks else Environment(config, rewards)
+
+
+def find_task(reward: str | Callable[..., Any]) -> Task | None:
+    """The task that the entry names, if it names one."""
+    found: Any = reward
+    if isinstance(reward, str):
+        source, member = split_entry(reward)
+        found = load_function(reward) if member and not is_model(source) else TASKS.get(reward)
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        return None
+    if missing := [key for key in ("name", "instruction", "components") if not hasattr(found, key)]:
+        raise UsageError(f"The task {found.__name__} lacks {' and '.join(missing)}. Define that.")
+    try:
+        return found()
+    except TypeError as error:
+        raise UsageError(f"Cannot make the task {found.__name__}: {first_line(error)}.") from error
+
+
+def task_instructions(run: Run | None) -> dict[str, str]:
+    """The system prompts of a run's tasks. Only a run that had tasks needs its rewards loaded."""
+    had_tasks = run is not None and "tasks" in next(read_log(run, "metrics"), {})
+    found = map(find_task, run.config.rewards if run and had_tasks else ())
+    return {task.name: task.instruction for task in found if task}
+
+
+def task_instruction(run: Run | None, name: str | None) -> str | None:
+    """The system prompt of the task that --task names, or of the run's first."""
+    tasks = task_instructions(run)
+    if name is not None and name not in tasks:
+        raise UsageError(
+            f"--task is {name!r}, but the run's tasks are: {', '.join(tasks) or 'none'}."
+        )
+    return tasks[name] if name else next(iter(tasks.values()), None)

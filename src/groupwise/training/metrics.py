@@ -1,0 +1,163 @@
+"""A line of metrics.jsonl, as it is built up in a step. docs/runs.md defines each field."""
+
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypedDict
+
+from groupwise.algorithm.advantages import mean
+from groupwise.config import Config
+from groupwise.data.curriculum import Cursor
+from groupwise.rewards.metrics import RewardMetrics
+from groupwise.types import Backward, Group, SampleGroup
+
+
+class PenaltyMetrics(TypedDict, total=False):
+    overlong_penalty: float | None
+    kl: float | None
+
+
+class ServerMetrics(TypedDict, total=False):
+    mismatch: float | None
+    mismatch_max: float | None
+    staleness: int
+
+
+class BatchMetrics(RewardMetrics, PenaltyMetrics, ServerMetrics):
+    """Of all that was sampled, before anything is dropped. They hold for every update on it."""
+
+    truncated: float
+    completion_tokens: int
+    completion_length: float
+    entropy: float
+
+
+class UpdateMetrics(BatchMetrics):
+    step: int
+    loss: float
+    policy_loss: float
+    clipped: float
+    grad_norm: float
+    learning_rate: float
+    skipped: bool
+    reference_seconds: float
+
+
+class StageMetrics(TypedDict, total=False):
+    stage: int
+    drawn: dict[str, int]
+
+
+class StepMetrics(UpdateMetrics, StageMetrics):
+    prompts: int
+    reused: bool
+    sample_seconds: float
+    score_seconds: float
+    update_seconds: float
+    step_seconds: float
+    tokens_per_second: float
+    peak_memory: int
+
+
+class Timer:
+    """A step's seconds so far, in all and by phase."""
+
+    def __init__(self) -> None:
+        self.seconds = defaultdict[str, float](float)
+        self._started = time.perf_counter()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        started = self.total
+        yield
+        self.seconds[name] += self.total - started
+
+    @property
+    def total(self) -> float:
+        return time.perf_counter() - self._started
+
+
+def batch_metrics(
+    groups: Sequence[Group], rewards: RewardMetrics, penalties: PenaltyMetrics
+) -> BatchMetrics:
+    completions = [completion for group in groups for completion in group.completions]
+    tokens = sum(len(completion.ids) for completion in completions)
+    return {
+        **rewards,
+        **penalties,
+        **ServerMetrics(),  # The first update fills these in.
+        "truncated": statistics.fmean(completion.truncated for completion in completions),
+        "completion_tokens": tokens,
+        "completion_length": tokens / len(completions),
+        # The mean surprise of sampled tokens estimates the entropy, at no cost.
+        "entropy": -sum(sum(completion.logprobs) for completion in completions) / tokens,
+    }
+
+
+def server_metrics(
+    groups: Sequence[Group], samples: Sequence[SampleGroup], found: Backward, step: int
+) -> ServerMetrics:
+    """How far a server's completions are from the policy that learns from them."""
+    versions = [c.policy_version for g in groups for c in g.completions if c.sampler_logprobs]
+    if not versions:
+        return {}
+    gaps = [
+        abs(ours - theirs)
+        for group, logprobs in zip(samples, found.logprobs or (), strict=False)
+        for sample, own in zip(group.samples, logprobs, strict=True)
+        for ours, theirs in zip(own, sample.sampler_logprobs or (), strict=False)
+    ]
+    largest, staleness = max(gaps, default=None), step - min(versions)
+    return {"mismatch": mean(gaps), "mismatch_max": largest, "staleness": staleness}
+
+
+def update_metrics(
+    batch: BatchMetrics,
+    samples: Sequence[SampleGroup],
+    found: Backward,
+    config: Config,
+    *,
+    step: int,
+    grad_norm: float,
+    learning_rate: float,
+) -> UpdateMetrics:
+    sums = found.sums
+    live = sum(w != 0 for group in samples for each in group.samples for w in each.policy_weights)
+    return {
+        "step": step,
+        **batch,
+        "kl": sums.kl / live if config.kl_in_loss and live else batch.get("kl"),
+        "policy_loss": sums.policy,
+        "loss": sums.loss,
+        "clipped": sums.clipped / max(1, live),
+        "grad_norm": grad_norm,
+        "learning_rate": learning_rate,
+        "skipped": not math.isfinite(grad_norm + sums.loss),
+        "reference_seconds": found.reference_seconds,
+    }
+
+
+def step_metrics(
+    update: UpdateMetrics, cursor: Cursor, timer: Timer, peak_memory: int, config: Config
+) -> StepMetrics:
+    total, seconds = timer.total, timer.seconds
+    reference = update["reference_seconds"] + seconds["reference"]
+    stage = StageMetrics()
+    if config.curriculum or config.task_mix:
+        stage = StageMetrics(stage=cursor.stage + 1, drawn=dict(cursor.drawn))
+    return {
+        **update,
+        **stage,
+        "prompts": cursor.prompts,
+        "reused": (update["step"] - 1) % config.updates_per_batch > 0,
+        "sample_seconds": seconds["sample"],
+        "score_seconds": seconds["score"],
+        "reference_seconds": reference,
+        "update_seconds": total - seconds["sample"] - seconds["score"] - reference,
+        "step_seconds": total,
+        "tokens_per_second": update["completion_tokens"] / total,
+        "peak_memory": peak_memory,
+    }

@@ -1,0 +1,24 @@
+"""Data, rewards, tasks and statistics work without a tensor framework."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests import ROOT
+
+SCRIPT = """
+import sys, pytest
+status = pytest.main(sys.argv[1:])
+sys.exit(status or sorted({"torch", "mlx"} & sys.modules.keys()) or None)
+"""
+WITH_MODELS = ("backends", "tasks/test_local_models.py", "rewards/test_reward_models.py")
+WITH_TRANSFORMERS = ("rollout/test_rendering.py",)
+
+
+@pytest.mark.slow
+def test_the_tests_that_need_no_framework_import_none():
+    others = [f"--ignore=tests/unit/{name}" for name in (*WITH_MODELS, *WITH_TRANSFORMERS)]
+    command = [sys.executable, "-c", SCRIPT, "tests/unit", "-m", "not slow", *others]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
