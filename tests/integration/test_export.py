@@ -124,7 +124,7 @@ def test_best_and_checkpoints_of_an_unfinished_run_with_their_own_results(base, 
     assert gap(logits(stock("first")), logits(stock(base, "best"))) < 1e-4
     assert gap(logits(stock("first")), logits(stock("latest"))) > 0.1
     assert "export: reward 0.125" in Path("best/README.md").read_text()
-    assert "flatters" in Path("best/README.md").read_text()
+    assert "chosen for this score" in Path("best/README.md").read_text()
     assert "not evaluated" in held_out_result(find_source("copy", "2"))
 
     weights = Path("copy/checkpoints/step-000002/learner.safetensors")
