@@ -4,13 +4,21 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from groupwise.config import Config
+from groupwise.data.columns import ANSWER_COLUMNS, find_column
 from groupwise.errors import GraderError
 from groupwise.rewards.answers.equivalence import compare
-from groupwise.rewards.answers.extraction import answer_blocks, final_answer
+from groupwise.rewards.answers.extraction import (
+    after_reasoning,
+    answer_blocks,
+    read_answer,
+    whole_answer,
+)
+from groupwise.rewards.answers.structured import NOT_JSON, parse_gold, parse_json, share_of_fields
 from groupwise.rewards.markup import response_of
-from groupwise.types import Completion, Group
+from groupwise.types import Completion, Group, Problem
 
 
 @dataclass(frozen=True)
@@ -41,10 +49,23 @@ class Attempt:
 
     @cached_property
     def answer(self) -> str | None:
-        text = self.reply
-        if self.group.problem.task:  # Its prompt asked for tags of its own.
-            text = response_of(text, self.options.reasoning_tag)
-        return final_answer(text, self.options, truncated=self.completion.truncated)
+        gold, is_cut = self.group.problem.answer, self.completion.truncated
+        return read_answer(self._graded, gold, self.options, truncated=is_cut)
+
+    @property
+    def whole_answer(self) -> str | None:
+        return whole_answer(self._graded, self.options, truncated=self.completion.truncated)
+
+    @property
+    def response(self) -> str:
+        """All that follows the reasoning."""
+        return after_reasoning(self._graded, self.options)
+
+    @property
+    def _graded(self) -> str:
+        """A task's prompt has asked for tags of its own."""
+        has_task = self.group.problem.task
+        return response_of(self.reply, self.options.reasoning_tag) if has_task else self.reply
 
     @cached_property
     def checked(self) -> str | GraderError | None:
@@ -65,6 +86,29 @@ Rule = Callable[[Attempt], float | None]
 def accuracy(attempt: Attempt) -> float | None:
     """1 for the right final answer, else 0. A row with no answer is not judged."""
     return float(attempt.checked == "right") if isinstance(attempt.checked, str) else None
+
+
+def exact_match(attempt: Attempt) -> float | None:
+    """1 if the reply, or its answer tag, is the gold to the letter."""
+    gold = attempt.group.problem.answer
+    return None if gold is None else float(attempt.whole_answer == gold)
+
+
+def json_match(attempt: Attempt) -> float | None:
+    """The share of fields that are right, in a reply or an answer tag that is all JSON."""
+    if (wanted := json_gold(attempt.group.problem)) is NOT_JSON:
+        return None
+    given = parse_json(attempt.whole_answer or "")
+    return 0.0 if given is NOT_JSON else share_of_fields(given, wanted)
+
+
+def json_gold(problem: Problem) -> Any:
+    """From the column itself where that holds a value, since `answer` flattens a list."""
+    _, value = find_column(problem.columns, ANSWER_COLUMNS)
+    if isinstance(value, dict | list):
+        return value
+    whole = parse_json(value) if isinstance(value, str) else NOT_JSON
+    return parse_gold(problem.answer or "") if whole is NOT_JSON else whole
 
 
 def exact_format(attempt: Attempt) -> float:
@@ -97,6 +141,8 @@ def _between(text: str, tags: list[str]) -> list[str]:
 
 BUILT_IN: dict[str, Rule] = {
     "accuracy": accuracy,
+    "exact_match": exact_match,
+    "json_match": json_match,
     "format": exact_format,
     "reasoning_format": reasoning_format,
     "tag_count": tag_count,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from groupwise.config import Config
 from groupwise.data.columns import fold
 from groupwise.rewards.answers.equivalence import compare
-from groupwise.rewards.answers.extraction import final_answer
+from groupwise.rewards.answers.extraction import read_answer
 from groupwise.types import Problem
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Case:
     def final_answer(self, text: str | None = None) -> str | None:
         """The answer that the response gives, or some part of it."""
         text = self.response if text is None else text
-        return final_answer(text, self._options, truncated=self.truncated)
+        return read_answer(text, self.example.answer, self._options, truncated=self.truncated)
 
     def is_right(self, answer: str | None) -> bool:
         if answer is None or self.example.answer is None:
@@ -90,8 +90,8 @@ class Case:
 class Grade:
     marks: Mapping[str, float]
     """By component. One that is left out is 0."""
-    correct: bool
-    """What accuracy counts."""
+    correct: bool | None
+    """What accuracy counts. None where nothing is simply right or wrong."""
     answer: str | None = None
     """What the reply was read as saying, for the logs and for majority votes."""
 

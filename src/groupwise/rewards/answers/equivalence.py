@@ -1,4 +1,4 @@
-"""Whether an answer equals the gold one: plain numbers here, and the rest in the worker."""
+"""Whether an answer equals the gold one: text and numbers here, and the rest in the worker."""
 
 import atexit
 import logging
@@ -13,7 +13,9 @@ from groupwise.rewards.answers.quantities import (
     read_quantity,
     same_quantity,
 )
+from groupwise.rewards.answers.structured import parse_gold, parse_json, same_value
 from groupwise.rewards.answers.supervisor import Comparison, SymbolicChecker
+from groupwise.rewards.answers.text import is_text, same_text
 
 __all__ = [
     "DEFAULT_TOLERANCE",
@@ -37,7 +39,10 @@ atexit.register(_checker.close)
 def compare(answer: str, gold: str, tolerance: float = DEFAULT_TOLERANCE) -> Comparison:
     """Safe to call from any thread. Raises `GraderError` if the worker fails."""
     if max(len(answer), len(gold)) > LONGEST_ANSWER:
-        return "right" if answer.split() == gold.split() else "wrong"
+        is_same = answer.split() == gold.split() or same_value(parse_json(answer), parse_gold(gold))
+        return "right" if is_same else "wrong"
+    if is_text(gold):
+        return "right" if same_text(answer, gold) else "wrong"
     answer, gold = normalise(answer), normalise(gold)
     if not answer or not gold:
         return "wrong"

@@ -6,6 +6,8 @@ from fractions import Fraction
 from groupwise.config import TagOptions
 from groupwise.data.gold import BOX, HASHES, MARKUP, Span, find_boxes, joined_boxes
 from groupwise.rewards.answers.quantities import plain_number
+from groupwise.rewards.answers.structured import find_json, has_text, parse_gold
+from groupwise.rewards.answers.text import is_text, lookalike, plain_text, same_text
 from groupwise.rewards.answers.units import SCALES
 
 _MOST_ANSWERS = 3  # More different answers than this is guessing, whatever stands between them.
@@ -26,6 +28,7 @@ _PHRASE = re.compile(
     rf"\banswer(?: is\b|\**:)[:*\s]*((?:\$\$[^$]+\$\$|\\\[{_INSIDE}\\\]|\S).*)", re.IGNORECASE
 )
 _LABEL = re.compile(r"\W*answer\**:[:*\s]*", re.IGNORECASE)
+_CAPTION = re.compile(r"\b(?:answer|label|category)(?: is\b:?|\**:)[*\s]*(\S.*)", re.IGNORECASE)
 _APPROVAL = re.compile(r"(?:correct|right|reasonable|sensible|plausible|consistent|verified)\b")
 _REASON = re.compile(r"(?<![,:])[,:]? \(?(?:because|since)\b")
 _SENTENCE = re.compile(r"[A-Z][a-z]+ [^\n]*\.")
@@ -55,13 +58,46 @@ _CORRECTION = re.compile(
 _ALTERNATIVE = re.compile(r"\b(?:or|alternatively|maybe|perhaps)\b[^.!?]*$", re.IGNORECASE)
 
 
+def read_answer(
+    text: str, gold: str | None, tags: TagOptions, *, truncated: bool = False
+) -> str | None:
+    """`final_answer`, unless the gold is text or the reply is a copy of it."""
+    found = final_answer(text, tags, truncated=truncated)
+    if gold is None:
+        return found
+    whole = whole_answer(text, tags, truncated=truncated)
+    if not is_text(gold):
+        is_copy = whole is not None and whole.split() == gold.split()
+        return whole if is_copy else found
+    if whole is None:  # Cut off, it may still have closed a box.
+        return found if truncated else None
+    if same_text(whole, gold):
+        return whole
+    if has_text(parse_gold(gold)):
+        return find_json(whole) or whole
+    if BOX.search(whole) or (found and same_text(found, gold)):
+        return found
+    stated = {plain_text(each): each for each in _CAPTION.findall(whole) + HASHES.findall(whole)}
+    said = _REASON.split(stated.popitem()[1])[0] if len(stated) == 1 else whole
+    return lookalike(said, gold) or said
+
+
+def whole_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str | None:
+    """What stands in the answer tag or, with no tag, all that follows the reasoning."""
+    text = after_reasoning(text, tags)
+    if f"<{tags.answer_tag}>" in text:
+        given = set(blocks(text, tags.answer_tag))
+        return (given.pop() or None) if len(given) == 1 else None
+    return None if truncated else text.strip() or None
+
+
 def final_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str | None:
     """What a completion gives as its answer, after its reasoning. None if it hedges or denies it.
 
     In order: the answer tag, a box, `#### x`, "the answer is x", a name alone, and the last value.
     A text that was cut off has an answer only if it had closed a tag or a box.
     """
-    text = _after_reasoning(text, tags)
+    text = after_reasoning(text, tags)
     if f"<{tags.answer_tag}>" in text:
         given = answer_blocks(text, tags)
         return _tagged(given[-1]) if len(set(map(_identity, given))) == 1 else None
@@ -76,7 +112,7 @@ def final_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str
 
 def answer_blocks(text: str, tags: TagOptions) -> list[str]:
     """What stands in each closed answer tag after the reasoning."""
-    return blocks(_after_reasoning(text, tags), tags.answer_tag)
+    return blocks(after_reasoning(text, tags), tags.answer_tag)
 
 
 def blocks(text: str, tag: str) -> list[str]:
@@ -93,7 +129,7 @@ def first_number(text: str) -> str | None:
     return found[0] if (found := re.search(_NUMBER, text)) else None
 
 
-def _after_reasoning(text: str, tags: TagOptions) -> str:
+def after_reasoning(text: str, tags: TagOptions) -> str:
     return text.rpartition(f"</{tags.reasoning_tag}>")[2].partition(f"<{tags.reasoning_tag}>")[0]
 
 
