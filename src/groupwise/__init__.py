@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from groupwise.config import Config
     from groupwise.errors import UsageError
+    from groupwise.eval.generating import generate
+    from groupwise.eval.measuring import evaluate
     from groupwise.runs.folder import Run
+    from groupwise.sandbox import Sandbox
     from groupwise.tasks.task import Case, Component, Example, Grade, Task
     from groupwise.training.loop import train
     from groupwise.training.trainer import Trainer
@@ -22,9 +25,12 @@ __all__ = [
     "Grade",
     "Group",
     "Run",
+    "Sandbox",
     "Task",
     "Trainer",
     "UsageError",
+    "evaluate",
+    "generate",
     "train",
 ]
 
@@ -35,8 +41,11 @@ _HOMES = {
     "Config": "config",
     "Group": "types",
     "Run": "runs.folder",
+    "Sandbox": "sandbox",
     "Trainer": "training.trainer",
     "UsageError": "errors",
+    "evaluate": "eval.measuring",
+    "generate": "eval.generating",
     "train": "training.loop",
 }
 

@@ -8,7 +8,8 @@ import pytest
 import groupwise
 from groupwise import Config, UsageError
 from groupwise.runs.diagnoses import diagnose
-from groupwise.runs.summary import describe_best, summarize
+from groupwise.runs.summary import summarize
+from groupwise.runs.wording import describe_best
 from groupwise.training import stopping
 from groupwise.training.state import TrainState
 from tests import ROOT
@@ -153,7 +154,8 @@ def verdict(before, after, truncated=0.0):
     def evaluation(letters):
         letters += "R" * (200 - len(letters))
         columns = {"correct": [c == "R" for c in letters], "slips": [c == "S" for c in letters]}
-        return {"seconds": 0, "truncated": truncated} | columns
+        accuracy = letters.count("R") / 200
+        return {"seconds": 0, "truncated": truncated, "accuracy": accuracy} | columns
 
     return summarize([step(1)], [evaluation(before), evaluation(after)])["verdict"]
 

@@ -2,12 +2,16 @@
 
 import json
 import runpy
+import shutil
 from pathlib import Path
 
+import pytest
 from peft import PeftModel
 
+import groupwise
 from tests import ROOT
 from tests.helpers import tiny
+from tests.helpers.scoring import totals
 
 EXAMPLES = ROOT / "examples"
 REWARDS = ",".join(f"{EXAMPLES}/custom_reward.py:{name}" for name in ("shows_work", "sound_steps"))
@@ -38,3 +42,36 @@ def test_own_loop(model_folder, monkeypatch, capsys):
     ]
     adapted = PeftModel.from_pretrained(tiny.model(), "runs/cheerful")
     assert all(p.any() for name, p in adapted.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize(
+    ("name", "metric"),
+    [
+        ("classification", "accuracy"),
+        ("extraction", "accuracy"),
+        ("sql", "reward"),
+        ("rubric", "reward"),
+    ],
+)
+def test_a_guides_example_trains_and_leaks_nothing(name, metric, model_folder, serve):
+    shutil.copytree(EXAMPLES / name, f"examples/{name}")
+    runpy.run_path(f"examples/{name}/make_data.py")
+    options = {"model": model_folder, "steps": 1, "eval_size": 2, "eval_max_completion_length": 2}
+    if name == "rubric":
+        options["judge_url"], _ = serve(lambda _: "Score: 5")
+    run = groupwise.train(f"examples/{name}/recipe.yaml", max_completion_length=2, **options)
+    assert run.summary["metric"] == metric
+    assert run.summary["after"]["score"] is not None
+    trained, held_out = (
+        {
+            json.loads(line)["prompt"]
+            for line in Path(f"data/{name}/{split}.jsonl").read_bytes().splitlines()
+        }
+        for split in ("train", "test")
+    )
+    assert not trained & held_out
+    if name == "sql":
+        gold = "SELECT COUNT(*) FROM customers WHERE age > 30"
+        replies = [gold.replace("> 30", ">= 31"), gold.replace("30", "40"), "DROP TABLE customers"]
+        row = {"prompt": "?", "query": gold}
+        assert totals(run.config.rewards, *replies, row=row) == [1, 0, 0]

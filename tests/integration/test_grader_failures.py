@@ -26,7 +26,7 @@ def test_a_checker_that_dies_or_times_out_is_counted(train, monkeypatch):
 
     monkeypatch.setattr("groupwise.rewards.builtin.compare", compare)
     monkeypatch.setattr(
-        "groupwise.rewards.builtin.final_answer", lambda text, *_, **__: str(sum(text.encode()))
+        "groupwise.rewards.builtin.read_answer", lambda text, *_, **__: str(sum(text.encode()))
     )
     (step,) = train(steps=1, eval_data=None, rewards="accuracy").metrics
     assert step["grader_failures"] + step["grader_timeouts"] == 8 > step["grader_failures"] > 0

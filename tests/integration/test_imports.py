@@ -13,7 +13,12 @@ status = pytest.main(sys.argv[1:])
 sys.exit(status or sorted({"torch", "mlx"} & sys.modules.keys()) or None)
 """
 WITH_MODELS = ("backends", "tasks/test_local_models.py", "rewards/test_reward_models.py")
-WITH_TRANSFORMERS = ("rollout/test_rendering.py",)
+WITH_TRANSFORMERS = (
+    "rollout/test_rendering.py",
+    "rewards/test_rewards.py",
+    "rewards/test_compat_rewards.py",
+)
+"""A tokenizer and TRL's `trainer_state` come from it, and it imports PyTorch."""
 
 
 @pytest.mark.slow

@@ -184,7 +184,7 @@ def test_a_constant_reward_is_logged_as_it_is_and_called_out(train):
 
 
 def test_rows_without_answers(train, caplog):
-    with pytest.raises(UsageError, match="needs answers, but no row has one"):
+    with pytest.raises(UsageError, match="needs each row's answer, but no row has that"):
         train(data=["Hello"])
     run = train(data=["Hello", *ROWS], rewards="accuracy", eval_data=ROWS[:2])
     assert "1 of 6 problems have no answer, and are left out" in caplog.text

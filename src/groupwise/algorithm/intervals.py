@@ -30,3 +30,10 @@ def change_interval(changes: Sequence[float]) -> tuple[float, float]:
     """
     low, high = mean_interval([*changes, 1.0, -1.0])
     return max(-1.0, low), min(1.0, high)
+
+
+def reward_change_interval(changes: Sequence[float]) -> tuple[float, float]:
+    """The same for a reward of any scale: the imagined pair is as large as a typical change."""
+    moved = [change for change in changes if change]
+    typical = math.hypot(*moved) / math.sqrt(len(moved) or 1)
+    return mean_interval([*changes, typical, -typical])

@@ -14,6 +14,7 @@ from groupwise.data.writing import check_target, write_rows
 from groupwise.errors import UsageError, printable, suggestion
 from groupwise.runs.display import Display
 from groupwise.runs.folder import to_json
+from groupwise.runs.settings import READING
 from groupwise.tasks.environment import build_prompts
 from groupwise.tasks.loading import find_task
 from groupwise.tasks.math import TASKS
@@ -21,9 +22,6 @@ from groupwise.tasks.math.filters import FAULTS, exercise
 from groupwise.tasks.math.preparing import prepare
 from groupwise.tasks.task import Task
 from groupwise.types import Problem
-
-READING = ("columns", "data_encoding")
-"""The options of every command that reads rows."""
 
 
 def data(argv: Sequence[str]) -> None:

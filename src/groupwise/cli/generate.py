@@ -1,41 +1,72 @@
 """`groupwise generate`."""
 
-import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from groupwise.cli import SUMMARIES
-from groupwise.cli.models import SAMPLING, SAMPLING_HELP, run_of, sampling_config
-from groupwise.cli.options import Parser
+from groupwise.cli.models import add_answering
+from groupwise.cli.options import Parser, flag
+from groupwise.config import Config
+from groupwise.data.columns import remap
+from groupwise.data.files import read_file
 from groupwise.data.problems import to_problem
-from groupwise.errors import printable
-from groupwise.rollout import SamplingParams
-from groupwise.rollout.collector import Collector
+from groupwise.data.writing import check_target, write_rows
+from groupwise.errors import UsageError, printable
+from groupwise.eval.generating import Answerer, reply_of
 from groupwise.runs.display import Display
-from groupwise.tasks.loading import task_instruction
+from groupwise.runs.settings import READING
 
 
 def generate(argv: Sequence[str]) -> None:
-    parser = Parser("generate", '--model MODEL|RUN [flags] "prompt"', SUMMARIES["generate"])
-    parser.add_options(SAMPLING, **SAMPLING_HELP, temperature="Default: 0, which is greedy.")
+    usage = '--model MODEL|RUN [flags] "prompt" | --data FILE --output FILE'
+    parser = Parser("generate", usage, SUMMARIES["generate"])
+    add_answering(parser, ("data", *READING), data="A file of prompts, in place of one.")
     parser.add_argument(
-        "--task", help="Which of a run's tasks gives the system prompt. Default: its first."
+        "--output",
+        metavar="FILE",
+        help="A new file for the rows of --data, each with its completion and finish_reason.",
     )
     own, options, words = parser.read(argv)
+    if bool(options.get("data")) != bool(own.output):
+        parser.error("--data and --output go together")
+    if own.output:
+        parser.refuse_extra(words)
+        _answer_file(options, own.task, Path(own.output).expanduser())
+        return
     if len(words) != 1:
         parser.error(f"generate takes one prompt, in quotes, but got {len(words)}")
-    problem = to_problem(words[0], "The command")
-    config = sampling_config(options, greedy=True)
-    instruction = task_instruction(run_of(options.get("model")), own.task)
-    config = config.replace(system_prompt=config.system_prompt or instruction)
+    for name in options.keys() & READING:
+        parser.error(f"{flag(name)} needs --data")
+    problem, answerer = to_problem(words[0], "The command"), Answerer(options, own.task)
     with Display(stderr=True) as display:
-        display.phase("Loading the model")
-        collector = Collector.load(config)
-        params = SamplingParams(config.answer_budget, temperature=config.temperature)
-        (group,) = collector.start(collector.prompts([problem]), params)(display.phase("Writing"))
-    (completion,) = group.completions
-    print(printable(group.prefill + completion.text))
-    if completion.truncated:
-        print(
-            f"Cut off at {len(completion.ids)} tokens: see --max-completion-length.",
-            file=sys.stderr,
-        )
+        (group,) = answerer.answer([problem], display)
+    print(printable(reply_of(group)))
+
+
+def _answer_file(options: dict[str, Any], task: str | None, output: Path) -> None:
+    check_target(output)
+    answerer, source = Answerer(options, task), Path(options["data"]).expanduser()
+    if not source.is_file():
+        raise UsageError(f"There is no file {source}. Give --data a file of prompts.")
+    rows = list(read_file(source, Config(data_encoding=options.get("data_encoding", "utf-8"))))
+    if not rows:
+        raise UsageError(f"{source} has no rows. Add some.")
+    problems = [to_problem(remap(row, answerer.columns_for(row[1]))[1], row[0]) for row in rows]
+    given = [row if isinstance(row, dict) else {"prompt": row} for _, row in rows]
+    name = "completion"
+    while any(name in row for row in given):  # The file's own column stays.
+        name = f"new_{name}"
+    with Display(stderr=True) as display:
+        answered = [
+            row | {name: reply_of(group), "finish_reason": group.completions[0].finish_reason}
+            for row, group in zip(given, answerer.answer(problems, display), strict=True)
+        ]
+    try:
+        write_rows(output, answered)
+    except UsageError as error:
+        if output.suffix == ".jsonl":
+            raise
+        write_rows(spare := output.with_name(f"{output.name}.jsonl"), answered)
+        raise UsageError(f"{error} The replies are in {spare}.") from error
+    print(printable(f"Wrote {len(answered):,} rows to {output}, with each reply under {name}."))

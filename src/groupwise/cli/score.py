@@ -9,8 +9,6 @@ from typing import Any
 
 from groupwise.algorithm.advantages import mean
 from groupwise.cli import SUMMARIES
-from groupwise.cli.data import READING
-from groupwise.cli.models import GRADING
 from groupwise.cli.options import Parser
 from groupwise.config import Config
 from groupwise.data.columns import find_column, remap
@@ -20,7 +18,8 @@ from groupwise.errors import UsageError, printable
 from groupwise.rewards.protocol import Context
 from groupwise.runs.display import Display
 from groupwise.runs.folder import to_json
-from groupwise.runs.summary import describe_score
+from groupwise.runs.settings import GRADING, READING
+from groupwise.runs.wording import describe_score
 from groupwise.tasks.loading import load_environment
 from groupwise.types import Completion, Group
 

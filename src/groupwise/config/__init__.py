@@ -32,10 +32,11 @@ from groupwise.config.sections import (
 )
 from groupwise.config.spec import ModelSpec, Need, choices
 from groupwise.config.traits import Trait
-from groupwise.errors import UsageError
+from groupwise.errors import UsageError, suggestion
 
 __all__ = [
     "SECTIONS",
+    "SET_GRADING",
     "AssistantOptions",
     "Config",
     "CurriculumOptions",
@@ -60,6 +61,13 @@ __all__ = [
     "defaults",
     "options_with",
 ]
+
+SET_GRADING = (*RewardOptions.model_fields, "metric", *options_with(Trait.TASK))
+SET_OPTIONS = (
+    *("data", "eval_split", "columns", "data_encoding", "eval_size", "eval_max_completion_length"),
+    *("system_prompt", "prompt_template", *SET_GRADING),
+)
+"""What one of `eval_sets` may have of its own."""
 
 
 class Config(
@@ -87,6 +95,19 @@ class Config(
         """A copy with some options changed."""
         current = {name: value for name, value in self if name != "steps" or not self.epochs}
         return Config(**overridden(current, options)).with_auto_dtype(self._auto_dtype)
+
+    def for_set(self, name: str) -> "Config":
+        """The run as one of its `eval_sets` sees it, with that set as `eval_data`."""
+        own = {option.replace("-", "_"): value for option, value in self.eval_sets[name].items()}
+        for option in own.keys() - set(SET_OPTIONS):
+            hint = suggestion(option, SET_OPTIONS) or f" It can have: {', '.join(SET_OPTIONS)}."
+            raise UsageError(f"The held-out set {name} cannot have {option!r}.{hint}")
+        if (data := own.pop("data", None)) is None:
+            raise UsageError(f"The held-out set {name} has no data. Give it a file.")
+        reset = ["eval_split", "eval_sets"]
+        if "rewards" in own:
+            reset += ["reward_weights", "metric", "component_weights", "embedding_model"]
+        return self.replace(**defaults(*reset) | own, eval_data=data)
 
     @property
     def auto_dtype(self) -> str | None:
@@ -117,6 +138,8 @@ class Config(
             raise ValueError(
                 "curriculum_steps needs a rising step for each difficulty but the last."
             )
+        for name in self.eval_sets:
+            self.for_set(name)
         if self.resume and self.output is None:
             raise ValueError("resume needs output: the folder of the run to continue.")
         return self

@@ -92,7 +92,14 @@ def as_recipe(config: Config) -> dict[str, Any]:
             value = getattr(value, "name_or_path", None) or IN_MEMORY
         options[name] = value and _anchored(value)
     options["rewards"] = [_reward_reference(reward) for reward in config.rewards]
+    options["eval_sets"] = {name: _set_recipe(config, name) for name in config.eval_sets}
     return options
+
+
+def _set_recipe(config: Config, name: str) -> dict[str, Any]:
+    whole = as_recipe(config.for_set(name))
+    whole["data"] = whole["eval_data"]
+    return {option: whole[option] for option in map(option_name, config.eval_sets[name])}
 
 
 def _anchored(name: str) -> str:

@@ -25,6 +25,8 @@ from groupwise.config.values import (
     Url,
     byte_count,
     known_encoding,
+    list_as_json,
+    named_sets,
     one_or_more,
     pairs,
 )
@@ -235,9 +237,14 @@ class AssistantOptions(Section):
     """Judge and auxiliary model"""
 
     judge_model: Annotated[Text | None, PathText, PATH, TASK] = None
-    """Marks the tasks' qualities that no rule can. A Hub name, a folder, or a name at judge_url."""
+    """For judge, judge_rank and the tasks. A Hub name, a folder, or a name at judge_url."""
     judge_url: Annotated[Url | None, PRIVATE, RESUMABLE, TASK] = None
     """An OpenAI-compatible server for the judge, such as http://localhost:8000/v1."""
+    judge_max_length: Annotated[PositiveInt, RESUMABLE, TASK] = 4096
+    """The most tokens in a judge's reply, with its reasoning. One that is cut off gives no mark."""
+    rubric: Annotated[Text | None, PathText, BeforeValidator(list_as_json), PATH, TASK] = None
+    """What a good reply is like: a text, a list of criteria, or a file with either. A row's rubric
+    column goes before it."""
     auxiliary_model: Annotated[Text | None, PathText, PATH, TASK] = None
     """Writes programs from the architect task's plans. Given like judge_model."""
     auxiliary_url: Annotated[Url | None, PRIVATE, RESUMABLE, TASK] = None
@@ -383,6 +390,12 @@ class RunOptions(Section):
 class EvalOptions(Section):
     """Evaluation"""
 
+    metric: Annotated[Text | None, RESUMABLE] = None
+    """What the verdict, best/ and patience follow: accuracy, reward, or one reward's name. Default:
+    accuracy if a reward or a task decides what is right, and otherwise reward."""
+    eval_sets: Annotated[dict[Text, dict[str, Any]], BeforeValidator(named_sets), PRIVATE] = {}
+    """Further held-out sets, such as maths=gsm8k.jsonl. In place of a file, a set may have options
+    of its own, such as {data: gsm8k.jsonl, prompt_template: null, rewards: accuracy}."""
     eval_size: PositiveInt | None = 128
     """Evaluate on a fixed subset of this many problems. null takes them all."""
     eval_every: Annotated[NonNegativeInt, RESUMABLE] = 50

@@ -19,4 +19,4 @@ class Trait(Enum):
     SERVER = auto()
     """It means nothing without a server."""
     TASK = auto()
-    """It means nothing without a task."""
+    """It means nothing without a task, or a reward that runs programs or asks a judge."""

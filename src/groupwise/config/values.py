@@ -1,6 +1,7 @@
 """How the options' values may be written."""
 
 import io
+import json
 import os
 import re
 from typing import Annotated, Any
@@ -43,6 +44,17 @@ def pairs(value: Any) -> Any:
     if not all(sign for _, sign, _ in items):
         raise ValueError("write pairs, as in name=value,other=value")
     return {name.strip(): given.strip() for name, _, given in items}
+
+
+def list_as_json(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | tuple) else value
+
+
+def named_sets(value: Any) -> Any:
+    """Each as its options, of which `data` may have been given alone."""
+    if not isinstance(value := pairs(value), dict):
+        return value
+    return {name: own if isinstance(own, dict) else {"data": own} for name, own in value.items()}
 
 
 def known_encoding(name: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from groupwise.config import DataOptions
+from groupwise.config import Config, DataOptions
 from groupwise.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Row, find_column, fold
 from groupwise.data.gold import gold_answer
 from groupwise.data.sources import HELD_OUT_SPLITS, Splits, open_source
@@ -25,6 +25,15 @@ def training_problems(options: DataOptions) -> tuple[list[Problem], list[Problem
     if options.eval_split is None and not any(name in splits for name in HELD_OUT_SPLITS):
         return train, []
     return train, held_out_problems(splits, options.eval_split)
+
+
+def held_out_sets(config: Config, main: list[Problem]) -> dict[str | None, list[Problem]]:
+    """`main` under no name, if there is any, and then each of `eval_sets`."""
+    sets: dict[str | None, list[Problem]] = {None: main} if main else {}
+    for name in config.eval_sets:
+        own = config.for_set(name)
+        sets[name] = held_out_problems(open_source(own.eval_data, own), own.eval_split)
+    return sets
 
 
 def train_problems(splits: Splits, split: str) -> list[Problem]:

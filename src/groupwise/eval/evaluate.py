@@ -1,7 +1,7 @@
 """The one way to evaluate: put problems to a model, and score its attempts as training would."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from groupwise.algorithm.advantages import mean
@@ -32,9 +32,17 @@ class Evaluation:
             for group, scores in zip(self.groups, self.scores, strict=True)
         ]
 
-    def per_problem(self) -> dict[str, list[float | None]]:
+    def per_problem(self) -> dict[str, Any]:
         """What a paired comparison with another evaluation needs."""
+        names = dict.fromkeys(name for group in self.scores for name in group[0].values)
         return {
+            "by_reward": {
+                name: [
+                    mean(_judged_rewards(score).get(name) for score in group)
+                    for group in self.scores
+                ]
+                for name in names
+            },
             "correct": [mean(score.correct for score in group) for group in self.scores],
             "rewards": [mean(score.reward for score in group) for group in self.scores],
             "slips": [mean(score.format_error for score in group) for group in self.scores],
@@ -53,7 +61,7 @@ def evaluate(
     answers = client.generate(problems, params, display.phase(label))
     written = [each for each in answers if isinstance(each, Group)]
     display.phase("Grading")
-    graded = iter(score(written, context) if written else ())
+    graded = iter(score(written, replace(context, evaluating=True)) if written else ())
     groups, scores = [], []
     for problem, each in zip(problems, answers, strict=True):
         if isinstance(each, Group):
@@ -63,6 +71,10 @@ def evaluate(
             groups.append(Group(problem, (), (_UNWRITTEN,) * params.count))
             scores.append([Score({}, {}, failure=str(each))] * params.count)
     return Evaluation(groups, scores, [each for each in answers if isinstance(each, GraderError)])
+
+
+def _judged_rewards(score: Score) -> dict[str, float | None]:
+    return dict.fromkeys(score.values) if score.failure else score.rewards
 
 
 def _row(group: Group, completion: Completion, score: Score) -> Row:
@@ -76,6 +88,7 @@ def _row(group: Group, completion: Completion, score: Score) -> Row:
         "correct": score.correct,
         "well_formed": score.well_formed,
         "reward": score.reward,
+        "rewards": _judged_rewards(score),
         "components": score.components,
         "failure": score.failure,
         "timed_out": score.timed_out,

@@ -15,10 +15,12 @@ from groupwise.errors import UsageError
 from groupwise.eval.cache import ResultCache
 from groupwise.eval.evaluate import Evaluation, Row, evaluate
 from groupwise.rewards.environment import Environment
+from groupwise.rewards.judging.rubric import from_option
 from groupwise.rewards.protocol import Context
+from groupwise.rewards.scores import Score
 from groupwise.rollout import InferenceClient, SamplingParams, open_client
 from groupwise.runs.display import Display
-from groupwise.types import Problem
+from groupwise.types import Completion, Group, Problem
 
 LOCAL_CHUNK = 512
 SERVED_CHUNK = 32
@@ -52,6 +54,7 @@ class Evaluator:
     def cache(self, folder: Path | None, kind: str, problems: Sequence[Problem]) -> ResultCache:
         recipe = as_recipe(self.config)
         settings = {name: recipe[name] for name in sorted(_DECIDING)}
+        settings["rubric"] = from_option(self.config.rubric)  # Its text, even if it is in a file.
         own: dict[str, Any] = {"kind": kind, "samples": self.samples, "url": self.url}
         own["weights"] = _weights(self.config)
         return ResultCache(
@@ -104,6 +107,27 @@ class Evaluator:
             return rows
 
         return self.in_chunks(cache, problems, self.samples, work)
+
+    def beside(self, problems: Sequence[Problem], rows: list[Row], rivals: list[Row]) -> list[Row]:
+        """The rows, with the rewards that can only judge side by side."""
+        environment = self.environment
+        if not environment.side_by_side:
+            return rows
+        self.display.phase("Comparing the replies")
+        ours, theirs = ([_group(problems, row) for row in each] for each in (rows, rivals))
+        scores = [
+            [Score(row["rewards"], environment.weights, failure=row["failure"] or rival["failure"])]
+            for row, rival in zip(rows, rivals, strict=True)
+        ]
+        return [
+            row | {"reward": score.reward, "rewards": score.rewards, "failure": score.failure}
+            for row, (score,) in zip(rows, environment.compare(ours, scores, theirs), strict=True)
+        ]
+
+
+def _group(problems: Sequence[Problem], row: Row) -> Group:
+    completion = Completion((), (), (), row["finish_reason"], 0, row["completion"])
+    return Group(problems[row["problem_index"]], (), (completion,), row["prefill"])
 
 
 def _digest(problems: Sequence[Problem]) -> str:

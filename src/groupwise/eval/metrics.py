@@ -2,17 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 from groupwise.algorithm.advantages import judged, mean
-from groupwise.algorithm.intervals import accuracy_interval
+from groupwise.algorithm.intervals import accuracy_interval, mean_interval
 from groupwise.data.columns import find_column
 from groupwise.eval.evaluate import Attempts, Row
+from groupwise.eval.labels import label_metrics
 from groupwise.rewards.environment import Environment
-from groupwise.runs.evidence import paired_change
+from groupwise.rewards.golds import are_numbers
+from groupwise.runs.evidence import change_between, value_of
 
 BREAKDOWNS = {
     "task": ("example_type",),
@@ -26,22 +29,34 @@ def pass_at(k: int, attempts: int, right: int) -> float:
     return 1 - math.comb(attempts - right, k) / math.comb(attempts, k)
 
 
-def main_metrics(problems: Sequence[Attempts], environment: Environment) -> dict[str, Any]:
+def main_metrics(
+    problems: Sequence[Attempts], environment: Environment, metric: str
+) -> dict[str, Any]:
     """Those that a run's evaluations have too."""
+    graded = _graded_only(problems)
+    golds = [each[0]["gold"] for each in graded if each[0]["gold"] is not None]
 
     def is_near(row: Row) -> bool:
         return bool(row["correct"]) or environment.is_near(row["extracted"], row["gold"])
 
-    graded = _graded_only(problems)
     written = [list(filter(_is_written, each)) for each in problems]
     rows = [row for each in written for row in each]
-    metrics = _accuracy(problems) | {
-        "reward": mean(mean(row["reward"] for row in each) for each in problems),
+    metrics = _scored(problems, metric) | {
+        "metric": metric,
+        "reward": mean(_values(problems, "reward")),
+        "reward_means": {
+            name: mean(mean(row.get("rewards", {}).get(name) for row in each) for each in problems)
+            for name in environment.weights
+        },
         "truncated": mean(row["finish_reason"] == "length" for row in rows) or 0.0,
         "completion_length": mean(row["tokens"] for row in rows),
         "partial_accuracy": mean(mean(map(is_near, each)) for each in graded),
+        "numeric": are_numbers(golds),
         "format_accuracy": mean(row["well_formed"] for row in rows),
+        **label_metrics([each for each in written if each], is_metric=metric == "accuracy"),
     }
+    if environment.side_by_side:
+        metrics["side_by_side"] = environment.side_by_side
     if any(len(each) > 1 for each in problems):
         metrics["any_attempt"] = {
             "accuracy": mean(any(row["correct"] for row in each) for each in graded),
@@ -53,10 +68,13 @@ def main_metrics(problems: Sequence[Attempts], environment: Environment) -> dict
     return metrics
 
 
-def all_metrics(rows: Sequence[Row], environment: Environment) -> dict[str, Any]:
+def all_metrics(
+    rows: Sequence[Row], environment: Environment, metric: str, by: Mapping[str, Sequence[Any]]
+) -> dict[str, Any]:
+    """`by` has, for each column to break the metric down by, each problem's value."""
     problems = _by_problem(rows)
     graded, written = _graded_only(problems), filter(_is_written, rows)
-    result = main_metrics(problems, environment) | {
+    result = main_metrics(problems, environment, metric) | {
         "grader_failures": sum(row["failure"] is not None for row in rows),
         "grader_timeouts": sum(row["timed_out"] for row in rows),
         "characters": _histogram(len(row["completion"]) for row in written),
@@ -68,25 +86,22 @@ def all_metrics(rows: Sequence[Row], environment: Environment) -> dict[str, Any]
         result["best_of_n"] = _share(_best(each) for each in graded)
         right = Counter(round(sum(row["correct"] for row in each)) for each in graded)
         result["right_attempts"] = {str(count): right[count] for count in range(most + 1)}
+    scored = partial(_scored, metric=metric)
     for name, columns in BREAKDOWNS.items():
-        if parts := _breakdown(problems, columns):
+        values = [find_column(each[0], columns)[1] for each in problems]
+        if parts := _breakdown(problems, values, _accuracy if metric == "accuracy" else scored):
             result[f"by_{name}"] = parts
+    if by:
+        result["by"] = {name: _breakdown(problems, values, scored) for name, values in by.items()}
     return result
 
 
-def difference(first: Sequence[Row], second: Sequence[Row]) -> dict[str, Any] | None:
+def difference(first: Sequence[Row], second: Sequence[Row], metric: str) -> dict[str, Any] | None:
     """The first model less the second, problem by problem."""
-    sides = [
-        {
-            key: [mean(row[field] for row in each) for each in _by_problem(rows)]
-            for key, field in (("correct", "correct"), ("rewards", "reward"))
-        }
-        for rows in (second, first)
-    ]
-    if not (change := paired_change(*sides)):
+    ours, theirs = (_values(_by_problem(rows), metric) for rows in (first, second))
+    if not (change := change_between(theirs, ours, metric)):
         return None
-    key = "correct" if change["measure"] == "accuracy" else "rewards"
-    pairs = zip(sides[1][key], sides[0][key], strict=True)
+    pairs = zip(ours, theirs, strict=True)
     gaps = [a - b for a, b in pairs if a is not None and b is not None]
     return change | {
         "wins": sum(g > 0 for g in gaps),
@@ -109,12 +124,26 @@ def _is_written(row: Row) -> bool:
     return bool(row["completion"] or not row["failure"])
 
 
+def _values(problems: Sequence[Attempts], metric: str) -> list[float | None]:
+    return [mean(value_of(row, metric) for row in each) for each in problems]
+
+
 def _accuracy(problems: Sequence[Attempts]) -> dict[str, Any]:
-    rates = judged(mean(row["correct"] for row in each) for each in problems)
+    rates = judged(_values(problems, "accuracy"))
     return {
         "n": len(rates) or len(problems),
         "accuracy": mean(rates),
         "interval": accuracy_interval(rates) if rates else None,
+    }
+
+
+def _scored(problems: Sequence[Attempts], metric: str) -> dict[str, Any]:
+    found, scores = _accuracy(problems), judged(_values(problems, metric))
+    spread = mean_interval(scores) if scores[1:] else None
+    return found | {
+        "n": len(scores) or len(problems),
+        "score": mean(scores),
+        "score_interval": found["interval"] if metric == "accuracy" else spread,
     }
 
 
@@ -123,12 +152,16 @@ def _share(values: Iterable[float | None]) -> dict[str, Any] | None:
     return {"mean": mean(present), "interval": accuracy_interval(present)} if present else None
 
 
-def _breakdown(problems: Sequence[Attempts], columns: Sequence[str]) -> dict[str, Any]:
+def _breakdown(
+    problems: Sequence[Attempts],
+    values: Sequence[Any],
+    measure: Callable[[Sequence[Attempts]], dict[str, Any]],
+) -> dict[str, Any]:
     parts: dict[str, list[Attempts]] = {}
-    for each in problems:
-        if (label := find_column(each[0], columns)[1]) is not None:
-            parts.setdefault(str(label), []).append(each)
-    return {label: _accuracy(own) | _components(own) for label, own in sorted(parts.items())}
+    for each, value in zip(problems, values, strict=True):
+        if value is not None:
+            parts.setdefault(str(value), []).append(each)
+    return {name: measure(own) | _components(own) for name, own in sorted(parts.items())}
 
 
 def _components(problems: Sequence[Attempts]) -> dict[str, Any]:

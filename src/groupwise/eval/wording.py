@@ -3,27 +3,52 @@
 from collections.abc import Iterator
 
 from groupwise.runs.evidence import Record
-from groupwise.runs.summary import describe_change, describe_evaluation
+from groupwise.runs.wording import (
+    describe_change,
+    describe_evaluation,
+    describe_labels,
+    describe_score,
+    rewards_beside_metric,
+)
+
+
+def describe_measurement(found: Record) -> Iterator[str]:
+    for name, text in found["inherited_prompt"].items():
+        yield (
+            f"Each problem was put with the model's own {name}, {text!r:.200}. If this data is of "
+            f"another task, give --{name.replace('_', '-')} null, or its own."
+        )
+    yield from describe_metrics(found)
+    if "against" in found:
+        yield from ["", "Against:", *describe_metrics(found["against"]), ""]
+        yield describe_difference(found["difference"])
 
 
 def describe_metrics(metrics: Record) -> Iterator[str]:
     yield describe_evaluation(metrics)
-    shares = {f"pass@{k}": share for k, share in metrics.get("pass_at", {}).items()}
-    shares |= {"majority": metrics.get("majority"), "best by reward": metrics.get("best_of_n")}
-    for name, share in shares.items():
-        if share:
-            yield _line(name, share["mean"], share["interval"])
-    if metrics["partial_accuracy"] is not None:
+    if metrics["metric"] != "accuracy" and metrics["numeric"]:
+        yield _line("right", metrics["accuracy"], metrics["interval"])
+    if metrics["metric"] == "accuracy" or metrics["numeric"]:  # Else the checker may not fit.
+        shares = {f"pass@{k}": share for k, share in metrics.get("pass_at", {}).items()}
+        shares |= {"majority": metrics.get("majority"), "best by reward": metrics.get("best_of_n")}
+        for name, share in shares.items():
+            if share:
+                yield _line(name, share["mean"], share["interval"])
+    if metrics["numeric"]:
         yield _line("within 10%", metrics["partial_accuracy"])
     if metrics["format_asked"] and metrics["format_accuracy"] is not None:
         yield _line("well formed", metrics["format_accuracy"])
-    for kind in ("task", "level", "subject"):
-        for label, part in metrics.get(f"by_{kind}", {}).items():
-            if part["accuracy"] is not None:
-                yield (
-                    _line(f"{kind} {label}", part["accuracy"], part["interval"])
-                    + f" of {part['n']}"
-                )
+    for name, value in rewards_beside_metric(metrics).items():
+        yield f"  {f'reward {name}':<32} {describe_score(value):>6}"
+    usual = {kind: metrics.get(f"by_{kind}", {}) for kind in ("task", "level", "subject")}
+    style = ".1%" if metrics["metric"] == "accuracy" else ".3f"
+    for kind, parts in (usual | metrics.get("by", {})).items():
+        for label, part in parts.items():
+            score = part.get("score", part["accuracy"])
+            if score is not None:
+                interval = part.get("score_interval", part["interval"])
+                yield f"{_line(f'{kind} {label}', score, interval, style)} of {part['n']}"
+    yield from (f"  {line}" for line in describe_labels(metrics))
 
 
 def describe_difference(change: Record | None) -> str:
@@ -54,7 +79,8 @@ def describe_steps(metrics: Record) -> Iterator[str]:
         yield f"That agrees with {metrics['accuracy']:.1%} of {metrics['compared']} labels."
 
 
-def _line(name: str, share: float, interval: tuple[float, float] | None = None) -> str:
-    return f"  {name:<32} {share:6.1%}" + (
-        f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else ""
-    )
+def _line(
+    name: str, value: float, interval: tuple[float, float] | None = None, style: str = ".1%"
+) -> str:
+    spread = f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else ""
+    return f"  {' '.join(name.split()):<32} {value:6{style}}{spread}"

@@ -12,7 +12,7 @@ from groupwise import __version__
 from groupwise.config import Config, Trait, options_with
 from groupwise.errors import printable
 from groupwise.export.source import Source
-from groupwise.runs.summary import describe_evaluation
+from groupwise.runs.wording import describe_evaluation
 
 _PLACES = (*options_with(Trait.PATH), "rewards")
 

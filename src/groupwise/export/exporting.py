@@ -9,8 +9,26 @@ from groupwise.export.comparison import Comparison, Difference
 from groupwise.export.destination import Destination
 from groupwise.export.formats import EXACT, FORMATS, ROUNDED, Format
 from groupwise.export.prompting import Prompting
-from groupwise.export.source import Source
+from groupwise.export.source import Source, find_source
 from groupwise.runs.display import Display
+
+
+def export_named(
+    name: str,
+    output: Path,
+    kind: str,
+    bits: int | None,
+    checkpoint: str | None,
+    base: str | None,
+    task: str | None,
+) -> Path:
+    if kind not in FORMATS:
+        raise UsageError(f"There is no format {kind!r}. Choose from {', '.join(FORMATS)}.")
+    if bits not in (None, 4, 8, 16):
+        raise UsageError(f"bits cannot be {bits!r}. Choose 4, 8 or 16, or leave it out.")
+    with Display() as display:
+        export(find_source(name, checkpoint, base, task), kind, output, bits, display)
+    return output
 
 
 def export(source: Source, kind: str, output: Path, bits: int | None, display: Display) -> None:

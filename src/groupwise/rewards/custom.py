@@ -74,6 +74,12 @@ def start_reward(
     which work only on the main thread.
     """
     arguments = _select(name, function, _keywords(attempts, context))
+    if "trainer_state" in arguments:
+        from transformers import TrainerState  # It imports PyTorch, which takes seconds.
+
+        arguments["trainer_state"] = TrainerState(
+            global_step=context.step, max_steps=context.steps, epoch=context.epoch
+        )
     future: Future[Any] = Future()
 
     def call() -> None:
@@ -103,8 +109,6 @@ def start_reward(
 
 
 def _keywords(attempts: Sequence[Attempt], context: Context) -> dict[str, Any]:
-    from transformers import TrainerState  # Takes seconds to import.
-
     problems = [attempt.group.problem for attempt in attempts]
     names = {name for problem in problems for name in problem.columns}
     data = {
@@ -125,9 +129,7 @@ def _keywords(attempts: Sequence[Attempt], context: Context) -> dict[str, Any]:
             for a in attempts
         ],
         "completion_ids": [list(attempt.completion.ids) for attempt in attempts],
-        "trainer_state": TrainerState(
-            global_step=context.step, max_steps=context.steps, epoch=context.epoch
-        ),
+        "trainer_state": None,  # Made only for a function that takes it.
         "log_metric": context.log_metric,
         "log_extra": context.log_extra,
     }

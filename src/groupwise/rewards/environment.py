@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from itertools import chain, compress
 from typing import Any
 
 from groupwise.config import Config
@@ -15,12 +16,14 @@ from groupwise.rewards.answers.equivalence import (
     same_number,
 )
 from groupwise.rewards.answers.extraction import numbers_in
+from groupwise.rewards.answers.text import is_text
 from groupwise.rewards.builtin import Attempt, accuracy, exact_format
+from groupwise.rewards.golds import warn_of_unmatchable
 from groupwise.rewards.loading import FORMAT_REWARDS
 from groupwise.rewards.markup import response_of
-from groupwise.rewards.protocol import Context, Reward
+from groupwise.rewards.metric import Metric, by_reward, choose_metric
+from groupwise.rewards.protocol import Context, Result, Reward
 from groupwise.rewards.scores import Assessment, Score, Scores
-from groupwise.rewards.values import RewardValue
 from groupwise.rollout.rendering import conversation
 from groupwise.types import Completion, Group, Problem
 
@@ -33,10 +36,15 @@ NEAR = Fraction(1, 10)
 class Environment:
     """The default: one turn, on the row's own prompt, and right if its answer is the gold one."""
 
-    def __init__(self, config: Config, rewards: Mapping[str, Reward]) -> None:
+    def __init__(
+        self, config: Config, rewards: Mapping[str, Reward], *, tasks: bool = False
+    ) -> None:
         self._config, self._rewards = config, rewards
         weights = config.reward_weights or [1.0] * len(rewards)
-        self._weights = dict(zip(rewards, weights, strict=True))
+        self.weights = dict(zip(rewards, weights, strict=True))
+        self.metric = choose_metric(config.metric, rewards, self.weights, tasks=tasks)
+        self.side_by_side = [name for name, reward in rewards.items() if reward.compare]
+        self.runs_users_code = any(reward.is_users for reward in rewards.values())
 
     def build_prompts(self, problems: Sequence[Problem], *, drop: bool = False) -> list[Problem]:
         """The problems as the model is to see them. With `drop`, unfit ones are left out."""
@@ -44,60 +52,76 @@ class Environment:
 
     def trainable(self, problems: list[Problem]) -> list[Problem]:
         """Those that some reward can score."""
-        answered = [problem for problem in problems if problem.answer is not None]
-        missing = len(problems) - len(answered)
-        if not missing or "accuracy" not in self._config.rewards:
-            return problems
-        if not answered:
-            columns = ", ".join(map(str, problems[0].columns))
+        needs = {name: reward.needs for name, reward in self._rewards.items() if reward.needs}
+        met = {name: list(map(need.is_in, problems)) for name, need in needs.items()}
+        for name, what in self.unmet_needs(problems).items():
             raise UsageError(
-                f"The accuracy reward needs answers, but no row has one; the columns are: "
-                f"{columns}. Add an answer column, or choose other rewards."
+                f"The {name} reward needs each row's {what}, but no row has that; the columns are: "
+                f"{', '.join(map(str, problems[0].columns))}. Add it, or choose other rewards."
             )
-        only_accuracy = self._config.rewards == ["accuracy"]
-        fate = "are left out" if only_accuracy else "get only the other rewards"
-        log.warning("%d of %d problems have no answer, and %s.", missing, len(problems), fate)
-        return answered if only_accuracy else problems
+        fate = "are left out" if len(self._rewards) == 1 else "get only the other rewards"
+        for name, need in needs.items():
+            if missing := met[name].count(False):
+                total = len(problems)
+                log.warning(
+                    "%d of %d problems have no %s, and %s.", missing, total, need.what, fate
+                )
+        if len(needs) < len(self._rewards):
+            return problems
+        return list(compress(problems, map(any, zip(*met.values(), strict=True))))
+
+    def unmet_needs(self, problems: Sequence[Problem]) -> dict[str, str]:
+        """The rewards that can judge none of these, and what each lacks."""
+        return {
+            name: need.what
+            for name, reward in self._rewards.items()
+            if (need := reward.needs) and not any(map(need.is_in, problems))
+        }
+
+    def check_golds(self, problems: Sequence[Problem]) -> None:
+        rules = {rule: name for name, reward in self._rewards.items() if (rule := reward.on_gold)}
+        warn_of_unmatchable(problems, {name: rule for rule, name in rules.items()}, self._config)
 
     def score(self, groups: Sequence[Group], context: Context) -> Scores:
-        attempts = [Attempt(g, each, self._config) for g in groups for each in g.completions]
-        started = {name: reward(attempts, context) for name, reward in self._rewards.items()}
-        assessments, failure = self.assess(groups, attempts), None
-        values: dict[str, Sequence[RewardValue]] = {}
+        attempts = self._attempts(groups)
+        started = {name: reward.start(attempts, context) for name, reward in self._rewards.items()}
+        assessments = self.assess(groups, attempts)
+        results: dict[str, Sequence[Result]] = {}
         for name, finish in started.items():
             try:
-                values[name] = finish(assessments)
+                results[name] = finish(assessments)
             except GraderError as error:
-                values[name], failure = [None] * len(attempts), str(error)
+                results[name] = [error] * len(attempts)
         for name, column in context.columns.items():
             if len(column) != len(attempts):
                 raise UsageError(
                     f"log_extra({name!r}) got {len(column)} values for {len(attempts)} "
                     "completions. Give one each."
                 )
-
         scores = [
             Score(
-                values={name: column[index] for name, column in values.items()},
-                weights=self._weights,
+                values={},
+                weights=self.weights,
                 extra={name: column[index] for name, column in context.columns.items()},
-                **vars(replace(found, failure=found.failure or failure)),
+                **vars(found),
             )
             for index, found in enumerate(assessments)
         ]
-        if failures := [score.failure for score in scores if score.failure]:
-            log.warning(
-                "A grader failed on %d of %d completions, which are left out rather than counted "
-                "wrong. %s",
-                len(failures),
-                len(scores),
-                failures[0],
-            )
-        each = iter(scores)
-        return [[next(each) for _ in group.completions] for group in groups]
+        return self._with_results(groups, scores, results)
+
+    def compare(self, groups: Sequence[Group], scores: Scores, rivals: Sequence[Group]) -> Scores:
+        """The scores, with the rewards that can only judge side by side."""
+        ours, theirs = self._attempts(groups), self._attempts(rivals)
+        results = {n: r.compare(ours, theirs) for n, r in self._rewards.items() if r.compare}
+        return self._with_results(groups, list(chain(*scores)), results) if results else scores
 
     def assess(self, groups: Sequence[Group], attempts: Sequence[Attempt]) -> list[Assessment]:
         """For each attempt, which are the groups' completions in order."""
+        if self.metric.decider:  # `correct` comes with that reward's values.
+            return [
+                Assessment(answer=each.whole_answer, well_formed=bool(exact_format(each)))
+                for each in attempts
+            ]
         return [
             Assessment(
                 answer=each.answer,
@@ -109,6 +133,48 @@ class Environment:
             )
             for each in attempts
         ]
+
+    def metric_given(self, correct: Sequence[float | None]) -> Metric:
+        """The metric, unless it is accuracy and these graded attempts show that there is none."""
+        if self.metric.name != "accuracy" or not correct or self._has_accuracy(correct):
+            return self.metric
+        if self._config.metric and all(each is None for each in correct):
+            raise UsageError(
+                "metric is accuracy, but no held-out reply could be found right or wrong. Give "
+                "the problems answers, or set metric=reward."
+            )
+        return self.metric if self._config.metric else by_reward(self.weights)
+
+    def _has_accuracy(self, correct: Sequence[float | None]) -> bool:
+        return any(each is not None for each in correct)
+
+    def _attempts(self, groups: Sequence[Group]) -> list[Attempt]:
+        return [Attempt(g, each, self._config) for g in groups for each in g.completions]
+
+    def _with_results(
+        self, groups: Sequence[Group], scores: list[Score], results: Mapping[str, Sequence[Result]]
+    ) -> Scores:
+        failures = []
+        for index, score in enumerate(scores):
+            own = {name: column[index] for name, column in results.items()}
+            errors = [str(each) for each in own.values() if isinstance(each, GraderError)]
+            values = {n: None if isinstance(v, GraderError) else v for n, v in own.items()}
+            failure = score.failure or next(iter(errors), None)
+            score = replace(score, values={**score.values, **values}, failure=failure)
+            if (mark := score.rewards.get(self.metric.decider or "")) is not None:
+                score = replace(score, correct=float(mark >= 1))
+            scores[index] = score
+            failures += [failure] if failure else []
+        if failures:
+            log.warning(
+                "A grader failed on %d of %d completions, which are left out rather than counted "
+                "wrong. %s",
+                len(failures),
+                len(scores),
+                failures[0],
+            )
+        each = iter(scores)
+        return [[next(each) for _ in group.completions] for group in groups]
 
     def asks_for_format(self, problems: Sequence[Problem]) -> bool:
         """Whether a reward or a prompt calls for tags."""
@@ -126,7 +192,7 @@ class Environment:
 
     def can_vote(self, task: str | None) -> bool:
         """Whether the commonest of several attempts' answers means anything."""
-        return True
+        return self.metric.decider != "code_tests"
 
     def training_columns(self, group: Group, each: Completion, score: Score) -> dict[str, Any]:
         """What an evaluation adds to an attempt's row, so that it can be trained on."""
@@ -139,6 +205,8 @@ class Environment:
 def _may_be_misread(attempt: Attempt) -> bool:
     problem, written = attempt.group.problem, numbers_in(attempt.completion.text)
     gold = problem.answer or ""
+    if is_text(gold):
+        return False
     if attempt.answer is None or (not written and plain_number(gold) is not None):
         return True
     asked = " ".join(message["content"] for message in problem.messages)

@@ -10,15 +10,28 @@ from groupwise.backends import load_classifier
 from groupwise.backends.protocols import Classifier
 from groupwise.errors import UsageError, suggestion
 from groupwise.rewards import maxtext, r1
-from groupwise.rewards.builtin import BUILT_IN, Attempt, Rule
+from groupwise.rewards.answers.structured import NOT_JSON
+from groupwise.rewards.builtin import BUILT_IN, Attempt, Rule, accuracy, exact_match, json_gold
+from groupwise.rewards.code.reward import code_tests
 from groupwise.rewards.custom import load_function, start_reward
-from groupwise.rewards.protocol import Context, Finish, Reward
+from groupwise.rewards.judging.judge import judge, judge_rank
+from groupwise.rewards.protocol import Context, Finish, Need, Reward
 from groupwise.rewards.resources import Resources
 from groupwise.rewards.values import check_values
 
 RULES = BUILT_IN | r1.REWARDS | maxtext.REWARDS
 FORMAT_REWARDS = frozenset({"format", "tag_count", *r1.REWARDS, *maxtext.REWARDS})
 """Those that want the reasoning and answer tags."""
+_SERVICES = {"code_tests": code_tests, "judge": judge, "judge_rank": judge_rank}
+_ANSWER = Need("answer", lambda problem: problem.answer is not None)
+_JSON = Need("JSON answer", lambda problem: json_gold(problem) is not NOT_JSON)
+_CHECKED: dict[str, Any] = {"checks_answer": True, "on_gold": accuracy}
+_FACTS: dict[str, dict[str, Any]] = {
+    "accuracy": _CHECKED | {"needs": _ANSWER},
+    "exact_match": {"decides": True, "needs": _ANSWER, "on_gold": exact_match},
+    "json_match": {"decides": True, "needs": _JSON},
+    **dict.fromkeys(("r1_accuracy_reward_func", "maxtext_answer", "maxtext_number"), _CHECKED),
+}
 
 
 def load_reward(
@@ -26,22 +39,32 @@ def load_reward(
 ) -> tuple[str, Reward]:
     """Its name, and the reward. `others` are further names to offer for one that is unknown."""
     options = resources.config
+
+    def users(name: str, function: Callable[..., Any]) -> tuple[str, Reward]:
+        start = partial(start_reward, name, function, options.reward_timeout)
+        return name, Reward(start, is_users=True)
+
     if callable(entry):
-        name = getattr(getattr(entry, "func", entry), "__name__", type(entry).__name__)
-        return name, partial(start_reward, name, entry, options.reward_timeout)
+        return users(
+            getattr(getattr(entry, "func", entry), "__name__", type(entry).__name__), entry
+        )
     if entry in RULES:
-        return entry, partial(_apply_rule, RULES[entry])
+        return entry, Reward(partial(_apply_rule, RULES[entry]), **_FACTS.get(entry, {}))
     source, member = split_entry(entry)
+    # A reward model's folder may be called judge.
+    if entry in _SERVICES and (resources.has_judge or not is_model(source)):
+        return entry, _SERVICES[entry](resources)
     if is_model(source):
         classifier = load_classifier(os.path.expanduser(source), member or None, options)
-        return Path(source).name, partial(_classify, classifier)
+        return Path(source).name, Reward(partial(_classify, classifier))
     if not member:
+        others = [*_SERVICES, *others]
         raise UsageError(
             f"There is no reward {entry!r}.{suggestion(entry, [*RULES, *others])} Choose from "
             f"{', '.join([*BUILT_IN, *others])}, name your own as path/to/file.py:function, or "
             "name a reward model as OWNER/NAME."
         )
-    return member, partial(start_reward, member, load_function(entry), options.reward_timeout)
+    return users(member, load_function(entry))
 
 
 def split_entry(reward: str) -> tuple[str, str]:

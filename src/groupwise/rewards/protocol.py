@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from groupwise.rewards.builtin import Attempt
+from groupwise.errors import GraderError
+from groupwise.rewards.builtin import Attempt, Rule
 from groupwise.rewards.scores import Assessment, Scores
 from groupwise.rewards.values import RewardValue
-from groupwise.types import Group
+from groupwise.types import Group, Problem
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Context:
     epoch: float = 0.0
     metrics: dict[str, list[float]] = field(default_factory=dict)
     columns: dict[str, list[Any]] = field(default_factory=dict)
+    evaluating: bool = False
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics.setdefault(name, []).append(float(value))
@@ -27,13 +29,33 @@ class Context:
         self.columns.setdefault(column, []).extend(values)
 
 
-Finish = Callable[[Sequence[Assessment]], Sequence[RewardValue]]
+Result = RewardValue | GraderError
+Finish = Callable[[Sequence[Assessment]], Sequence[Result]]
 """Given what the environment found in the attempts, waits for a value for each."""
 
 
-class Reward(Protocol):
-    def __call__(self, attempts: Sequence[Attempt], context: Context, /) -> Finish:
-        """Start on a batch. All rewards are started before any is waited for."""
+class Need(NamedTuple):
+    """What a row must have for a reward to judge it."""
+
+    what: str
+    is_in: Callable[[Problem], bool]
+
+
+@dataclass(frozen=True)
+class Reward:
+    start: Callable[[Sequence[Attempt], Context], Finish]
+    """Start on a batch. All rewards are started before any is waited for."""
+    needs: Need | None = None
+    checks_answer: bool = False
+    """It pays for what the answer checker finds right."""
+    decides: bool = False
+    """Its 1 means right, and anything less wrong."""
+    on_gold: Rule | None = None
+    """What a copy of the gold answer must pass."""
+    compare: Callable[[Sequence[Attempt], Sequence[Attempt]], Sequence[Result]] | None = None
+    """For one with no scale of its own: each attempt's share of wins over its rival."""
+    is_users: bool = False
+    """It is the user's code, which may say otherwise later in the run."""
 
 
 ScoreGroups = Callable[[Sequence[Group], Context], Scores]

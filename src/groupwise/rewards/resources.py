@@ -11,31 +11,66 @@ from groupwise.rollout import InferenceClient, open_client
 if TYPE_CHECKING:
     from groupwise.sandbox import Sandbox
 
+_OPTIONS = {
+    "judge": (
+        ("judge_model", "judge_url", "judge_max_length"),
+        "a task among the rewards, judge or judge_rank",
+    ),
+    "rubric": (("rubric",), "the reward judge or judge_rank"),
+    "sandbox": (
+        ("sandbox", "program_seconds", "program_memory"),
+        "a task that runs programs, or code_tests",
+    ),
+    "auxiliary": (
+        ("auxiliary_model", "auxiliary_url", "auxiliary_max_length"),
+        "the architect task",
+    ),
+}
+
 
 class Resources:
     def __init__(self, config: Config) -> None:
         self.config = config
         self._clients: dict[tuple[str | None, str | None], InferenceClient] = {}
+        self._used: set[str] = set()
 
     @cached_property
     def sandbox(self) -> "Sandbox":
         if sys.platform == "win32":
             raise UsageError(
-                "This task runs programs in a sandbox, which Windows lacks. Train in WSL."
+                "These rewards run programs in a sandbox, which Windows lacks. Train in WSL."
             )
-        from groupwise.sandbox import Limits, Sandbox  # It needs POSIX, and the rest does not.
+        from groupwise.sandbox import Sandbox  # It needs POSIX, and the rest does not.
 
         config = self.config
-        limits = Limits(seconds=config.program_seconds, memory=config.program_memory)
-        return Sandbox(config.sandbox, limits)
+        self._used.add("sandbox")
+        seconds, memory = config.program_seconds, config.program_memory
+        return Sandbox(config.sandbox, seconds=seconds, memory=memory, scratch=0)
+
+    @property
+    def has_judge(self) -> bool:
+        return bool(self.config.judge_model or self.config.judge_url)
 
     @property
     def judge(self) -> InferenceClient:
+        self._used.add("judge")
         return self._client(self.config.judge_model, self.config.judge_url)
 
     @property
+    def rubric(self) -> str | None:
+        self._used.add("rubric")
+        return self.config.rubric
+
+    @property
     def auxiliary(self) -> InferenceClient:
+        self._used.add("auxiliary")
         return self._client(self.config.auxiliary_model, self.config.auxiliary_url)
+
+    def refuse_idle_options(self) -> None:
+        """Once every reward has taken what it needs."""
+        for resource, (names, need) in _OPTIONS.items():
+            for name in () if resource in self._used else self.config.differing(*names):
+                raise UsageError(f"{name} would do nothing without {need}. Leave it unset.")
 
     def _client(self, model: str | None, url: str | None) -> InferenceClient:
         if (model, url) not in self._clients:  # One model may take both roles.

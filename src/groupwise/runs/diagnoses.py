@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from groupwise.algorithm.advantages import judged
 from groupwise.algorithm.intervals import Z
-from groupwise.runs.evidence import Record, mean_of, paired_change
+from groupwise.runs.evidence import Record, mean_of, metric_of, paired_change, set_changes
+from groupwise.runs.wording import describe_change
 
 FEWEST_STEPS = 3
 FEWEST_GROUPS = 12
@@ -18,6 +19,10 @@ MOSTLY_FLAT = 0.95
 MOSTLY_CUT_OFF = 0.5
 SOLVED = 0.8
 HIGH_KL = 1.0
+FEWEST_OF_A_LABEL = 3
+
+_DECIDERS = ("accuracy", "exact_match", "json_match", "code_tests")
+_SHOW_HOW = "put worked examples in the prompt, or give the model a supervised warm-up."
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,12 @@ def diagnose(metrics: Sequence[Record], evaluations: Sequence[Record]) -> list[D
     if len(batches) >= FEWEST_STEPS and batches[-1].get("prompts", FEWEST_GROUPS) >= FEWEST_GROUPS:
         recent = batches[-RECENT_STEPS:]
         found += [*_flat(recent), *_constant_rewards(batches), *_cut_off(recent)]
+        found += _never_right(batches)
     if len(batches) >= 2 * TREND_STEPS:
         first, last = batches[:TREND_STEPS], batches[-TREND_STEPS:]
         found += [*_collapse(first, last), *_hollow_gain(batches, evaluations)]
+    if evaluations[1:]:
+        found += [*_never_given(evaluations[-1]), *_forgetting(evaluations[0], evaluations[-1])]
     found += _skipped(metrics[-FEWEST_STEPS:])
     return [*found, *_high_kl([step for step in metrics if step["kl"] is not None][-FEWEST_STEPS:])]
 
@@ -70,11 +78,13 @@ def _flat(steps: Sequence[Record]) -> Iterator[Diagnosis]:
     accuracy, answered = mean_of(steps, "accuracy"), mean_of(steps, "answered")
     if all(step.get("grader_failures") for step in steps):
         remedy = "A grader keeps failing: mend what its warnings name."
+    elif steps[-1].get("short_answers") and accuracy is not None and accuracy < 1 - SOLVED:
+        remedy = f"The model hardly ever gives a right answer: {_SHOW_HOW}"
     elif (mean_of(steps, "truncated") or 0) > MOSTLY_CUT_OFF:
         remedy = "Most completions are cut off before they answer: raise max_completion_length."
-    elif "accuracy" not in steps[-1]["rewards"] or accuracy is None:
+    elif not _follows_accuracy(steps[-1]) or accuracy is None:
         remedy = "The rewards do not tell these completions apart: check that they fit the data."
-    elif answered is not None and answered < 0.5:
+    elif answered is not None and answered < 0.5 and "accuracy" in steps[-1]["rewards"]:
         remedy = "No answer can be read in most completions: ask for it in a box or a tag."
     elif accuracy > SOLVED:
         remedy = "The model already gets these right: use harder problems, or stop here."
@@ -93,6 +103,44 @@ def _flat(steps: Sequence[Record]) -> Iterator[Diagnosis]:
     )
 
 
+def _follows_accuracy(step: Record) -> bool:
+    return step.get("metric") == "accuracy" or "accuracy" in step["rewards"]
+
+
+def _never_right(steps: Sequence[Record]) -> Iterator[Diagnosis]:
+    """Where groups are not flat, other rewards keep such a run looking alive."""
+    is_flat = (mean_of(steps[-RECENT_STEPS:], "flat_groups") or 0) >= MOSTLY_FLAT
+    if steps[-1].get("metric") == "accuracy" and mean_of(steps, "accuracy") == 0 and not is_flat:
+        yield Diagnosis(
+            "never_right",
+            "No completion has been right, so the model is learning only from partial marks.",
+            f"Check the grader on a right reply with `groupwise score`. Then {_SHOW_HOW}",
+        )
+
+
+def _never_given(evaluation: Record) -> Iterator[Diagnosis]:
+    labels = evaluation.get("by_label", {})
+    unused = [n for n, own in labels.items() if not own["given"] and own["n"] >= FEWEST_OF_A_LABEL]
+    if unused:
+        yield Diagnosis(
+            "labels_never_given",
+            f"The model never gives {len(unused)} of the {len(labels)} labels: "
+            f"{', '.join(unused[:5])}{', ...' * bool(unused[5:])}.",
+            f"It cannot learn one that it never samples: list them all, {_SHOW_HOW}",
+        )
+
+
+def _forgetting(before: Record, after: Record) -> Iterator[Diagnosis]:
+    for name, change in set_changes(before, after).items():
+        if change and change["interval"][1] < 0:
+            yield Diagnosis(
+                f"forgetting:{name}",
+                f"The model got worse on the held-out set {name}: its {change['measure']} moved by "
+                f"{describe_change(change, change['measure'])}.",
+                "Add such problems to the training data, raise beta, or stop sooner.",
+            )
+
+
 def _constant_rewards(steps: Sequence[Record]) -> Iterator[Diagnosis]:
     for name in steps[0].get("varied", ()):
         varied = judged(step["varied"].get(name) for step in steps)
@@ -102,8 +150,10 @@ def _constant_rewards(steps: Sequence[Record]) -> Iterator[Diagnosis]:
         means = set(judged(step["rewards"].get(name) for step in steps))
         fact = f"was always {min(means):g}" if len(means) == 1 else "never varied within a group"
         remedy = "Try it on a few completions with `groupwise score`, and mend it or remove it."
-        if name == "accuracy":
+        if name in _DECIDERS and name != "code_tests":
             remedy = "Check the gold answers, and that the problems are not too hard or too easy."
+        elif len(steps[0]["varied"]) == 1:
+            remedy = "Try it on a right reply with `groupwise score`. The fault may be the model's."
         elif name in ("format", "reasoning_format", "tag_count") and means == {0}:
             remedy = (
                 "No completion has the tags that it looks for: ask for them in system_prompt, set "
@@ -122,7 +172,9 @@ def _cut_off(steps: Sequence[Record]) -> Iterator[Diagnosis]:
             "cut_off",
             f"{share:.0%} of completions are cut off, so the rewards see unfinished work, and may "
             "favour whatever is brief.",
-            "Raise max_completion_length, or ask for a shorter form of answer.",
+            f"The answers take only a few words, so the model has not grasped the form: {_SHOW_HOW}"
+            if steps[-1].get("short_answers")
+            else "Raise max_completion_length, or ask for a shorter form of answer.",
         )
 
 
@@ -132,13 +184,19 @@ def _collapse(first: Sequence[Record], last: Sequence[Record]) -> Iterator[Diagn
     def trend(key: str) -> tuple[float, float]:
         return mean_of(first, key) or 0.0, mean_of(last, key) or 0.0
 
-    right_before, right = trend("accuracy")
+    metric = last[-1].get("metric", "accuracy")
+    if metric != "accuracy" and _has_risen(
+        *([_value(s, metric) for s in p] for p in (first, last))
+    ):
+        return  # A reward has no known ceiling, so only its rise can tell.
+    right_before, right = trend("accuracy") if metric == "accuracy" else (0.0, 0.0)
     before, now = trend("completion_length")
-    if now < before / 2 and right < min(SOLVED, right_before + 0.1):
+    needs_working = not last[-1].get("short_answers")
+    if needs_working and now < before / 2 and right < min(SOLVED, right_before + 0.1):
         yield Diagnosis(
             "length_collapse",
             f"Completions have shrunk from {before:.0f} tokens to {now:.0f}"
-            + ", with no clear gain in accuracy" * (mean_of(last, "accuracy") is not None)
+            + f", with no clear gain in {metric}" * (_value(last[-1], metric) is not None)
             + ": the model may be learning to skip the work.",
             "Remove any reward for finishing or brevity, overlong_buffer included, and raise "
             "max_completion_length.",
@@ -153,12 +211,29 @@ def _collapse(first: Sequence[Record], last: Sequence[Record]) -> Iterator[Diagn
         )
 
 
+def _value(step: Record, metric: str) -> float | None:
+    value: float | None = (step if metric in ("accuracy", "reward") else step["rewards"]).get(
+        metric
+    )
+    return value
+
+
+def _has_risen(earlier: Sequence[float | None], later: Sequence[float | None]) -> bool:
+    """By more than the noise from step to step."""
+    before, now = judged(earlier), judged(later)
+    if min(len(before), len(now)) < TREND_STEPS:
+        return False
+    noise = (statistics.variance(before) / len(before) + statistics.variance(now) / len(now)) ** 0.5
+    return bool(statistics.fmean(now) - statistics.fmean(before) > Z * noise)
+
+
 def _hollow_gain(batches: Sequence[Record], evaluations: Sequence[Record]) -> Iterator[Diagnosis]:
     change = paired_change(evaluations[0], evaluations[-1]) if evaluations[1:] else None
-    if not change or change["measure"] != "accuracy":
+    if not change or change["interval"][0] > 0:
         return
     # A model near the ceiling has no room to gain, and a large gain is not doubted for its noise.
-    if change["interval"][0] > 0 or change["mean"] > 0.05 or evaluations[-1]["accuracy"] > SOLVED:
+    metric = metric_of(evaluations[-1])
+    if metric == "accuracy" and (change["mean"] > 0.05 or evaluations[-1]["accuracy"] > SOLVED):
         return
     evaluated = [step for step in batches if step["step"] <= evaluations[-1]["step"]]
     if len(evaluated) < 2 * TREND_STEPS:
@@ -166,10 +241,12 @@ def _hollow_gain(batches: Sequence[Record], evaluations: Sequence[Record]) -> It
     span = max(TREND_STEPS, len(evaluated) // 4)
     first, last = evaluated[:span], evaluated[-span:]
     before, now = (judged(step["reward"] for step in steps) for steps in (first, last))
-    if min(len(before), len(now)) < TREND_STEPS:
+    if not _has_risen(before, now):
         return
-    noise = (statistics.variance(before) / len(before) + statistics.variance(now) / len(now)) ** 0.5
-    if statistics.fmean(now) - statistics.fmean(before) <= Z * noise:
+    if (
+        metric != "accuracy"
+        and change["mean"] > (statistics.fmean(now) - statistics.fmean(before)) / 2
+    ):
         return
 
     def rise(name: str) -> float:
@@ -179,15 +256,19 @@ def _hollow_gain(batches: Sequence[Record], evaluations: Sequence[Record]) -> It
         )
 
     name = max(last[-1]["rewards"], key=rise)
+    is_the_aim = metric in (name, "reward") or name in _DECIDERS or len(last[-1]["rewards"]) == 1
+    gain = (
+        f"{100 * change['mean']:+.1f} points" if metric == "accuracy" else f"{change['mean']:+.3f}"
+    )
     yield Diagnosis(
         "hollow_gain",
         f"Reward rose from {statistics.fmean(before):.2f} to {statistics.fmean(now):.2f}, but "
-        f"held-out accuracy shows no clear gain ({100 * change['mean']:+.1f} points).",
+        f"held-out {metric} shows no clear gain ({gain}).",
         "The model may be memorising its problems, or only growing surer of what it already "
         "answers greedily: use more problems, or train for longer."
-        if name == "accuracy"
-        else f"The reward {name} moved most, and can be earned without a right answer: lower its "
-        "weight or remove it.",
+        if is_the_aim
+        else f"The reward {name} moved most, and can be earned without a gain in {metric}: lower "
+        "its weight or remove it.",
     )
 
 

@@ -17,7 +17,14 @@ from rich.text import Text
 
 from groupwise.errors import printable
 from groupwise.runs.folder import Run, read_log
-from groupwise.runs.summary import describe_best, describe_evaluation, describe_lenient
+from groupwise.runs.wording import (
+    describe_best,
+    describe_comparisons,
+    describe_each_reward,
+    describe_evaluation,
+    describe_labels,
+    describe_lenient,
+)
 from groupwise.types import Progress
 
 HEARTBEAT_SECONDS = 20.0
@@ -91,6 +98,8 @@ class Display(logging.Handler):
             "truncated": "cut off {:4.0%}",
             "tokens_per_second": "{:4.0f} tok/s",
         }
+        if metrics["metric"] != "accuracy" and "accuracy" not in metrics["rewards"]:
+            del formats["accuracy"]
         parts = [text.format(metrics[k]) for k, text in formats.items() if metrics[k] is not None]
         parts += [f"{metrics['peak_memory'] / 1e9:.1f} GB", f"{self._time_left()} left"]
         if metrics["kl"] is not None:
@@ -100,7 +109,10 @@ class Display(logging.Handler):
     def evaluation(self, metrics: Mapping[str, Any]) -> None:
         self._step_began = time.monotonic()
         self.say(f"Held out, step {metrics['step']}: {describe_evaluation(metrics)}", "cyan")
-        for line in describe_lenient(metrics):
+        sets = [
+            f"{name}: {describe_evaluation(own)}" for name, own in metrics.get("sets", {}).items()
+        ]
+        for line in (*describe_lenient(metrics), *describe_each_reward(metrics), *sets):
             self.say(f"  {line}", "cyan")
 
     def conclude(self, run: Run) -> None:
@@ -111,6 +123,10 @@ class Display(logging.Handler):
                 Before=describe_evaluation(summary["before"]),
                 After=describe_evaluation(summary["after"]),
             )
+            for kind, line in describe_comparisons(summary):
+                self.facts(**{kind: line})
+            for line in describe_labels(summary["after"], summary["before"]):
+                self.say(f"        {line}")
         self.say(summary["verdict"], "bold")
         if summary["stopped"]:
             self.say(summary["stopped"])

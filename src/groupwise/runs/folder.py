@@ -13,6 +13,8 @@ from groupwise.config.recipe import read_recipe
 from groupwise.errors import UsageError
 
 FORMAT_VERSION = 1
+HELD_OUT_ROWS = "held_out.jsonl"
+"""Kept only by a run that was given them in Python."""
 
 Log = Literal["metrics", "samples", "evaluations", "eval_samples"]
 
@@ -22,6 +24,8 @@ class Run:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
+        self.rewards_in_memory: list[Any] | None = None
+        """Those that `train` was given, on the run that it returns. No file can hold them."""
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -38,7 +42,8 @@ class Run:
     @property
     def evaluations(self) -> list[dict[str, Any]]:
         """A record for each evaluation on the held-out problems."""
-        return list(read_log(self, "evaluations"))
+        # One that was graded again is in the log twice.
+        return list({each["step"]: each for each in read_log(self, "evaluations")}.values())
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -69,6 +74,24 @@ class Run:
                 "evaluation after the first step."
             )
         return path
+
+    def export(
+        self,
+        output: str | os.PathLike[str],
+        *,
+        format: str = "merged",
+        bits: int | None = None,
+        checkpoint: str | int | None = None,
+        task: str | None = None,
+        model: str | os.PathLike[str] | None = None,
+    ) -> Path:
+        """Write the trained model for other programs, as `groupwise export` does."""
+        from groupwise.export.exporting import export_named  # It builds on this module.
+
+        self._file("run.json")
+        which = None if checkpoint is None else str(checkpoint)
+        base = None if model is None else os.fspath(model)
+        return export_named(str(self.path), Path(output), format, bits, which, base, task)
 
     def _result(self, name: str) -> Path:
         if not (path := self._file(name)).exists():
@@ -107,6 +130,20 @@ def read_log(run: Run, log: Log) -> Iterator[dict[str, Any]]:
     if path.exists():
         with path.open("rb") as lines:  # A line with no end is still being written.
             yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+
+
+def held_out_samples(run: Run, name: str | None = None) -> dict[int, list[dict[str, Any]]]:
+    """Each evaluation's replies, by step, as they were last graded. `name` is a further set's."""
+    found: dict[int, list[dict[str, Any]]] = {}
+    for sample in read_log(run, "eval_samples"):
+        if sample.get("set") == name:
+            found.setdefault(sample["step"], []).append(sample)
+    sizes = {
+        each["step"]: len((each["sets"][name] if name else each)["correct"])
+        for each in run.evaluations
+    }
+    attempts = run.config.eval_samples
+    return {step: own[-sizes[step] * attempts :] for step, own in found.items() if step in sizes}
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -3,7 +3,7 @@
 import errno
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
@@ -17,7 +17,15 @@ from groupwise.config import Config, Trait, options_with
 from groupwise.config.recipe import as_recipe
 from groupwise.errors import UsageError
 from groupwise.runs.checkpoints import Checkpoints
-from groupwise.runs.folder import FORMAT_VERSION, Log, Run, is_run, result_name, to_json
+from groupwise.runs.folder import (
+    FORMAT_VERSION,
+    HELD_OUT_ROWS,
+    Log,
+    Run,
+    is_run,
+    result_name,
+    to_json,
+)
 from groupwise.system import atomic
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -163,10 +171,20 @@ class RunWriter:
     def keep_if_best(self, step: int, score: float | None, save: Save) -> None:
         """best/ holds its own score, so it stays true when a resume takes the logs back."""
         best = self.best()
-        if score is not None and (best is None or score > best["score"]):
+        if score is not None and (best is None or best["score"] is None or score > best["score"]):
             with atomic.new_folder(self._path / "best", replace=True) as folder:
                 save(folder)
                 (folder / "best.json").write_text(to_json({"step": step, "score": score}))
+
+    def rescore_best(self, scores: Mapping[int, float | None]) -> None:
+        """With no score for its step, the next evaluation takes its place."""
+        if best := self.best():
+            note = to_json(best | {"score": scores.get(best["step"])})
+            atomic.write_file(self._path / "best" / "best.json", note)
+
+    def save_held_out(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        text = "".join(to_json(dict(row)) + "\n" for row in rows)
+        atomic.write_file(self._path / HELD_OUT_ROWS, text)
 
     def save_summary(self, summary: dict[str, Any]) -> None:
         atomic.write_file(self._path / "summary.json", to_json(summary, indent=2) + "\n")

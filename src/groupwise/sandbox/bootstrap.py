@@ -75,7 +75,7 @@ def _execute(code: str) -> None:
 def _main() -> None:
     with open(int(sys.argv[1]), "rb") as file:
         job = marshal.loads(file.read())
-    sys.argv = ["<program>"]
+    sys.argv = ["<program>", *job["arguments"]]
     sys.path += job["packages"]
     site.setquit()  # Programs call exit(), which -S leaves out.
     if job["seccomp"] is not None:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -15,6 +14,24 @@ Isolation = Literal["bubblewrap", "landlock", "seatbelt", "none"]
 
 
 @dataclass(frozen=True)
+class Access:
+    """The files that a program may reach."""
+
+    libraries: Sequence[Path]
+    files: Sequence[Path]
+    """The user's, to read."""
+    scratch: Path | None
+
+    @property
+    def readable(self) -> list[Path]:
+        return [*self.libraries, *self.files]
+
+    @property
+    def seccomp(self) -> bytes:
+        return seccomp.program(with_files=bool(self.files or self.scratch))
+
+
+@dataclass(frozen=True)
 class Launch:
     """What an isolation adds to the start of one program."""
 
@@ -22,33 +39,34 @@ class Launch:
     """The command that goes before the interpreter's."""
     forks: bool = False
     """Whether the program is the wrapper's child, rather than taking its place."""
-    folder: str = "/"
     seccomp: bytes | None = None
     ruleset: int | None = None
 
 
 @contextmanager
-def _bubblewrap(readable: Sequence[Path]) -> Iterator[Launch]:
+def _bubblewrap(access: Access) -> Iterator[Launch]:
     command = [_find("bwrap"), "--unshare-all", "--die-with-parent", "--as-pid-1"]
-    for path in map(str, readable):
+    for path in map(str, access.readable):
         command += ["--ro-bind", path, path]
+    if access.scratch:
+        command += ["--bind", *[str(access.scratch)] * 2, "--chdir", str(access.scratch)]
     command += ["--dev-bind", os.devnull, os.devnull]
     # There is no /proc, but the loader finds a relocatable Python's libraries through this link.
     command += ["--symlink", interpreter.EXECUTABLE, "/proc/self/exe"]
-    yield Launch([*command, "--remount-ro", "/", "--"], forks=True, seccomp=seccomp.program())
+    yield Launch([*command, "--remount-ro", "/", "--"], forks=True, seccomp=access.seccomp)
 
 
 @contextmanager
-def _landlock(readable: Sequence[Path]) -> Iterator[Launch]:
-    program = seccomp.program()
-    with landlock.ruleset(readable) as ruleset:
+def _landlock(access: Access) -> Iterator[Launch]:
+    program = access.seccomp
+    with landlock.ruleset(access.readable, access.scratch) as ruleset:
         yield Launch(seccomp=program, ruleset=ruleset)
 
 
 @contextmanager
-def _seatbelt(readable: Sequence[Path]) -> Iterator[Launch]:
+def _seatbelt(access: Access) -> Iterator[Launch]:
     # Paths go in as parameters, so that none needs quoting.
-    parameters = {f"PATH{index}": path for index, path in enumerate(readable)}
+    parameters = {f"PATH{index}": path for index, path in enumerate(access.readable)}
     paths = " ".join(f'(subpath (param "{name}"))' for name in parameters)
     profile = f"""
         (version 1)
@@ -62,6 +80,13 @@ def _seatbelt(readable: Sequence[Path]) -> Iterator[Launch]:
             (sysctl-name-prefix "kern.os")
             (sysctl-name "kern.hostname" "kern.version" "kern.usrstack64"))
     """
+    if access.scratch:
+        parameters["SCRATCH"] = access.scratch
+        profile += '(allow file-read* (subpath (param "SCRATCH")))'
+        profile += """
+            (allow file-write-create file-write-data file-write-unlink
+                (require-all (subpath (param "SCRATCH")) (vnode-type REGULAR-FILE)))
+        """
     command = [_find("sandbox-exec"), "-p", profile]
     for name, path in parameters.items():
         command += ["-D", f"{name}={path}"]
@@ -69,9 +94,8 @@ def _seatbelt(readable: Sequence[Path]) -> Iterator[Launch]:
 
 
 @contextmanager
-def _none(_readable: Sequence[Path]) -> Iterator[Launch]:
-    with tempfile.TemporaryDirectory(prefix="groupwise-", ignore_cleanup_errors=True) as folder:
-        yield Launch(folder=folder)
+def _none(_access: Access) -> Iterator[Launch]:
+    yield Launch()
 
 
 def _find(program: str) -> str:
@@ -80,7 +104,7 @@ def _find(program: str) -> str:
     raise FileNotFoundError(f"{program} is not installed")
 
 
-LAUNCHES: dict[Isolation, Callable[[Sequence[Path]], AbstractContextManager[Launch]]] = {
+LAUNCHES: dict[Isolation, Callable[[Access], AbstractContextManager[Launch]]] = {
     "bubblewrap": _bubblewrap,
     "landlock": _landlock,
     "seatbelt": _seatbelt,

@@ -9,8 +9,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO
@@ -24,6 +25,14 @@ from groupwise.sandbox.records import Limits
 _BOOTSTRAP = Path(bootstrap.__file__).read_text(encoding="utf-8")
 _START_SECONDS = 60
 _STOP_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Program:
+    code: str
+    stdin: str = ""
+    channel: Sequence[IO[bytes]] = ()
+    """Ends of pipes that become its own. Their descriptors are its arguments."""
 
 
 class Process:
@@ -60,17 +69,21 @@ class Process:
 
 
 @contextmanager
-def started(code: str, stdin: str, launch: Launch, limits: Limits) -> Iterator[Process]:
+def started(
+    program: Program, launch: Launch, limits: Limits, folder: Path | None
+) -> Iterator[Process]:
     """A confined program, which is dead after the block. Raises OSError if it cannot start."""
     with ExitStack() as stack:
         reader, writer = os.pipe()
         report = stack.enter_context(open(reader, "rb", buffering=0))
         with open(writer, "wb"):  # Once only the child holds it, the child's death closes it.
             guard = stack.enter_context(_guard())
-            leader = stack.enter_context(_spawn(code, stdin, launch, limits, writer))
+            leader = stack.enter_context(_spawn(program, launch, limits, folder, writer))
             process = Process(leader, launch.forks)
             stack.callback(process.stop)
             guard.write(b"%d\n" % leader.pid)
+        for end in program.channel:
+            end.close()
 
         poll = select.poll()
         poll.register(report, select.POLLIN)
@@ -83,10 +96,12 @@ def started(code: str, stdin: str, launch: Launch, limits: Limits) -> Iterator[P
 
 
 def _spawn(
-    code: str, stdin: str, launch: Launch, limits: Limits, report: int
+    program: Program, launch: Launch, limits: Limits, folder: Path | None, report: int
 ) -> subprocess.Popen[bytes]:
+    channel = [end.fileno() for end in program.channel]
     job = {
-        "code": code,
+        "code": program.code,
+        "arguments": list(map(str, channel)),
         "packages": interpreter.package_folders(),
         "rlimits": _rlimits(limits),
         "ruleset": launch.ruleset,
@@ -95,16 +110,17 @@ def _spawn(
     }
     with (
         _nameless_file(marshal.dumps(job)) as job_file,
-        _nameless_file(stdin.encode(errors="replace")) as stdin_file,
+        _nameless_file(program.stdin.encode(errors="replace")) as stdin_file,
     ):
+        inherited = (job_file.fileno(), report, launch.ruleset, *channel)
         return subprocess.Popen(
             [*launch.wrapper, *interpreter.COMMAND, "-c", _BOOTSTRAP, str(job_file.fileno())],
             stdin=stdin_file,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            pass_fds=[fd for fd in (job_file.fileno(), report, launch.ruleset) if fd is not None],
-            cwd=launch.folder,
-            env=interpreter.environment(),
+            pass_fds=[fd for fd in inherited if fd is not None],
+            cwd=folder or "/",
+            env=interpreter.environment() | ({"TMPDIR": str(folder)} if folder else {}),
             # Unavailable from the terminal, whose Ctrl-C would otherwise fail a sound program.
             start_new_session=True,
         )
@@ -114,7 +130,7 @@ def _rlimits(limits: Limits) -> dict[int, int]:
     rlimits = {
         resource.RLIMIT_CORE: 0,
         resource.RLIMIT_CPU: math.ceil(limits.seconds) + 1,  # In case the watch is held up.
-        resource.RLIMIT_FSIZE: int(limits.output),
+        resource.RLIMIT_FSIZE: int(limits.scratch or limits.output),
         resource.RLIMIT_NOFILE: 64,  # Pipes hold memory that the address space does not count.
     }
     if sys.platform != "darwin":  # There, every process starts with a vast address space.

@@ -6,7 +6,7 @@ from typing import Literal
 
 from groupwise.errors import UsageError
 
-Status = Literal["ok", "error", "timeout", "memory", "output"]
+Status = Literal["ok", "error", "timeout", "memory", "output", "scratch"]
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,12 @@ class Limits:
     threads: int = 64
     wall_seconds: float | None = None
     """Time on the clock, which ends a program that sleeps. By default it follows `seconds`."""
+    scratch: int = 16_000_000
+    """Bytes of files in the folder that it starts in. At 0 there is no such folder."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            if value is not None and not 0 < value < math.inf:
+            if value is not None and not 0 < value < math.inf and (name, value) != ("scratch", 0):
                 raise UsageError(
                     f"A program's limit on {name} must be positive and finite, not {value}."
                 )

@@ -1,17 +1,24 @@
 """Choose an isolation, prove it, and run programs in it."""
 
 import logging
+import os
 import shutil
 import sys
 import tempfile
-from typing import Literal
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal
 
 from groupwise.errors import GraderError, UsageError, suggestion
 from groupwise.sandbox.interpreter import readable_paths
-from groupwise.sandbox.isolations import LAUNCHES, Isolation
-from groupwise.sandbox.process import started
+from groupwise.sandbox.isolations import LAUNCHES, Access, Isolation
+from groupwise.sandbox.process import Program, started
 from groupwise.sandbox.records import Limits, Outcome
+from groupwise.sandbox.scratch import scratch_folder
 from groupwise.sandbox.watch import watch
+from groupwise.system.threads import attempt_each
 
 log = logging.getLogger(__name__)
 
@@ -42,32 +49,68 @@ else:
 
 
 class Sandbox:
-    """Runs untrusted Python, each program in a fresh process. Threads may share one."""
+    """Runs untrusted Python, each program in a fresh process. Threads may share one.
+
+    A program can read `files`, by their absolute paths or by their names alone. `limits` are
+    seconds, wall_seconds, memory, output, threads and scratch.
+    """
 
     def __init__(
         self,
         isolation: Literal["auto"] | Isolation = "auto",
-        limits: Limits = Limits(),  # noqa: B008 (it is frozen)
+        *,
+        files: Iterable[str | os.PathLike[str]] = (),
+        **limits: Any,
     ) -> None:
-        self.limits = limits
-        self._readable = readable_paths()
+        known = [field.name for field in fields(Limits)]
+        for name in limits.keys() - set(known):
+            hint = suggestion(name, known) or f" It has: {', '.join(known)}."
+            raise UsageError(f"A sandbox has no limit {name!r}.{hint}")
+        self.limits = Limits(**limits)
+        self._libraries, self._files = readable_paths(), _existing(files)
         self.isolation = self._choose(isolation)
 
     def run(self, code: str, stdin: str = "") -> Outcome:
-        """Run `code` as a script. Whatever it does, nothing of it is left running afterwards."""
+        """Run `code` as a script. Whatever it does, nothing of it is left afterwards."""
+        return self._graded(Program(code, stdin))
+
+    def run_joined(self, first: str, second: str) -> tuple[Outcome, Outcome]:
+        """Run two scripts that are isolated from each other, but for a pipe each way.
+
+        Each one's arguments are the descriptors to read from and to write to.
+        """
+        (here, to_first), (there, to_second) = os.pipe(), os.pipe()
+        programs = [
+            Program(code, channel=(os.fdopen(reader, "rb"), os.fdopen(writer, "wb")))
+            for code, reader, writer in ((first, here, to_second), (second, there, to_first))
+        ]
+        outcomes = []
+        for outcome in list(attempt_each(self._graded, programs, 2)):
+            if isinstance(outcome, GraderError):
+                raise outcome
+            outcomes.append(outcome)
+        return outcomes[0], outcomes[1]
+
+    def _graded(self, program: Program) -> Outcome:
         try:
-            return self._run(self.isolation, self.limits, code, stdin)
+            return self._run(self.isolation, self.limits, program)
         except OSError as error:
             raise GraderError(
                 f"The sandbox ({self.isolation}) could not start a program: {error}"
             ) from error
 
-    def _run(self, isolation: Isolation, limits: Limits, code: str, stdin: str) -> Outcome:
-        with (
-            LAUNCHES[isolation](self._readable) as launch,
-            started(code, stdin, launch, limits) as process,
-        ):
-            return watch(process, limits)
+    def _run(self, isolation: Isolation, limits: Limits, program: Program) -> Outcome:
+        with ExitStack() as stack:
+            for end in program.channel:  # Even if it never starts, its partner must not wait.
+                stack.enter_context(end)
+            has_folder = limits.scratch or isolation == "none"
+            folder = stack.enter_context(scratch_folder(self._files)) if has_folder else None
+            files = sorted({*self._files, *(file.resolve() for file in self._files)})
+            launch = stack.enter_context(
+                LAUNCHES[isolation](Access(self._libraries, files, folder))
+            )
+            process = stack.enter_context(started(program, launch, limits, folder))
+            return watch(process, limits, folder)
 
     def _choose(self, wanted: Literal["auto"] | Isolation) -> Isolation:
         if wanted not in (known := ["auto", *LAUNCHES]):
@@ -101,12 +144,23 @@ class Sandbox:
         try:
             with tempfile.NamedTemporaryFile() as outside:
                 # Under the default limits, since the user's may be too tight for the proof.
-                outcome = self._run(isolation, Limits(), proof, outside.name)
+                outcome = self._run(isolation, Limits(), Program(proof, outside.name))
         except OSError as error:
             return str(error)
         if outcome.status == "ok":
             return None
         return outcome.stderr.strip().rpartition("\n")[2] or f"a trial ended in {outcome.status}"
+
+
+def _existing(files: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    named = [files] if isinstance(files, str | os.PathLike) else files
+    paths = [Path(os.path.abspath(os.path.expanduser(name))) for name in named]
+    for index, path in enumerate(paths):
+        if not path.exists():
+            raise UsageError(f"There is no file {path} for the sandbox to share. Check files.")
+        if not path.name or path.name in (other.name for other in paths[:index]):
+            raise UsageError(f"{path} needs a name of its own among the sandbox's files.")
+    return paths
 
 
 def _refusal(faults: dict[Isolation, str]) -> UsageError:

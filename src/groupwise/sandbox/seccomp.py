@@ -1,7 +1,7 @@
 """The filter of system calls under both Linux isolations.
 
 It lists what computing needs, and all else fails: sockets, new processes, signals, changes to
-files' names and modes, shared memory, and whatever a later kernel adds.
+files' modes, shared memory, and whatever a later kernel adds.
 """
 
 import errno
@@ -116,13 +116,26 @@ _ALLOWED = {
     "uname": _Call(63, 160),
 }
 
+# For a scratch folder and a database. The isolation decides which files these reach.
+_FOR_FILES = {
+    "fcntl": _Call(72, 25, _Only(1, (*_FCNTLS, 5, 6, 7))),  # F_GETLK, F_SETLK and F_SETLKW too.
+    "fdatasync": _Call(75, 83),
+    "fsync": _Call(74, 82),
+    "ftruncate": _Call(77, 46),
+    "pwrite64": _Call(18, 68),
+    "rename": _Call(82, None),
+    "renameat": _Call(264, 38),
+    "unlink": _Call(87, None),
+    "unlinkat": _Call(263, 35),
+}
+
 # Classic BPF's operations, the offsets in `struct seccomp_data`, and the filter's actions.
 _LOAD, _AND, _IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
 _NUMBER, _ARCH, _ARGUMENTS = 0, 4, 16
 _ALLOW, _FAIL, _KILL = 0x7FFF0000, 0x00050000, 0x80000000
 
 
-def program() -> bytes:
+def program(*, with_files: bool) -> bytes:
     """The filter for this processor. Raises OSError if there is none."""
     machine = platform.machine()
     if machine not in _AUDIT_ARCH or sys.maxsize < 2**32:
@@ -133,7 +146,7 @@ def program() -> bytes:
         _instruction(_RETURN, _KILL),  # Another architecture's numbers mean other calls.
         _instruction(_LOAD, _NUMBER),
     ]
-    for call in _ALLOWED.values():
+    for call in (_ALLOWED | _FOR_FILES if with_files else _ALLOWED).values():
         if (number := getattr(call, machine)) is not None:
             action = _action(call.only)
             instructions += [_instruction(_IF_EQUAL, number, else_skip=len(action)), *action]

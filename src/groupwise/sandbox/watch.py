@@ -6,12 +6,14 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from groupwise.sandbox.bootstrap import OUT_OF_MEMORY
 from groupwise.sandbox.process import Process
 from groupwise.sandbox.records import Limits, Outcome, Status
+from groupwise.sandbox.scratch import bytes_used
 
 _INTERVAL = 0.02
 
@@ -25,14 +27,16 @@ _EXITS: dict[int, Status] = {
 }
 
 
-def watch(process: Process, limits: Limits) -> Outcome:
+def watch(process: Process, limits: Limits, scratch: Path | None) -> Outcome:
     """Return when the program has ended or broken a limit. The caller stops it."""
     stdout, stderr = bytearray(), bytearray()
-    status = _follow(process, limits, stdout, stderr)
+    status = _follow(process, limits, scratch, stdout, stderr)
     return Outcome(status, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
 
 
-def _follow(process: Process, limits: Limits, stdout: bytearray, stderr: bytearray) -> Status:
+def _follow(
+    process: Process, limits: Limits, scratch: Path | None, stdout: bytearray, stderr: bytearray
+) -> Status:
     start = checked = time.monotonic()
     with selectors.PollSelector() as pipes:
         pipes.register(process.stdout, selectors.EVENT_READ, stdout)
@@ -52,14 +56,20 @@ def _follow(process: Process, limits: Limits, stdout: bytearray, stderr: bytearr
 
             if ended is not None:
                 if not ready:
-                    return _EXITS.get(ended, "error")
+                    return "scratch" if _is_full(scratch, limits) else _EXITS.get(ended, "error")
             elif (now := time.monotonic()) - checked >= _INTERVAL:
                 checked = now
+                if _is_full(scratch, limits):
+                    return "scratch"
                 if status := _broken_limit(process, limits, now - start, stderr):
                     return status
             elif not pipes.get_map():
                 with suppress(subprocess.TimeoutExpired):
                     process.leader.wait(_INTERVAL)
+
+
+def _is_full(scratch: Path | None, limits: Limits) -> bool:
+    return scratch is not None and 0 < limits.scratch < bytes_used(scratch)
 
 
 def _broken_limit(

@@ -10,9 +10,9 @@ from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.rewards.builtin import Attempt
 from groupwise.rewards.environment import Environment
-from groupwise.rewards.protocol import Reward
+from groupwise.rewards.protocol import Context, Finish, Reward
 from groupwise.rewards.scores import Assessment, Score
-from groupwise.tasks.math import WITHOUT_ANSWERS, WRITING_SOLUTIONS
+from groupwise.tasks.math import TASKS, WITHOUT_ANSWERS, WRITING_SOLUTIONS
 from groupwise.tasks.suite import Suite
 from groupwise.tasks.task import Example, Task
 from groupwise.types import Completion, Group, Problem
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 class TaskEnvironment(Environment):
     def __init__(self, config: Config, rewards: Mapping[str, Reward], suite: Suite) -> None:
-        super().__init__(config, rewards)
+        super().__init__(config, rewards, tasks=True)
         self._suite = suite
 
     def build_prompts(self, problems: Sequence[Problem], *, drop: bool = False) -> list[Problem]:
@@ -32,7 +32,10 @@ class TaskEnvironment(Environment):
         return self._suite.assess(groups)
 
     def asks_for_format(self, problems: Sequence[Problem]) -> bool:
-        return True
+        return self._suite.asks_for_format or super().asks_for_format(problems)
+
+    def _has_accuracy(self, correct: Sequence[float | None]) -> bool:
+        return None not in correct
 
     def can_vote(self, task: str | None) -> bool:
         return task not in WITHOUT_ANSWERS
@@ -45,12 +48,14 @@ class TaskEnvironment(Environment):
 
 def task_reward(task: Task) -> Reward:
     """It abstains on the rows of other tasks."""
-    return lambda attempts, _: (
-        lambda assessments: [
+
+    def start(attempts: Sequence[Attempt], _: Context) -> Finish:
+        return lambda assessments: [
             found.task_reward if attempt.group.problem.task == task.name else None
             for attempt, found in zip(attempts, assessments, strict=True)
         ]
-    )
+
+    return Reward(start, is_users=type(task) not in TASKS.values())
 
 
 def build_prompts(

@@ -17,7 +17,8 @@ from groupwise.tasks.suite import Suite
 from groupwise.tasks.task import Task
 
 
-def load_environment(config: Config) -> Environment:
+def load_environment(config: Config, *, inherits: bool = False) -> Environment:
+    """With `inherits`, the config has options from a run whose rewards may be others."""
     resources, tasks = Resources(config), []
     rewards: dict[str, Reward] = {}
     for entry in config.rewards:
@@ -30,7 +31,9 @@ def load_environment(config: Config) -> Environment:
         )
         names = [name, *(f"{name}_{copy}" for copy in range(2, len(rewards) + 2))]
         rewards[next(each for each in names if each not in rewards)] = reward
-    suite = Suite(tasks, resources)  # Without tasks, it refuses the options that need one.
+    suite = Suite(tasks, resources)
+    if not inherits:
+        resources.refuse_idle_options()
     return TaskEnvironment(config, rewards, suite) if tasks else Environment(config, rewards)
 
 

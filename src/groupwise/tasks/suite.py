@@ -4,15 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from groupwise.config import Config
 from groupwise.errors import GraderError, UsageError
 from groupwise.rewards import markup
+from groupwise.rewards.judging.marks import CAUTION, ask, quoted, read_mark
 from groupwise.rewards.resources import Resources
 from groupwise.rewards.scores import Assessment
 from groupwise.rollout import InferenceClient, SamplingParams
 from groupwise.system.threads import attempt_each
 from groupwise.tasks.diversity import Embedder, diversity
-from groupwise.tasks.judge import JUDGE_TOKENS, judge_prompt, read_mark
 from groupwise.tasks.task import Case, Component, Example, Task
 from groupwise.tasks.weights import LONGEST_COSTED, component_weights
 from groupwise.types import Completion, Group, Problem
@@ -28,7 +27,7 @@ class TaskResult:
     case: Case
     marks: dict[str, float]
     correct: bool | None = None
-    """None until it is graded."""
+    """None until it is graded, or if its task has no right and wrong."""
     answer: str | None = None
     failure: str | None = None
     """Why a grader gave no result. The completion then has no reward, rather than a low one."""
@@ -54,15 +53,25 @@ class Suite:
     def __init__(self, tasks: Sequence[Task], resources: Resources) -> None:
         config = resources.config
         self.tasks, self._config = {task.name: task for task in tasks}, config
-        judged = bool(config.judge_model or config.judge_url)
-        self._components = component_weights(tasks, config.component_weights, judged=judged)
-        runs_code, consults = any(t.runs_code for t in tasks), any(t.consults for t in tasks)
+        self._components = component_weights(
+            tasks, config.component_weights, judged=resources.has_judge
+        )
+        consults = any(task.consults for task in tasks)
+        if consults and not (config.auxiliary_model or config.auxiliary_url):
+            raise UsageError(
+                "A task here needs a model to consult. Give auxiliary_model or auxiliary_url."
+            )
+        self.asks_for_format = any(parts["format"].weight for parts in self._components.values())
         embeds = any(parts["diversity"].weight for parts in self._components.values())
-        _refuse_idle_options(config, bool(tasks), runs_code, consults, embeds)
+        if config.differing("embedding_model") and not embeds:
+            raise UsageError(
+                "embedding_model would do nothing without a weight for diversity in "
+                "component_weights. Leave it unset."
+            )
 
-        self._sandbox = resources.sandbox if runs_code else None
+        self._sandbox = resources.sandbox if any(task.runs_code for task in tasks) else None
         self._embed = Embedder(config) if embeds else None
-        self._judge = resources.judge if judged else None
+        self._judge = resources.judge if tasks and resources.has_judge else None
         self._auxiliary = resources.auxiliary if consults else None
 
     def assess(self, groups: Sequence[Group]) -> list[Assessment]:
@@ -91,11 +100,15 @@ class Suite:
                 response = response.replace(copied, "")
         run = self._sandbox.run if self._sandbox and task.runs_code else None
         components = self._components[task.name]
-        marks = {
-            name: 0.0 for name, part in components.items() if part.weight or name != "diversity"
+        shared = {
+            "format": float(markup.is_well_formed(reply)),
+            "length": -min(1.0, len(reply) / LONGEST_COSTED),
         }
-        marks["format"] = float(markup.is_well_formed(reply))
-        marks["length"] = -min(1.0, len(reply) / LONGEST_COSTED)
+        marks = {
+            name: shared.get(name, 0.0)
+            for name, part in components.items()
+            if part.weight or name in task.components
+        }
         return TaskResult(
             task,
             components,
@@ -132,30 +145,34 @@ class Suite:
                         "its components, with a low and a high that hold its marks."
                     )
                 result.marks[name] = float(mark)
-            result.correct, result.answer = bool(grade.correct), grade.answer
+            result.correct = None if grade.correct is None else bool(grade.correct)
+            result.answer = grade.answer
 
     def _ask_judge(self, results: Sequence[TaskResult]) -> None:
+        if self._judge is None:
+            return
         questions = [
-            (
-                result,
-                name,
-                judge_prompt(
-                    part.question, result.problem.messages[-1]["content"], result.case.response
-                ),
-            )
+            (result, name, _judge_prompt(part.question, result))
             for result in results
             for name, part in result.components.items()
-            if self._judge and part.question and part.weight and result.case.response
+            if part.question and part.weight and result.case.response
         ]
-        replies = _replies(self._judge, [problem for *_, problem in questions], JUDGE_TOKENS)
-        for (result, name, _), reply in zip(questions, replies, strict=True):
+        said = ask(self._judge, [prompt for *_, prompt in questions], self._config.judge_max_length)
+        for (result, name, _), reply in zip(questions, said, strict=True):
             part = result.components[name]
             try:
-                if isinstance(reply, GraderError):
-                    raise reply
                 result.marks[name] = part.low + read_mark(reply) * (part.high - part.low)
             except GraderError as error:
                 result.failure = str(error)
+
+
+def _judge_prompt(question: str, result: TaskResult) -> Problem:
+    task, reply = result.problem.messages[-1]["content"], quoted(result.case.response)
+    return Problem(
+        f"The task:\n{task}\n\nThe reply:\n{reply}\n\n{question} Give a number from 0 to 10.",
+        system=f"You mark one quality of a reply to a task. {CAUTION} Answer with a number from 0 "
+        "(worst) to 10 (best), and nothing else.",
+    )
 
 
 def _replies(
@@ -163,25 +180,3 @@ def _replies(
 ) -> list[str | GraderError]:
     groups = model.generate(problems, SamplingParams(max_tokens)) if model and problems else []
     return [g if isinstance(g, GraderError) else g.completions[0].text for g in groups]
-
-
-def _refuse_idle_options(
-    config: Config, any_task: bool, runs_code: bool, consults: bool, embeds: bool
-) -> None:
-    if consults and not (config.auxiliary_model or config.auxiliary_url):
-        raise UsageError(
-            "A task here needs a model to consult. Give auxiliary_model or auxiliary_url."
-        )
-    needs = [
-        (("judge_model", "judge_url"), any_task, "a task among the rewards"),
-        (("sandbox", "program_seconds", "program_memory"), runs_code, "a task that runs programs"),
-        (
-            ("auxiliary_model", "auxiliary_url", "auxiliary_max_length"),
-            consults,
-            "the architect task",
-        ),
-        (("embedding_model",), embeds, "a weight for diversity in component_weights"),
-    ]
-    for names, met, need in needs:
-        for name in () if met else config.differing(*names):
-            raise UsageError(f"{name} would do nothing without {need}. Leave it unset.")

@@ -12,12 +12,11 @@ log = logging.getLogger(__name__)
 
 LONGEST_COSTED = 10_000
 """Characters. At its default weight, length costs 1e-5 for each, up to this many."""
-SHARED = {
-    "format": Component(0.1),
-    "length": Component(0.1, low=-1, high=0),
-    "diversity": DIVERSITY,
+TIDINESS = {"format": Component(0.1), "length": Component(0.1, low=-1, high=0)}
+_SHARED = {name: replace(part, weight=0) for name, part in TIDINESS.items()} | {
+    "diversity": DIVERSITY
 }
-"""Every task has these, and need not mark them."""
+"""These are marked for any task, but count only if it declares them or the recipe weights them."""
 STYLE_SHARE = 0.9
 
 
@@ -25,7 +24,7 @@ def component_weights(
     tasks: Sequence[Task], given: Mapping[str, float], *, judged: bool
 ) -> dict[str, dict[str, Component]]:
     """For each task, the components that can be marked, with the weights that will hold."""
-    every = {task.name: {**task.components, **SHARED} for task in tasks}
+    every = {task.name: {**task.components, **_SHARED, **task.components} for task in tasks}
     known = {
         key: part
         for t, parts in every.items()
@@ -41,6 +40,8 @@ def component_weights(
             raise UsageError(f"component_weights names {key!r}, which these tasks lack.{hint}")
         if weight and known[key].needs_judge and not judged:
             raise UsageError(f"Only a judge can mark {key}. Give judge_model, or drop its weight.")
+    for task in () if judged else tasks:
+        _refuse_unjudged(task, given)
 
     weighted = {
         task: {
@@ -51,6 +52,21 @@ def component_weights(
         for task, parts in every.items()
     }
     return {task: _with_style_in_its_place(task, parts) for task, parts in weighted.items()}
+
+
+def _refuse_unjudged(task: Task, given: Mapping[str, float]) -> None:
+    """A judge may be missing for a matter of style, but not for what the task is about."""
+    counted = {
+        name: part
+        for name, part in task.components.items()
+        if given.get(f"{task.name}.{name}", given.get(name, part.weight)) and name not in _SHARED
+    }
+    judged = [name for name, part in counted.items() if part.needs_judge]
+    if any(counted[name].merit for name in judged) or 0 < len(judged) == len(counted):
+        raise UsageError(
+            f"Only a judge can mark {' and '.join(judged)} in the task {task.name}. Give "
+            "judge_model or judge_url."
+        )
 
 
 def _with_style_in_its_place(task: str, parts: dict[str, Component]) -> dict[str, Component]:

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import partial
 
 from groupwise.config import Config
-from groupwise.data.problems import training_problems
+from groupwise.data.problems import held_out_sets, training_problems
 from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.joining import on_all_ranks
 from groupwise.distributed.launching import launch, split_for
 from groupwise.rewards.metrics import sample_rows
 from groupwise.runs.diagnoses import check_findings
 from groupwise.runs.display import Display, duration
-from groupwise.runs.summary import describe_rewards
+from groupwise.runs.wording import describe_rewards
 from groupwise.training.metrics import BatchMetrics, Timer
 from groupwise.training.preflight import Job
 from groupwise.types import Advantage
@@ -32,18 +32,20 @@ def dry_run(config: Config) -> None:
 def _lead(config: Config, workers: WorkerGroup | None) -> None:
     with Display() as display:
         problems, held_out = training_problems(config)
+        sets = held_out_sets(config, held_out)
         display.phase("Loading the model")
         # Sampling ahead would ask for a batch that nothing collects.
-        job = Job(config.replace(overlap_sampling=False), problems, held_out, workers)
+        job = Job(config.replace(overlap_sampling=False), problems, sets, workers)
         config, engine, curriculum = job.config, job.engine, job.curriculum
         display.facts(**job.facts)
         (first,), _ = curriculum.draw(engine.state.cursor, 1)
         display.block("The first prompt, as the model reads it", engine.renderer.render(first))
 
-        timer, some = Timer(), job.held_out[:TIMED_ANSWERS]
-        if some:
-            with timer.phase("evaluate"):
-                engine.evaluate(some, engine.context(curriculum), display)
+        timer, evaluating = Timer(), 0.0
+        for each in job.held_out:
+            started = timer.total
+            each.evaluate(engine.context(curriculum), display, TIMED_ANSWERS)
+            evaluating += (timer.total - started) * max(1, len(each.problems) / TIMED_ANSWERS)
         with timer.phase("batch"):
             rollouts = engine.collect(curriculum, display, timer)
             batch = engine.build_batch(rollouts, timer)
@@ -51,7 +53,9 @@ def _lead(config: Config, workers: WorkerGroup | None) -> None:
         for number, group in enumerate(batch.groups[:SHOWN_GROUPS]):
             display.block(f"Problem {number + 1}", group.problem.messages[-1]["content"])
             for row in [row for row in rows if row["group"] == number][:SHOWN_COMPLETIONS]:
-                display.block(describe_rewards(row), row["prefill"] + row["completion"])
+                display.block(
+                    describe_rewards(row, job.metric.name), row["prefill"] + row["completion"]
+                )
 
         # As if no group were flat: those are skipped, but may not stay flat.
         groups = batch.groups[: config.groups_per_step]
@@ -61,18 +65,18 @@ def _lead(config: Config, workers: WorkerGroup | None) -> None:
             engine.update(full, display.phase("Learning"))
 
         seconds = timer.seconds
-        evaluating = seconds["evaluate"] * len(job.held_out) / max(1, len(some))
         display.say("")
         display.facts(
-            Samples=_describe_samples(batch.metrics, len(batch.groups)),
+            Samples=_describe_samples(batch.metrics, job.metric.name, len(batch.groups)),
             Time=_describe_time(config, seconds["batch"], seconds["update"], evaluating),
         )
-        for finding in check_findings(batch.metrics, job.leaked, len(job.held_out)):
+        for finding in check_findings({**batch.metrics, **job.aim}, job.leaked, len(job.evaluated)):
             display.say(f"Warning: {finding}", "yellow")
 
 
-def _describe_samples(metrics: BatchMetrics, groups: int) -> str:
-    right = "" if metrics["accuracy"] is None else f"{metrics['accuracy']:.0%} right, "
+def _describe_samples(metrics: BatchMetrics, metric: str, groups: int) -> str:
+    accuracy = metrics["accuracy"] if metric == "accuracy" else None
+    right = "" if accuracy is None else f"{accuracy:.0%} right, "
     return (
         f"{right}{metrics['truncated']:.0%} cut off, {metrics['completion_length']:.0f} tokens on "
         f"average; {metrics['flat_groups']:.0%} of {groups} groups are flat"

@@ -5,19 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from groupwise.algorithm.samples import build_samples
 from groupwise.algorithm.schedule import learning_rate
 from groupwise.backends.common.model_config import add_older_terms
 from groupwise.config import Config
-from groupwise.config.presets import SAMPLING_PRESETS
 from groupwise.data.curriculum import Curriculum, Cursor
 from groupwise.distributed.data_parallel import data_parallel
 from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.worker import Worker
 from groupwise.errors import UsageError
-from groupwise.eval.evaluate import Evaluation, evaluate
 from groupwise.rewards.metrics import reward_metrics
 from groupwise.rewards.protocol import Context, ScoreGroups
 from groupwise.rewards.scores import Score, has_zero_variance
@@ -182,16 +179,6 @@ class Engine:
             to_learn=not config.lora_dropout,  # The learner's pass would not be the sampler's.
         )
         return self.collector.start(self.collector.prompts(problems), params)
-
-    def evaluate(
-        self, problems: Sequence[Problem], context: Context, display: Display
-    ) -> Evaluation:
-        config = self.config
-        how: dict[str, Any] = SAMPLING_PRESETS[config.eval_preset] | {
-            "policy_version": self.state.step
-        }
-        params = SamplingParams(config.answer_budget, config.eval_samples, **how)
-        return evaluate(self.collector, self.score, problems, params, context, display)
 
     def context(self, curriculum: Curriculum) -> Context:
         """What a reward may know of the run as it now stands."""

@@ -10,16 +10,15 @@ from typing import Any
 
 from groupwise.config import Config
 from groupwise.config.recipe import configure
-from groupwise.data.problems import fingerprint, training_problems
+from groupwise.data.problems import fingerprint, held_out_sets, training_problems
 from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.joining import check_shared, on_all_ranks
 from groupwise.distributed.launching import launch, split_for
 from groupwise.errors import JobFailure, UsageError
-from groupwise.eval.metrics import main_metrics
-from groupwise.rewards.metrics import grading_metrics, sample_rows
+from groupwise.rewards.metrics import sample_rows
 from groupwise.runs.diagnoses import Diagnosis, diagnose, leak
 from groupwise.runs.display import Display
-from groupwise.runs.evidence import Record, held_out_score
+from groupwise.runs.evidence import Record, totals
 from groupwise.runs.folder import Run, resume_command
 from groupwise.runs.interrupts import Interrupts
 from groupwise.runs.report import write_report
@@ -28,37 +27,59 @@ from groupwise.runs.trackers import Trackers
 from groupwise.runs.writer import RunWriter, with_recorded_dtype
 from groupwise.system import launched
 from groupwise.training import stopping
+from groupwise.training.callbacks import Callbacks
 from groupwise.training.metrics import Timer, step_metrics
+from groupwise.training.monitor import Monitor
 from groupwise.training.preflight import Job
 from groupwise.training.state import from_files, to_files
 
 log = logging.getLogger(__name__)
 
 
-def train(recipe: str | os.PathLike[str] | Config | None = None, /, **options: Any) -> Run:
+def train(
+    recipe: str | os.PathLike[str] | Config | None = None,
+    /,
+    *,
+    callbacks: Iterable[Any] = (),
+    **options: Any,
+) -> Run:
     """Train a model and return its run.
 
     `recipe` is a YAML file, the name of a shipped recipe, or a `Config`. Keywords override it.
+    A callback is a function of each step's metrics, or an object with any of `on_step`,
+    `on_evaluation` and `on_end`. Returning True stops the run, which can be resumed.
     """
-    config = with_recorded_dtype(configure(recipe, options))
+    config, called = with_recorded_dtype(configure(recipe, options)), Callbacks(callbacks)
     if split := split_for(config):
+        if called:
+            raise UsageError(
+                "callbacks cannot reach the processes that trainer_devices_fraction starts. Leave "
+                "them out, or start your script under torchrun."
+            )
         return launch("train", config, split)
-    return Run(on_all_ranks(config, partial(_lead, config)))
+    run = Run(on_all_ranks(config, partial(_lead, config, called)))
+    run.rewards_in_memory = config.rewards
+    return run
 
 
-def _lead(config: Config, workers: WorkerGroup | None) -> Path:
+def _lead(config: Config, callbacks: Callbacks, workers: WorkerGroup | None) -> Path:
     with Display() as display:
         problems, held_out = training_problems(config)
-        writer = RunWriter(config, fingerprint(problems, held_out))
+        sets = held_out_sets(config, held_out)
+        further = [own for name, own in sets.items() if name]
+        writer = RunWriter(config, fingerprint(problems, held_out, *further))
         display.phase("Loading the model")
-        job = Job(config, problems, held_out, workers)
+        job = Job(config, problems, sets, workers)
         display.facts(**job.facts, Output=str(writer.run.path))
         engine, backend = job.engine, job.engine.backend
         with writer.open(job.config, backend.info.dtype) as run, closing(backend.sampler):
             if workers and config.sharding == "fsdp":
                 check_shared(workers, run.path / "run.json")
+            source = config.data if config.eval_data is None else config.eval_data
+            if held_out and not isinstance(source, str):  # So that it can be evaluated again.
+                writer.save_held_out(problem.columns for problem in held_out)
             try:
-                Loop(job, writer, display).run()
+                Loop(job, writer, display, callbacks).run()
             except (KeyboardInterrupt, UsageError, JobFailure):
                 display.facts(
                     Resume=resume_command(
@@ -67,6 +88,7 @@ def _lead(config: Config, workers: WorkerGroup | None) -> Path:
                 )
                 raise
         display.conclude(run)
+    callbacks.call("on_end", run)
     if run.summary["stopped"] and stopping.is_runaway(engine.state, job.config):
         raise UsageError(run.summary["stopped"])
     return run.path
@@ -75,13 +97,15 @@ def _lead(config: Config, workers: WorkerGroup | None) -> Path:
 class Loop:
     """Takes up a run from its newest checkpoint, or from the start."""
 
-    def __init__(self, job: Job, writer: RunWriter, display: Display) -> None:
+    def __init__(self, job: Job, writer: RunWriter, display: Display, callbacks: Callbacks) -> None:
         self._job, self._writer, self._display = job, writer, display
         self._config, self._engine, self._backend = job.config, job.engine, job.engine.backend
         self._interrupts, run = Interrupts(), writer.run
         files = writer.restore(self._backend.learner)
+        self._monitor = monitor = Monitor(job, writer, display, self._interrupts)
+        self._callbacks = callbacks
         self._metrics: list[Record] = [*run.metrics]
-        self._evaluations: list[Record] = [*run.evaluations]
+        self._evaluations = monitor.evaluations
         """Copies of the two logs, for the diagnoses and the verdict."""
         self._engine.state = state = from_files(
             files, self._metrics, self._evaluations, job.config.groups_per_step
@@ -92,8 +116,9 @@ class Loop:
     def run(self) -> None:
         engine, writer = self._engine, self._writer
         self._display.begin(engine.state.step, self._config.steps)
-        self._warn(leak(self._job.leaked, len(self._job.held_out)))
+        self._warn(leak(self._job.leaked, len(self._job.evaluated)))
         with self._trackers, self._interrupts.taken():
+            self._monitor.grade_again()
             try:
                 stopped = self._train()
             except (KeyboardInterrupt, UsageError, JobFailure):  # Such as a reward that failed.
@@ -106,6 +131,8 @@ class Loop:
                     raise
             writer.save_result(engine.save)
             if not writer.is_finished:
+                if any(each.environment.runs_users_code for each in self._job.held_out):
+                    self._monitor.grade_again()  # It may depend on the step, or on a file.
                 self._evaluate()
             summary = summarize(self._metrics, self._evaluations)
             summary |= {"stopped": stopped, "best": writer.best()}
@@ -120,7 +147,10 @@ class Loop:
             if step == 0 or _due(step, config.eval_every):
                 self._evaluate()
             self._warn(diagnose(self._metrics, self._evaluations))
-            if stopped := stopping.reason(engine.state, config, self._metrics):
+            if (
+                stopped := stopping.reason(engine.state, config, self._metrics)
+                or self._callbacks.stopped
+            ):
                 break
             if step and _due(step, config.save_every):
                 with self._interrupts.deferred():
@@ -146,37 +176,22 @@ class Loop:
         progress = self._interrupts.yielding(display.phase("Learning"))
         with self._interrupts.deferred():  # The weights and the logs move on together.
             update, _ = engine.update(batch, progress)
-            metrics = step_metrics(update, batch.cursor, timer, planner.peak_memory(), self._config)
+            metrics = step_metrics(
+                update, self._job.aim, batch.cursor, timer, planner.peak_memory(), self._config
+            )
             self._writer.append("samples", rows)
             self._writer.append("metrics", [dict(metrics)])
             self._metrics.append(metrics)
         self._trackers.log("train", metrics, rows)
         display.step(metrics)
+        self._callbacks.call("on_step", metrics)
 
     def _evaluate(self) -> None:
-        """Unless this step has been evaluated already, as a resumed one may have."""
-        job, engine, step, timer = self._job, self._engine, self._engine.state.step, Timer()
-        if not job.held_out or step in dict(engine.state.held_out):
-            return
-        result = engine.evaluate(job.held_out, engine.context(job.curriculum), self._display)
-        metrics = {
-            "step": step,
-            **main_metrics(result.rows(), engine.environment),
-            "format_asked": engine.environment.asks_for_format(job.held_out),
-            **grading_metrics(result.groups, result.scores),
-            "leaked": job.leaked,
-            "seconds": timer.total,
-        }
-        rows, score = sample_rows(step, result.groups, result.scores), held_out_score(metrics)
-        with self._interrupts.deferred():
-            if step and self._config.keep_best:
-                self._writer.keep_if_best(step, score, engine.save)
-            self._writer.append("eval_samples", rows)
-            self._writer.append("evaluations", [record := metrics | result.per_problem()])
-            self._evaluations.append(record)
-            engine.state = engine.state.after_evaluation(score)
-        self._trackers.log("eval", metrics, rows)
-        self._display.evaluation(metrics)
+        if evaluated := self._monitor.evaluate():
+            metrics, rows = totals(evaluated[0]), evaluated[1]
+            self._trackers.log("eval", metrics, [row for row in rows if "set" not in row])
+            self._display.evaluation(metrics)
+            self._callbacks.call("on_evaluation", metrics)
 
     def _warn(self, diagnoses: Iterable[Diagnosis]) -> None:
         for diagnosis in diagnoses:

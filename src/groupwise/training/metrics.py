@@ -51,7 +51,14 @@ class StageMetrics(TypedDict, total=False):
     drawn: dict[str, int]
 
 
-class StepMetrics(UpdateMetrics, StageMetrics):
+class Aim(TypedDict):
+    """What the diagnoses need to know of the task."""
+
+    metric: str
+    short_answers: bool
+
+
+class StepMetrics(UpdateMetrics, StageMetrics, Aim):
     prompts: int
     reused: bool
     sample_seconds: float
@@ -141,7 +148,7 @@ def update_metrics(
 
 
 def step_metrics(
-    update: UpdateMetrics, cursor: Cursor, timer: Timer, peak_memory: int, config: Config
+    update: UpdateMetrics, aim: Aim, cursor: Cursor, timer: Timer, peak_memory: int, config: Config
 ) -> StepMetrics:
     total, seconds = timer.total, timer.seconds
     reference = update["reference_seconds"] + seconds["reference"]
@@ -151,6 +158,7 @@ def step_metrics(
     return {
         **update,
         **stage,
+        **aim,
         "prompts": cursor.prompts,
         "reused": (update["step"] - 1) % config.updates_per_batch > 0,
         "sample_seconds": seconds["sample"],

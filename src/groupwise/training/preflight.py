@@ -2,22 +2,28 @@
 
 import logging
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from groupwise.backends.common.packing import shape_of
 from groupwise.config import Config, Trait, options_with
 from groupwise.data.curriculum import Curriculum
-from groupwise.data.order import fixed_subset
 from groupwise.data.problems import wording
 from groupwise.distributed.group import WorkerGroup
 from groupwise.errors import UsageError
-from groupwise.rollout.rendering import Prompt
+from groupwise.rewards.golds import are_short
+from groupwise.rewards.metric import Metric
+from groupwise.rollout.rendering import Prompt, conversation
 from groupwise.runs.resolve import resolve
 from groupwise.runs.trackers import require_trackers
 from groupwise.training.engine import Engine
+from groupwise.training.held_out import HeldOutSet
+from groupwise.training.metrics import Aim
 from groupwise.types import Problem, Shape
 
 log = logging.getLogger(__name__)
+
+_REASONING = re.compile(r"step.by.step|\b(?:think|reason|explain)", re.IGNORECASE)
 
 
 class Job:
@@ -27,7 +33,7 @@ class Job:
         self,
         config: Config,
         problems: list[Problem],
-        held_out: list[Problem],
+        held_out: Mapping[str | None, list[Problem]],
         workers: WorkerGroup | None,
     ) -> None:
         _refuse_early(config, held_out)
@@ -36,11 +42,11 @@ class Job:
         self._collector = engine.collector
         self._backend = engine.backend
         problems = environment.build_prompts(environment.trainable(problems), drop=True)
-        held_out = fixed_subset(environment.build_prompts(held_out, drop=True), config.eval_size)
         self._prompts = self._collector.prompts(problems, drop_long=True)
-        self._held_out_prompts = self._collector.prompts(held_out, drop_long=True)
         self.problems = [prompt.problem for prompt in self._prompts]
-        self.held_out = [prompt.problem for prompt in self._held_out_prompts]
+        self.held_out = [HeldOutSet(name, own, engine) for name, own in held_out.items()]
+        """The verdict is about the first."""
+        self.evaluated = self.held_out[0].problems if self.held_out else []
         if config.epochs:
             if config.dynamic_sampling:
                 log.warning("dynamic_sampling adds prompts, so the run will exceed its epochs.")
@@ -51,7 +57,7 @@ class Job:
         self.curriculum = Curriculum(self.problems, config)
 
         trained_on = set(map(wording, self.problems))
-        self.leaked = sum(wording(problem) in trained_on for problem in self.held_out)
+        self.leaked = sum(wording(problem) in trained_on for problem in self.evaluated)
         """How many of the held-out problems are in the training data."""
         if repeats := len(self._prompts) - len({prompt.ids for prompt in self._prompts}):
             log.warning(
@@ -60,8 +66,46 @@ class Job:
                 repeats,
                 len(self.problems),
             )
+        environment.check_golds([*self.problems, *self.evaluated])
+        golds = [problem.answer for problem in self.problems if problem.answer is not None]
+        fit = self._golds_fit(golds)
+        self._short_answers = fit and are_short(golds) and not self._asks_for_reasoning()
         self._warn_of_limits()
         self.facts = self._describe()
+
+    @property
+    def metric(self) -> Metric:
+        return (self.held_out[0] if self.held_out else self.engine.environment).metric
+
+    @property
+    def aim(self) -> Aim:
+        return {"metric": self.metric.name, "short_answers": self._short_answers}
+
+    def _golds_fit(self, golds: Sequence[str]) -> bool:
+        """A reply that is cut off has no answer, so it needs a token more than the gold."""
+        limit, renderer = self.config.max_completion_length, self.engine.renderer
+        tokens = {
+            gold: len(
+                renderer.tokenizer(gold, add_special_tokens=False, verbose=False)["input_ids"]
+            )
+            for gold in set(golds)
+            if len(gold.encode()) >= limit
+        }
+        count = sum(tokens.get(gold, 0) >= limit for gold in golds)
+        if count and self.metric.name == "accuracy":
+            log.warning(
+                "%d of %d gold answers do not fit in max_completion_length. The longest has %d "
+                "tokens: raise it past that.",
+                count,
+                len(golds),
+                max(tokens.values()),
+            )
+        return not count
+
+    def _asks_for_reasoning(self) -> bool:
+        first = self._prompts[0]
+        text = " ".join(each["content"] for each in conversation(first.problem, self.config))
+        return bool(first.prefill or _REASONING.search(text))
 
     def _warn_of_limits(self) -> None:
         config, collector = self.config, self._collector
@@ -95,16 +139,26 @@ class Job:
         config, backend = self.config, self._backend
         budget, count = config.max_completion_length, config.groups_per_step
         step = self._shape(self._prompts, count, config.group_size, budget)
-        evaluation = None
-        if self.held_out:
-            size, room = config.eval_samples, config.answer_budget
-            evaluation = self._shape(self._held_out_prompts, len(self.held_out), size, room)
+        evaluation = max(
+            (
+                self._shape(
+                    each.prompts, len(each.prompts), config.eval_samples, each.config.answer_budget
+                )
+                for each in self.held_out
+            ),
+            key=lambda shape: shape.prompt_length + shape.completion_length,
+            default=None,
+        )
+        counts = [
+            f"{len(each.prompts):,}" + f" ({each.name})" * bool(each.name) for each in self.held_out
+        ]
         name = config.model if isinstance(config.model, str) else type(config.model).__name__
         reuse = config.updates_per_batch
         return {
             "Model": f"{name}; {backend.info.description}",
-            "Data": f"{len(self._prompts):,} problems to train on, {len(self.held_out):,} to "
+            "Data": f"{len(self._prompts):,} problems to train on, {' and '.join(counts) or 0} to "
             "evaluate on",
+            "Metric": str(self.metric),
             "Steps": f"{config.steps}, each {count} prompts x {config.group_size} completions of "
             f"up to {budget} tokens" + f", sampled once for {reuse} steps" * (reuse > 1),
             "Memory": backend.planner.describe(step, evaluation, samples=not config.uses_servers),
@@ -119,7 +173,7 @@ class Job:
         return Shape(count, size, whole.prompt_length, room, whole.shared_length)
 
 
-def _refuse_early(config: Config, held_out: Sequence[Problem]) -> None:
+def _refuse_early(config: Config, held_out: Mapping[str | None, list[Problem]]) -> None:
     """What is wrong whatever the model, which may take minutes to load."""
     named = resolve(config.model) if isinstance(config.model, str) else None
     if named and (run := named.run) and named.weights is None:

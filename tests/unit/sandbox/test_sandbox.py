@@ -4,11 +4,12 @@ import copy
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -212,7 +213,37 @@ def test_there_is_no_space_to_fill(sandbox, tmp_path):
     attempts = [f"open('{name}', 'xb').write(bytes(1000))" for name in names]
     attempts += ["os.memfd_create('scratch')", "os.pwrite(0, b'x', 10**7)"]
     attempts += ["os.lseek(0, 10**7, 0); os.write(0, b'x')"]
-    assert successes(sandbox, attempts) == []
+    assert successes(limited(sandbox, scratch=0), attempts) == []
+    assert successes(limited(sandbox, scratch=10**4), attempts) == attempts[:1]
+
+
+def test_the_scratch_folder_is_private_small_and_removed(any_sandbox):
+    code = (
+        "import os, tempfile; print(os.listdir()); open('a', 'w').write('x'); os.rename('a', 'b')"
+    )
+    first, second = (any_sandbox.run(f"{code}; print(tempfile.gettempdir())") for _ in range(2))
+    assert first.stdout.split()[0] == second.stdout.split()[0] == "[]"
+    assert not os.path.exists(first.stdout.split()[1])
+    for size in (0, 50_000):
+        fill = f"for n in range(100): open(str(n), 'wb').write(bytes({size}))"
+        assert limited(any_sandbox, scratch=100_000).run(fill).status == "scratch"
+
+
+def test_named_files_can_be_read_and_no_more(sandbox, tmp_path):
+    with closing(sqlite3.connect("shop.db")) as database:
+        database.executescript("create table t(n); insert into t values (4), (5);")
+    Path("beside").write_text("private")
+    before, path = Path("shop.db").read_bytes(), tmp_path / "shop.db"
+    shared = Sandbox(sandbox.isolation, files=["shop.db"])
+    for name in ("shop.db", path):
+        query = f"import sqlite3; db = sqlite3.connect('{name}'); print(*db.execute(input()))"
+        assert shared.run(query, "select sum(n) from t").stdout == "(9,)\n"
+        assert shared.run(query, "drop table t").status == "error"
+    attempts = [f"open('{tmp_path}/beside')", "open('shop.db', 'a')", f"os.remove('{path}')"]
+    attempts += [f"os.rename('{path}', 'mine')", f"open('a', 'w'); os.rename('a', '{path}')"]
+    attempts += [f"os.rename('{path}', '{path}.old')", "os.ftruncate(os.open('shop.db', 0), 0)"]
+    assert successes(shared, attempts) == []
+    assert path.read_bytes() == before
 
 
 def test_output_is_limited(any_sandbox):
@@ -348,4 +379,8 @@ def test_bad_options_are_refused():
     with pytest.raises(UsageError, match="does not run on linux"):
         Sandbox("seatbelt")
     with pytest.raises(UsageError, match="seconds must be positive"):
-        Limits(seconds=0)
+        Sandbox(seconds=0)
+    with pytest.raises(UsageError, match="Did you mean 'seconds'"):
+        Sandbox(second=1)
+    with pytest.raises(UsageError, match=r"no file .*absent\.db"):
+        Sandbox(files=["absent.db"])

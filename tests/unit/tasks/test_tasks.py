@@ -9,8 +9,8 @@ import pytest
 
 from groupwise import Config, UsageError
 from groupwise.data.problems import to_problem
+from groupwise.rewards.judging.marks import read_mark
 from groupwise.tasks.diversity import diversity
-from groupwise.tasks.judge import read_mark
 from groupwise.tasks.loading import load_environment
 from groupwise.tasks.math import TASKS
 from groupwise.tasks.math.test_programming import decoys

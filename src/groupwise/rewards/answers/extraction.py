@@ -7,7 +7,7 @@ from groupwise.config import TagOptions
 from groupwise.data.gold import BOX, HASHES, MARKUP, Span, find_boxes, joined_boxes
 from groupwise.rewards.answers.quantities import plain_number
 from groupwise.rewards.answers.structured import find_json, has_text, parse_gold
-from groupwise.rewards.answers.text import is_text, lookalike, plain_text, same_text
+from groupwise.rewards.answers.text import is_text, lookalike, same_text
 from groupwise.rewards.answers.units import SCALES
 
 _MOST_ANSWERS = 3  # More different answers than this is guessing, whatever stands between them.
@@ -77,8 +77,8 @@ def read_answer(
         return find_json(whole) or whole
     if BOX.search(whole) or (found and same_text(found, gold)):
         return found
-    stated = {plain_text(each): each for each in _CAPTION.findall(whole) + HASHES.findall(whole)}
-    said = _REASON.split(stated.popitem()[1])[0] if len(stated) == 1 else whole
+    stated = HASHES.findall(whole) or _CAPTION.findall(whole)
+    said = _REASON.split(stated[-1])[0] if 0 < len(stated) <= _MOST_ANSWERS else whole
     return lookalike(said, gold) or said
 
 

@@ -9,9 +9,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from groupwise.runs.evidence import prompt_text
 from groupwise.runs.folder import Run
 from groupwise.runs.report import content
-from groupwise.runs.summary import (
+from groupwise.runs.wording import (
     describe_best,
     describe_change,
+    describe_comparisons,
+    describe_confusion,
     describe_evaluation,
     describe_rewards,
 )
@@ -29,6 +31,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     stories = [content.Story.of(run, name) for run, name in zip(runs, names, strict=True)]
     page = _template().render(
         stories=stories,
+        held_out_curves=content.held_out_curves(stories),
         curves=content.curves(stories),
         differences=content.differing_options(stories),
         against_first=[content.against(stories[0], story) for story in stories],
@@ -51,6 +54,8 @@ def _template() -> Template:
     environment.filters |= {
         "best": describe_best,
         "change": describe_change,
+        "comparisons": describe_comparisons,
+        "confusion": describe_confusion,
         "evaluation": describe_evaluation,
         "rewards": describe_rewards,
         "prompt": prompt_text,

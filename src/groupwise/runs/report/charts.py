@@ -54,6 +54,7 @@ def curve(
     """A line for each series: within its intervals if it has them, else as a moving average."""
     if not (values := [value for each in series for value in each.values()]):
         return None
+    values += [end for each in intervals or () for pair in each.values() for end in pair]
     ticks = [0, 0.25, 0.5, 0.75, 1] if share else _round_ticks(min(0, *values), max(0, *values))
 
     def placed(each: Series) -> list[Point]:

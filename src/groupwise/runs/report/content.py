@@ -4,21 +4,31 @@ import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, zip_longest
 from operator import itemgetter, methodcaller
 from typing import Any, Self
 
 import numpy as np
 
 from groupwise.config.recipe import as_recipe
-from groupwise.runs.evidence import Record, mean_of, paired_change
-from groupwise.runs.folder import Run, read_log
+from groupwise.runs.evidence import (
+    Record,
+    held_out_score,
+    mean_of,
+    metric_of,
+    paired_change,
+    per_problem,
+)
+from groupwise.runs.folder import Run, held_out_samples, read_log
 from groupwise.runs.report import charts
 from groupwise.runs.summary import summarize
+from groupwise.runs.wording import rewards_beside_metric
 
 BROWSED_STEPS = 12
 BROWSED_GROUPS = 8
-HELD_OUT_EXAMPLES = 8
+HELD_OUT_EXAMPLES = 12
+FURTHER_EXAMPLES = 200
+"""These are folded away."""
 OUTLIERS = 3
 OUTLYING_DEVIATIONS = 3
 
@@ -54,6 +64,17 @@ class RewardView:
 
 
 @dataclass(frozen=True)
+class Replies:
+    """The first and the latest replies to held-out problems, with how each one's score moved."""
+
+    shown: list[tuple[float, Record, Record]]
+    folded: list[tuple[float, Record, Record]]
+    better: int
+    worse: int
+    total: int
+
+
+@dataclass(frozen=True)
 class Story:
     """One run."""
 
@@ -68,7 +89,7 @@ class Story:
     def of(cls, run: Run, name: str) -> Self:
         metrics, evaluations = run.metrics, run.evaluations
         finished = (run.path / "summary.json").exists()
-        summary = (run.summary if finished else {}) | summarize(metrics, evaluations)
+        summary = summarize(metrics, evaluations) | (run.summary if finished else {})
         return cls(name, run, finished, summary, metrics, evaluations)
 
     @property
@@ -144,29 +165,83 @@ class Story:
                 shown[step].append(sorted(samples, key=lambda each: -(each.get("advantage") or 0)))
         return shown
 
-    def examples(self) -> list[tuple[Record, Record]]:
-        """The first held-out problems' first and latest answers."""
-        answers: dict[int, list[Record]] = {}
-        for sample in read_log(self.run, "eval_samples"):
-            if sample["group"] < HELD_OUT_EXAMPLES:
-                answers.setdefault(sample["group"], []).append(sample)
-        return [(own[0], own[-1]) for own in answers.values() if own[0]["step"] < own[-1]["step"]]
+    def replies(self) -> Replies | None:
+        """Gains and losses come first, by turns. Then those whose words alone have changed."""
+        samples = held_out_samples(self.run)
+        if not self.evaluations[1:] or {0, self.evaluations[-1]["step"]} - samples.keys():
+            return None
+        ends, metric = (self.evaluations[0], self.evaluations[-1]), metric_of(self.evaluations[-1])
+        old, new = (dict(enumerate(per_problem(end, metric))) for end in ends)
+        before, after = ({s["group"]: s for s in reversed(samples[end["step"]])} for end in ends)
+
+        def change(group: int) -> float:
+            first, last = old.get(group), new.get(group)
+            return 0.0 if first is None or last is None else last - first
+
+        pairs = [(change(n), before[n], after[n]) for n in sorted(before.keys() & after.keys())]
+        pairs.sort(key=lambda p: (-abs(p[0]), p[1]["completion"] == p[2]["completion"]))
+        better, worse = [p for p in pairs if p[0] > 0], [p for p in pairs if p[0] < 0]
+        moved = [pair for turn in zip_longest(better, worse) for pair in turn if pair]
+        ordered = (moved + [p for p in pairs if not p[0]])[: HELD_OUT_EXAMPLES + FURTHER_EXAMPLES]
+        shown, folded = ordered[:HELD_OUT_EXAMPLES], ordered[HELD_OUT_EXAMPLES:]
+        return Replies(shown, folded, len(better), len(worse), len(pairs))
+
+
+def held_out_curves(stories: Sequence[Story]) -> list[charts.Curve]:
+    """The metric's, each further set's, and each reward's."""
+    steps, logs = max(1, *(len(s.metrics) for s in stories)), [s.evaluations for s in stories]
+    made = _metric_curves("Held-out", logs, steps)
+    for name in dict.fromkeys(n for log in logs for each in log for n in each.get("sets", ())):
+        own = [
+            [
+                each["sets"][name] | {"step": each["step"]}
+                for each in log
+                if name in each.get("sets", ())
+            ]
+            for log in logs
+        ]
+        made += _metric_curves(f"The set {name}:", own, steps)
+    for name in dict.fromkeys(n for log in logs for e in log for n in rewards_beside_metric(e)):
+        means = [
+            [each.get("reward_means", {}) | {"step": each["step"]} for each in log] for log in logs
+        ]
+        series = [_series(own, methodcaller("get", name)) for own in means]
+        made.append(
+            charts.curve(f"Held-out reward {name}", series, steps, intervals=[{}] * len(logs))
+        )
+    return [each for each in made if each]
+
+
+def _metric_curves(
+    title: str, logs: Sequence[Sequence[Record]], steps: int
+) -> list[charts.Curve | None]:
+    """One for each metric, since runs that are compared may follow different ones."""
+    made = []
+    for metric in dict.fromkeys(metric_of(log[-1]) for log in logs if log):
+        own = [[each for each in log if metric_of(each) == metric] for log in logs]
+        is_share = metric == "accuracy"
+        interval = methodcaller("get", "interval" if is_share else "score_interval")
+        made.append(
+            charts.curve(
+                f"{title} {metric}, with its 95% interval",
+                [_series(log, held_out_score) for log in own],
+                steps,
+                share=is_share,
+                intervals=[_series(log, interval) for log in own],
+            )
+        )
+    return made
 
 
 def curves(stories: Sequence[Story]) -> list[charts.Curve]:
-    steps = max(1, *(len(story.metrics) for story in stories))
-    held_out = [story.evaluations for story in stories]
-    made = [
-        charts.curve(
-            "Held-out accuracy, with its 95% interval",
-            [_series(records, itemgetter("accuracy")) for records in held_out],
-            steps,
-            share=True,
-            intervals=[_series(records, itemgetter("interval")) for records in held_out],
-        )
-    ]
+    steps, made = max(1, *(len(story.metrics) for story in stories)), []
     for key, title in (_SHARES | _AMOUNTS).items():
-        series = [_series(story.metrics, methodcaller("get", key)) for story in stories]
+        series = [
+            _series(story.metrics, methodcaller("get", key))
+            if key != "accuracy" or story.summary["metric"] in (None, "accuracy")
+            else {}
+            for story in stories
+        ]
         made.append(charts.curve(title, series, steps, share=key in _SHARES))
     return [each for each in made if each]
 
@@ -184,16 +259,20 @@ def against(first: Story, other: Story) -> Record | None:
     """The paired difference of two runs' latest evaluations, if they measured the same."""
 
     def problems(story: Story) -> list[tuple[Any, Any]]:
-        samples = read_log(story.run, "eval_samples")
-        return [(sample["prompt"], sample["gold"]) for sample in samples if sample["step"] == 0]
+        samples = held_out_samples(story.run).get(0, ())
+        return [(sample["prompt"], sample["gold"]) for sample in samples]
 
     if other is first or not (first.evaluations and other.evaluations):
         return None
     if problems(first) != problems(other):
         return None
-    change = paired_change(first.evaluations[-1], other.evaluations[-1])
-    same_rewards = not {"rewards", "reward_weights"} & differing_options([first, other]).keys()
-    return change if change and (change["measure"] == "accuracy" or same_rewards) else None
+    ours, theirs = first.evaluations[-1], other.evaluations[-1]
+    if (metric := metric_of(ours)) != metric_of(theirs):
+        return None
+    grading = {"rewards", "reward_weights", "rubric", "judge_model"}
+    same_rewards = not grading & differing_options([first, other]).keys()
+    is_same_scale = same_rewards and "side_by_side" not in ours
+    return paired_change(ours, theirs) if metric == "accuracy" or is_same_scale else None
 
 
 def _values(sample: Record) -> dict[Key, float]:

@@ -58,7 +58,11 @@ class Trackers:
             wanted = {key: sample.get(key) for key in ("reward", "rewards", "advantage", "tokens")}
             for name, value in _numbers(wanted):
                 columns.setdefault(name, []).append(value)
-        scalars = {name: value for name, value in _numbers(metrics) if name != "step"}
+        scalars = {
+            name: value
+            for name, value in _numbers(metrics)
+            if name != "step" and "by_label/" not in name
+        }
         self._tell(lambda tracker: tracker.log(Entry(section, step, scalars, columns, table)))
 
     def conclude(self, summary: Record) -> None:

@@ -4,6 +4,7 @@ from groupwise.rewards.markup import LAYOUT, only_block, response_of, words
 from groupwise.tasks.math import programs
 from groupwise.tasks.math.programming import PRINTING
 from groupwise.tasks.task import Case, Component, Grade, Task
+from groupwise.tasks.weights import TIDINESS
 
 SECTIONS = ("analysis", "approach", "libraries", "structure", "pitfalls")
 LONGEST_CLEAR_SECTION = 120
@@ -22,6 +23,7 @@ class Architect(Task):
         "runs": Component(0.5),
         "clarity": Component(0.1, question="How easily could a programmer follow this plan?"),
         "pitfalls": Component(0.1, question="How well does it name this problem's real pitfalls?"),
+        **TIDINESS,
     }
     runs_code = consults = True
 

@@ -9,6 +9,7 @@ from groupwise.rewards.markup import LAYOUT
 from groupwise.tasks.math import steps
 from groupwise.tasks.math.arithmetic import soundness
 from groupwise.tasks.task import Case, Component, Example, Grade, Task
+from groupwise.tasks.weights import TIDINESS
 
 
 class Finalization(Task):
@@ -26,6 +27,7 @@ class Finalization(Task):
         "consistency": Component(
             0.1, question="How well do the new steps build on the given ones?"
         ),
+        **TIDINESS,
     }
 
     def rows(self, example: Example, rng: random.Random) -> Iterator[dict[str, Any]]:

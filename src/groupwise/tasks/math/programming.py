@@ -3,6 +3,7 @@
 from groupwise.rewards.markup import LAYOUT
 from groupwise.tasks.math import programs
 from groupwise.tasks.task import Case, Component, Grade, Task
+from groupwise.tasks.weights import TIDINESS
 
 PRINTING = "It must print the answer alone, on one line. It may import numpy and sympy."
 
@@ -20,6 +21,7 @@ class Programming(Task):
         "efficiency": Component(
             0.1, question="How well does it avoid needless work?", needs_judge=True
         ),
+        **TIDINESS,
     }
     runs_code = True
 

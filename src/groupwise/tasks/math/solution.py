@@ -4,6 +4,7 @@ from groupwise.rewards.markup import LAYOUT
 from groupwise.tasks.math import steps
 from groupwise.tasks.math.arithmetic import soundness
 from groupwise.tasks.task import Case, Component, Grade, Task
+from groupwise.tasks.weights import TIDINESS
 
 
 class Solution(Task):
@@ -18,6 +19,7 @@ class Solution(Task):
         "coherence": Component(
             0.1, question="How well does each step follow, with none left out?", needs_judge=True
         ),
+        **TIDINESS,
     }
 
     def grade(self, case: Case) -> Grade:

@@ -12,6 +12,7 @@ from groupwise.rewards.markup import LAYOUT, words
 from groupwise.tasks.math import programs
 from groupwise.tasks.math.arithmetic import NUMBER
 from groupwise.tasks.task import Case, Component, Example, Grade, Task
+from groupwise.tasks.weights import TIDINESS
 
 DECOYS = 50
 LARGEST = 1e12
@@ -55,6 +56,7 @@ class TestProgramming(Task):
         "edge_cases": Component(0.1),
         "precision": Component(0.1),
         "readability": Component(0.1, question="How easy is the function to read?"),
+        **TIDINESS,
     }
     runs_code = True
 

@@ -10,6 +10,7 @@ from groupwise.rewards.markup import LAYOUT, only_block, words
 from groupwise.tasks.math import steps
 from groupwise.tasks.math.flaws import with_flaw
 from groupwise.tasks.task import Case, Component, Example, Grade, Task
+from groupwise.tasks.weights import TIDINESS
 
 CORRECT = 0
 """The verdict on a solution with no wrong step. Steps count from 1."""
@@ -35,6 +36,7 @@ class Tutor(Task):
             0.2, question="How well does the analysis explain what is right or wrong?"
         ),
         "tone": Component(0.1, question="How kind and encouraging is it?", needs_judge=True),
+        **TIDINESS,
     }
 
     def rows(self, example: Example, rng: random.Random) -> Iterator[dict[str, Any]]:

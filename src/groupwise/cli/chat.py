@@ -1,0 +1,52 @@
+"""`groupwise chat`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from groupwise.cli import SUMMARIES
+from groupwise.cli.models import add_answering
+from groupwise.cli.options import Parser
+from groupwise.errors import UsageError, printable
+from groupwise.eval.generating import Answerer, reply_of
+from groupwise.runs.display import Display
+from groupwise.types import Message, Problem
+
+
+def chat(argv: Sequence[str]) -> None:
+    parser = Parser("chat", "--model MODEL|RUN [flags]", SUMMARIES["chat"])
+    add_answering(parser)
+    own, options, words = parser.read(argv)
+    parser.refuse_extra(words)
+    answerer = Answerer(options, own.task)
+    with Display(stderr=True) as display:
+        answerer.load(display)
+        display.say("Type a message. /reset starts afresh, and /exit or Ctrl-D leaves.")
+    template = answerer.config.prompt_template or "{prompt}"
+    history: list[Message] = []
+    for line in _lines():
+        if line == "/reset":
+            history = []
+            continue
+        problem = Problem([*history, {"role": "user", "content": line}])
+        try:
+            with Display(stderr=True) as display:
+                (group,) = answerer.answer([problem], display)
+        except UsageError as error:  # Such as a conversation that has outgrown the context.
+            print(printable(f"{error} /reset starts afresh."), file=sys.stderr)
+            continue
+        print(printable(reply_of(group)), flush=True)
+        history += [
+            {"role": "user", "content": template.replace("{prompt}", line)},  # As the model saw it.
+            {"role": "assistant", "content": reply_of(group)},
+        ]
+
+
+def _lines() -> Iterator[str]:
+    if is_typed := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` line editing)
+    with suppress(EOFError):
+        while (line := input("> " * is_typed).strip()) != "/exit":
+            if line:
+                yield line

@@ -1,0 +1,80 @@
+"""`groupwise.generate`, `groupwise generate` and `groupwise chat`: replies, with no grading."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from groupwise.data.columns import fold, numbered, remap
+from groupwise.data.problems import to_problem
+from groupwise.rollout import SamplingParams
+from groupwise.rollout.collector import Collector
+from groupwise.runs.display import Display
+from groupwise.runs.settings import SAMPLING, model_name, refuse_others, run_of, sampling_config
+from groupwise.tasks.loading import task_instruction
+from groupwise.types import Group, Problem
+
+
+def generate(model: Any, prompts: Any, *, task: str | None = None, **options: Any) -> Any:
+    """A run's or a model's reply to one text, or a list of its replies to a list of prompts.
+
+    Each prompt in a list is text, a list of messages, or a row. A run brings its own system
+    prompt and template. It is greedy unless given a temperature.
+    """
+    refuse_others("generate", options, (*SAMPLING, "columns"))
+    answerer = Answerer(options | {"model": model_name(model)}, task)
+    is_one = isinstance(prompts, str | Mapping) or _is_conversation(prompts)
+    rows = prompts.to_dict("records") if hasattr(prompts, "iterrows") else prompts
+    problems = [
+        to_problem(remap((where, row), answerer.columns_for(row))[1], where)
+        for where, row in numbered("The prompts", [prompts] if is_one else rows)
+    ]
+    with Display(stderr=True) as display:
+        replies = list(map(reply_of, answerer.answer(problems, display)))
+    return replies[0] if is_one else replies
+
+
+def reply_of(group: Group) -> str:
+    return group.prefill + group.completions[0].text
+
+
+class Answerer:
+    """A model with the prompt settings that it was trained with. It loads on first use."""
+
+    def __init__(self, options: Mapping[str, Any], task: str | None) -> None:
+        config = sampling_config(options, greedy=True)
+        instruction = task_instruction(run_of(options.get("model")), task)
+        self.config = config.replace(system_prompt=config.system_prompt or instruction)
+        self._given_columns = "columns" in options
+        self._collector: Collector | None = None
+        self._turn = 0
+
+    def columns_for(self, row: Any) -> Mapping[str, str]:
+        """Of a run's own names for columns, those that the row has: it need have no answer."""
+        if self._given_columns:
+            return self.config.columns
+        present = set(map(fold, row)) if isinstance(row, Mapping) else set()
+        return {ours: its for ours, its in self.config.columns.items() if fold(its) in present}
+
+    def load(self, display: Display) -> Collector:
+        if self._collector is None:
+            display.phase("Loading the model")
+            self._collector = Collector.load(self.config)
+        return self._collector
+
+    def answer(self, problems: Sequence[Problem], display: Display) -> list[Group]:
+        if not problems:
+            return []
+        config, collector = self.config, self.load(display)
+        params = SamplingParams(
+            config.answer_budget, temperature=config.temperature, stream=(0, self._turn)
+        )
+        self._turn += 1
+        groups = collector.start(collector.prompts(problems), params)(display.phase("Writing"))
+        if cut := [g.completions[0] for g in groups if g.completions[0].truncated]:
+            some = f"{len(cut)} of {len(groups)} replies were cut" if groups[1:] else "Cut"
+            display.say(f"{some} off at {len(cut[0].ids)} tokens: see --max-completion-length.")
+        return groups
+
+
+def _is_conversation(prompts: Any) -> bool:
+    first = prompts[0] if isinstance(prompts, list) and prompts else None
+    return isinstance(first, Mapping) and {"role", "content"} <= first.keys()

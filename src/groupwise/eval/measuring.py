@@ -1,0 +1,234 @@
+"""`groupwise.evaluate` and `groupwise eval`: one model's metrics, or two models' compared."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from groupwise.config import Config, TagOptions, Trait, defaults, options_with
+from groupwise.config.presets import SAMPLING_PRESETS
+from groupwise.config.recipe import IN_MEMORY, as_recipe
+from groupwise.config.values import server_url
+from groupwise.data.columns import find_column, fold
+from groupwise.data.order import fixed_subset
+from groupwise.data.problems import held_out_problems, to_problem
+from groupwise.data.sources import open_source
+from groupwise.errors import UsageError, suggestion
+from groupwise.eval.evaluator import Evaluator
+from groupwise.eval.metrics import all_metrics, difference
+from groupwise.runs.display import Display
+from groupwise.runs.folder import HELD_OUT_ROWS, Run
+from groupwise.runs.settings import (
+    GRADING,
+    READING,
+    SAMPLING,
+    TASK_OPTIONS,
+    model_name,
+    refuse_others,
+    run_of,
+    sampling_config,
+)
+from groupwise.tasks.loading import load_environment
+from groupwise.types import Problem
+
+log = logging.getLogger(__name__)
+
+OPTIONS = (*SAMPLING, *GRADING, *READING, "metric", "data", "eval_split", "eval_size")
+
+
+def evaluate(
+    model: Any,
+    data: Any = None,
+    *,
+    samples: int = 1,
+    preset: str | None = None,
+    against: Any = None,
+    by: str | Sequence[str] = (),
+    output: str | os.PathLike[str] | None = None,
+    url: str | None = None,
+    against_url: str | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Measure a run or a model, and return what `groupwise eval --json` prints.
+
+    `data` is given as to `train`. By default it is a run's held-out data, graded by its rewards.
+    """
+    refuse_others("evaluate", options, OPTIONS)
+    rewards = model.rewards_in_memory if isinstance(model, Run) else None
+    options |= {"model": model_name(model)} | ({} if data is None else {"data": data})
+    folder = Path(output).expanduser() if output else None
+    columns = [by] if isinstance(by, str) else by
+    request = Request(
+        options, samples, preset, url, model_name(against), against_url, columns, folder
+    )
+    with request.opened(rewards) as (evaluator, problems):
+        return request.measure(evaluator, problems)
+
+
+@dataclass(frozen=True)
+class Request:
+    options: dict[str, Any]
+    samples: int = 1
+    preset: str | None = None
+    url: str | None = None
+    against: Any = None
+    against_url: str | None = None
+    by: Sequence[str] = ()
+    output: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.preset not in (None, *SAMPLING_PRESETS):
+            known = ", ".join(SAMPLING_PRESETS)
+            raise UsageError(f"There is no preset {self.preset!r}. Choose from {known}.")
+        for name in ("url", "against_url"):
+            try:
+                object.__setattr__(self, name, (url := getattr(self, name)) and server_url(url))
+            except ValueError as error:
+                raise UsageError(f"--{name.replace('_', '-')} cannot be that: {error}.") from None
+        for name in sorted(self.options.keys() & options_with(Trait.LOCAL)) if self.url else ():
+            raise UsageError(
+                f"--{name.replace('_', '-')} is for a model that is loaded here, not one at --url."
+            )
+
+    @contextmanager
+    def opened(
+        self, in_memory: Sequence[Any] | None = None, **changes: Any
+    ) -> Iterator[tuple[Evaluator, list[Problem]]]:
+        """`in_memory` are the run's rewards, for when no file could hold them."""
+        name = self.options.get("model")
+        config = self._config(name).replace(**changes)
+        if self.samples < 1 or (self.samples > 1 and config.temperature == 0):
+            raise UsageError("--samples must be 1, or more than 1 at a temperature above 0.")
+        problems = problems_to_evaluate(config, run_of(name))
+        with redirect_stdout(sys.stderr), Display(stderr=True) as display:  # A reward may print.
+            if any(str(reward).startswith(IN_MEMORY) for reward in config.rewards):
+                config = _with_rewards(config, in_memory, display)
+            if self.url:  # A run gives only the prompts, and any other name is the server's.
+                config = config.replace(model=None if run_of(name) else name)
+            yield (
+                Evaluator(config, self.url, self.samples, load_environment(config), display),
+                problems,
+            )
+
+    def measure(self, evaluator: Evaluator, problems: list[Problem]) -> dict[str, Any]:
+        config, environment = evaluator.config, evaluator.environment
+        rival = self._rival(evaluator)
+        _refuse_unscorable(evaluator, problems, has_rival=bool(rival))
+        problems = fixed_subset(environment.build_prompts(problems, drop=True), config.eval_size)
+        _column_values(problems, self.by)  # Before the model is loaded.
+        environment.check_golds(problems)
+        cache = evaluator.cache(self.output, "attempts", problems)
+        problems = evaluator.client.usable(problems)
+        rows, by = evaluator.attempts(problems, cache), _column_values(problems, self.by)
+        metric = environment.metric_given([r["correct"] for r in rows if not r["failure"]]).name
+        compared: dict[str, Any] = {}
+        if rival:
+            del evaluator.client  # The two need not fit in memory together.
+            afresh = rival.environment.build_prompts(
+                [to_problem(each.columns, "A row") for each in problems]
+            )
+            folder = self.output and self.output / "against"
+            theirs = rival.attempts(afresh, rival.cache(folder, "attempts", afresh))
+            rows, theirs = (evaluator.beside(problems, own, theirs) for own in (rows, theirs))
+            compared = {
+                "against": all_metrics(theirs, environment, metric, by)
+                | {"format_asked": rival.environment.asks_for_format(afresh)},
+                "difference": difference(rows, theirs, metric),
+            }
+        found = all_metrics(rows, environment, metric, by) | {
+            "format_asked": environment.asks_for_format(problems),
+            "samples": self.samples,
+            "temperature": config.temperature,
+            "inherited_prompt": self._inherited_prompt(config),
+            **compared,
+        }
+        cache.conclude(found)
+        return found
+
+    def _config(self, model: Any) -> Config:
+        options = self.options | {"model": model}
+        if "data" in options:  # How a run's own data was read says nothing about this.
+            options = defaults("eval_split", *READING) | {"eval_data": options["data"]} | options
+        options = {"eval_size": None} | SAMPLING_PRESETS.get(self.preset or "", {}) | options
+        return sampling_config(options, greedy=self.samples == 1)
+
+    def _rival(self, evaluator: Evaluator) -> Evaluator | None:
+        """A run brings its own prompts and tags, and any other model is given the first one's."""
+        if not (self.against or self.against_url):
+            return None
+        if not run_of(self.against):
+            config = evaluator.config.replace(
+                model=self.against, **defaults("adapter", "tokenizer")
+            )
+            return replace(evaluator, config=config, url=self.against_url)
+        names = {*GRADING, "metric"} - TagOptions.model_fields.keys()
+        shared = {name: getattr(evaluator.config, name) for name in names}
+        config = self._config(self.against).replace(
+            **shared | ({"model": None} if self.against_url else {})
+        )
+        return replace(
+            evaluator, config=config, url=self.against_url, environment=load_environment(config)
+        )
+
+    def _inherited_prompt(self, config: Config) -> dict[str, str]:
+        """What the model brought with it, where the data may be of another task."""
+        if "data" not in self.options:
+            return {}
+        run, data = run_of(self.options.get("model")), as_recipe(config)["eval_data"]
+        if run and data != IN_MEMORY and data in (run.config.data, run.config.eval_data):
+            return {}
+        names = (name for name in ("system_prompt", "prompt_template") if name not in self.options)
+        return {name: text for name in names if (text := getattr(config, name))}
+
+
+def problems_to_evaluate(config: Config, run: Run | None = None) -> list[Problem]:
+    source = config.data if config.eval_data is None else config.eval_data
+    if run and isinstance(source, str) and source == IN_MEMORY:
+        if not (saved := run.path / HELD_OUT_ROWS).exists():
+            raise UsageError(
+                f"The run in {run.path} was given its data in Python, and kept none. Give --data."
+            )
+        return held_out_problems(open_source(str(saved), Config()), None)
+    if config.eval_data is not None:
+        return held_out_problems(open_source(config.eval_data, config), config.eval_split)
+    splits = open_source(config.data, config) if config.data else {}
+    if not splits.keys() - {None, config.train_split}:
+        raise UsageError("There is nothing held out to evaluate on. Give --data.")
+    return held_out_problems(splits, config.eval_split)
+
+
+def _with_rewards(config: Config, rewards: Sequence[Any] | None, display: Display) -> Config:
+    if rewards:
+        return config.replace(rewards=rewards)
+    display.say("The run's rewards were Python objects, so only accuracy is scored. Give rewards.")
+    return config.replace(**defaults("rewards", "reward_weights", "metric", *TASK_OPTIONS))
+
+
+def _refuse_unscorable(
+    evaluator: Evaluator, problems: Sequence[Problem], *, has_rival: bool
+) -> None:
+    environment = evaluator.environment
+    if len(lacking := environment.unmet_needs(problems)) == len(environment.weights):
+        what = next(iter(lacking.values()))
+        what = "an answer" if what == "answer" else f"the {what} that the rewards need"
+        raise UsageError(f"No problem has {what}. Add that column, or give --rewards.")
+    for name in () if has_rival else environment.side_by_side:
+        if environment.metric.name == name or len(environment.weights) == 1:
+            raise UsageError(
+                f"{name} can only compare two models. Give --against, or --rewards judge."
+            )
+        log.warning("%s can only compare two models, so it is left out. Give --against.", name)
+
+
+def _column_values(problems: Sequence[Problem], names: Sequence[str]) -> dict[str, list[Any]]:
+    found = {name: [find_column(p.columns, [fold(name)])[1] for p in problems] for name in names}
+    for name, values in found.items():
+        if all(value is None for value in values):
+            known = list(map(str, problems[0].columns))
+            hint = suggestion(name, known) or f" The columns are: {', '.join(known)}."
+            raise UsageError(f"--by is {name!r}, but no row has that column.{hint}")
+    return found

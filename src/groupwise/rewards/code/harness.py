@@ -1,0 +1,202 @@
+"""Runs inside the sandbox, once for a reply's code and once for the tests that call it.
+
+The two are separate processes, so the code can neither read the tests nor decide how they end.
+Plain values cross as copies, and any other object stays where it is, behind a `Remote`.
+It is passed as text, so it cannot import Groupwise.
+"""
+
+import builtins
+import json
+import operator
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+NEVER_CALLED = "The tests never call the reply's code."
+
+_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_SPELLED = {"Decimal": "decimal", "Fraction": "fractions", "complex": "builtins"}
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("call", "getitem", "setitem", "contains")},
+    **{name: getattr(operator, name) for name in ("eq", "lt", "le", "add", "sub", "mul")},
+    **{each.__name__: each for each in (getattr, setattr, iter, next, len, bool, str, repr)},
+}
+
+
+class Peer:
+    """The other process. `allowed` is what it may do with this one's objects."""
+
+    def __init__(self, allowed: Collection[str]) -> None:
+        reader, writer = map(int, sys.argv[1:])
+        self._reader, self._writer = os.fdopen(reader), os.fdopen(writer, "w")
+        self._allowed = allowed
+        self._lent: dict[int, Any] = {}
+        self.requests = 0
+
+    def ask(self, operation: str, *arguments: Any, **keywords: Any) -> Any:
+        self.requests += 1
+        self.send("ask", operation, arguments, keywords)
+        value, error, changed = self.receive()
+        for ours, theirs in zip(arguments, changed, strict=False):  # As if changed in place.
+            if isinstance(ours, list | dict | set) and isinstance(theirs, list | dict | set):
+                ours.clear()
+                ours.extend(theirs) if isinstance(ours, list) else ours.update(theirs)
+        if error:
+            kind = getattr(builtins, error, None)
+            is_error = isinstance(kind, type) and issubclass(kind, Exception)
+            raise (kind if is_error else RuntimeError)(value)  # type: ignore[misc]
+        return value
+
+    def receive(self) -> Any:
+        """The next message that is no request. Requests are served meanwhile."""
+        while True:
+            try:
+                kind, *message = self._decode(json.loads(self._reader.readline()))
+            except Exception:
+                os._exit(1)  # It has gone, and no `except` in a test may hide that.
+            if kind != "ask":
+                return message
+            operation, arguments, keywords = message
+            if operation not in self._allowed:
+                os._exit(1)
+            try:
+                value, error = _OPERATIONS[operation](*arguments, **keywords), None
+            except Exception as failure:
+                kinds = type(failure).__mro__
+                value = str(failure)
+                error = next(each.__name__ for each in kinds if each.__module__ == "builtins")
+            self.send("answer", value, error, arguments)
+
+    def send(self, *message: Any) -> None:
+        line = json.dumps(self._encode(message))
+        try:
+            print(line, file=self._writer, flush=True)
+        except OSError:
+            os._exit(1)
+
+    def _encode(self, value: Any) -> Any:
+        if isinstance(value, Remote):
+            return ["yours", vars(value)["handle"]]
+        if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+            value = value.item()
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, dict):
+            return ["dict", list(map(self._encode, value.items()))]
+        if isinstance(value, bytes):
+            return ["bytes", value.hex()]
+        if type(value).__name__ in _SPELLED:
+            return [type(value).__name__, str(value)]
+        for name, kind in _CONTAINERS.items():
+            if isinstance(value, kind):
+                return [name, list(map(self._encode, value))]
+        self._lent[id(value)] = value
+        return ["mine", id(value)]
+
+    def _decode(self, value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        tag, content = value
+        if tag in ("mine", "yours"):
+            return Remote(self, content) if tag == "mine" else self._lent[content]
+        if tag in _SPELLED:
+            return getattr(__import__(_SPELLED[tag]), tag)(content)
+        if tag == "bytes":
+            return bytes.fromhex(content)
+        return (_CONTAINERS | {"dict": dict})[tag](map(self._decode, content))
+
+
+class Remote:
+    """An object in the other process. It equals no plain value, whatever its own class says."""
+
+    def __init__(self, peer: Peer, handle: int) -> None:
+        vars(self).update(peer=peer, handle=handle)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("__"):
+            return super().__getattribute__(name)
+        return vars(self)["peer"].ask("getattr", self, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Remote) and bool(vars(self)["peer"].ask("eq", self, other))
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def _forwarded(operation: str) -> Callable[..., Any]:
+    def method(self: Remote, /, *arguments: Any, **keywords: Any) -> Any:
+        # Else `abs(result - 3) < 0.1` would ask the reply's own code whether it holds.
+        if operation in ("lt", "le", "add", "sub") and not isinstance(arguments[0], Remote):
+            return NotImplemented
+        return vars(self)["peer"].ask(operation, self, *arguments, **keywords)
+
+    return method
+
+
+for _name in _OPERATIONS.keys() - {"getattr", "eq"}:
+    setattr(Remote, f"__{_name}__", _forwarded(_name))
+
+
+def serve(sources: Iterable[str]) -> None:
+    """Run the reply's code, and then do with its objects as the tests ask."""
+    sys.set_int_max_str_digits(0)
+    peer = Peer(_OPERATIONS)
+    module = sys.modules["solution"] = ModuleType("solution")
+    for source in sources:
+        exec(compile(source, "<reply>", "exec"), vars(module))
+    names = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+    own = [
+        name
+        for name, value in names.items()
+        if isinstance(value, FunctionType) and value.__module__ == "solution"
+    ]
+    peer.send("loaded", list(names), own, names.get)
+    peer.receive()
+
+
+def check(
+    stub: str, tests: str, entry_point: str | None, wanted: list[str], missing: list[str]
+) -> None:
+    """Exit with status 0 only if all the tests ran, and passed.
+
+    `wanted` are the names that the reply must define, and `missing` those that it may.
+    """
+    sys.set_int_max_str_digits(0)
+    peer = Peer(("call", "iter", "next"))  # With an attribute, it could reach this module.
+    names, functions, fetch = peer.receive()
+    module = sys.modules["solution"] = ModuleType("solution")
+    scope: dict[str, Any] = {"__name__": "tests"}
+    exec(compile(stub, "<prompt>", "exec"), scope)
+    for name in [*wanted, *(name for name in missing if name not in scope)]:
+        scope.pop(name, None)
+        if name in names:
+            scope[name] = vars(module)[name] = fetch(name)
+        elif not entry_point and len(functions) == 1:  # The prompt may not have named it.
+            scope[name] = vars(module)[name] = fetch(functions[0])
+    peer.requests = 0
+    exec(compile(tests, "<tests>", "exec"), scope)
+    for name, value in list(scope.items()):
+        _run_test(name, value, scope.get(entry_point or ""))
+    if not peer.requests:
+        print(NEVER_CALLED)
+    peer.send("done")
+
+
+def _run_test(name: str, value: Any, entry: Any) -> None:
+    """HumanEval's `check`, and what pytest or unittest would collect."""
+    if isinstance(value, FunctionType) and value.__code__.co_filename == "<tests>":
+        if name == "check" and value.__code__.co_argcount == 1:
+            value(entry)
+        elif name.startswith("test") and not value.__code__.co_argcount:
+            value()
+    elif isinstance(value, type) and value.__module__ == "tests":
+        import unittest
+
+        if issubclass(value, unittest.TestCase):
+            unittest.defaultTestLoader.loadTestsFromTestCase(value).debug()
+        elif name.startswith("Test"):
+            for method in filter(lambda each: each.startswith("test"), vars(value)):
+                getattr(value(), method)()

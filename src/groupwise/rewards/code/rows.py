@@ -1,0 +1,118 @@
+"""A row's tests, in the layouts that data sets publish them in."""
+
+import ast
+import builtins
+import json
+import symtable
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from groupwise.data.columns import find_column
+from groupwise.types import Problem
+
+_TEST_COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output", "verification_info")
+
+
+@dataclass(frozen=True)
+class UnitTests:
+    """Python that calls what the reply defines."""
+
+    source: str
+    entry_point: str | None
+    stub: str
+    """The prompt, where that is the start of the code."""
+    wanted: list[str]
+    """The names under test. They come from the reply even if Python has them built in."""
+    missing: list[str]
+    """Other names that the tests use and do not define."""
+
+
+Examples = list[tuple[str, str]]
+"""What a program is given on stdin, and what it must print."""
+
+
+def tests_of(problem: Problem) -> UnitTests | Examples | None:
+    """None if the row has none that can be read."""
+    _, found = find_column(problem.columns, _TEST_COLUMNS)
+    if isinstance(found, str):
+        with suppress(ValueError, RecursionError):  # A list, in a table's cell.
+            found = json.loads(found)
+    if isinstance(found, list) and all(isinstance(each, str) for each in found):
+        found = "\n".join(found)
+    if isinstance(found, str):
+        return _unit_tests(found, problem) if found.strip() else None
+    return _examples(problem.columns if found is None else found) or None
+
+
+def parsed(source: str) -> ast.Module | None:
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):  # noqa: SIM117
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    return None
+
+
+def defined_in(source: str) -> list[str]:
+    kinds = (ast.FunctionDef, ast.ClassDef)
+    return [n.name for n in tree.body if isinstance(n, kinds)] if (tree := parsed(source)) else []
+
+
+def _examples(found: Any) -> Examples:
+    if isinstance(found, list):
+        each = [_examples(item) for item in found]
+        return [example for examples in each for example in examples] if all(each) else []
+    if not isinstance(found, Mapping) or found.get("fn_name"):
+        return []
+    if "test_cases" in found:
+        return _examples(found["test_cases"])
+    given, wanted = (find_column(found, (name, f"{name}s"))[1] for name in ("input", "output"))
+    if not (isinstance(given, list) and isinstance(wanted, list)):
+        given, wanted = [given], [wanted]
+    if len(given) != len(wanted) or not all(isinstance(e, str | int) for e in given + wanted):
+        return []
+    return [(str(a), str(b)) for a, b in zip(given, wanted, strict=True)]
+
+
+def _unit_tests(tests: str, problem: Problem) -> UnitTests | None:
+    def column(*names: str) -> str:
+        value = find_column(problem.columns, names)[1] or ""
+        return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    source = "\n".join([column("test_imports"), column("test_setup_code"), tests])
+    if not (tree := parsed(source)):
+        return None
+    entry_point, prompt = column("entry_point") or None, column("prompt")
+    stub = prompt if entry_point in defined_in(f"{prompt}\n    pass") else ""
+    try:
+        free = set(_free_names(symtable.symtable(source, "<tests>", "exec")))
+    except SyntaxError:
+        return None
+    dotted = {ast.unparse(n.value) for n in ast.walk(tree) if isinstance(n, ast.Attribute)}
+    modules = free & dotted & sys.stdlib_module_names
+    imported = [
+        alias.name
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom) and node.module == "solution"
+        for alias in node.names
+    ]
+    reference = defined_in(column("code"))
+    wanted = [entry_point] if entry_point else [name for name in reference if name in free]
+    return UnitTests(
+        "".join(f"import {name}\n" for name in sorted(modules)) + source,
+        entry_point,
+        stub,
+        wanted,
+        sorted({*free, *imported} - {*modules, *wanted, *dir(builtins), "*"}),
+    )
+
+
+def _free_names(module: symtable.SymbolTable) -> Iterator[str]:
+    bound = {s.get_name() for s in module.get_symbols() if s.is_assigned() or s.is_imported()}
+    tables = [module]
+    for table in tables:
+        tables += table.get_children()
+        names = (each.get_name() for each in table.get_symbols() if each.is_global())
+        yield from (name for name in names if name not in bound)

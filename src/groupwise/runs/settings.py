@@ -1,0 +1,80 @@
+"""The settings for using a model: its run's or its export's, under those that the caller gives."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from groupwise.config import (
+    Config,
+    ModelOptions,
+    PromptOptions,
+    RewardOptions,
+    SamplingOptions,
+    TagOptions,
+    Trait,
+    defaults,
+    options_with,
+)
+from groupwise.config.recipe import IN_MEMORY
+from groupwise.errors import UsageError, suggestion
+from groupwise.runs.folder import Run
+from groupwise.runs.resolve import resolve
+
+TASK_OPTIONS = options_with(Trait.TASK)
+GRADING = (
+    *RewardOptions.model_fields,
+    *TagOptions.model_fields,
+    *TASK_OPTIONS,
+    *options_with(Trait.SERVER),
+)
+SAMPLING = (
+    *ModelOptions.model_fields,
+    *PromptOptions.model_fields,
+    *SamplingOptions.model_fields,
+    "memory_limit",
+)
+READING = ("columns", "data_encoding")
+"""The options of all that reads rows."""
+
+
+def model_name(model: Any) -> Any:
+    """A run or a path as text. A loaded model stays as it is."""
+    model = model.path if isinstance(model, Run) else model
+    return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+
+def run_of(model: Any) -> Run | None:
+    return resolve(model).run if model and isinstance(model, str) else None
+
+
+def refuse_others(caller: str, options: Mapping[str, Any], known: Collection[str]) -> None:
+    for name in options.keys() - set(known):
+        raise UsageError(f"{caller} has no option {name!r}.{suggestion(name, known)}")
+
+
+def sampling_config(options: Mapping[str, Any], *, greedy: bool) -> Config:
+    """`options` over a run's own settings, if `model` names a run or its export."""
+    given, base = dict(options), Config()
+    if "max_completion_length" in given:
+        given["eval_max_completion_length"] = given["max_completion_length"]
+    if "rewards" in given:
+        given = defaults("reward_weights", "metric", *TASK_OPTIONS) | given
+    if given.get("model") and isinstance(given["model"], str):
+        named = resolve(given.pop("model"))
+        if named.run:
+            trained = named.run.config
+            here = defaults(*options_with(Trait.MACHINE), "tuning", "eval_sets")
+            if trained.quantization == "none":
+                here |= defaults("backend")
+            base = trained.replace(**named.result(), **here)
+            if base.model == IN_MEMORY:
+                raise UsageError(
+                    f"The run in {named.run.path} was given its model in Python. Give that model "
+                    "again, with the run's adapter as adapter."
+                )
+        else:
+            base = Config(**dict(named.spec()))
+    config = base.replace(**({"temperature": 0} if greedy else {}) | given)
+    if config.temperature == 0 and {"top_k", "top_p"} & given.keys():
+        raise UsageError("--top-k and --top-p do nothing when greedy. Give --temperature too.")
+    return config

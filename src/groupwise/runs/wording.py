@@ -1,0 +1,145 @@
+"""A run's figures as text, for the terminal, the report and the model card."""
+
+from collections.abc import Iterator
+
+from groupwise.runs.evidence import Record, held_out_score, metric_of
+
+LABELS_SHOWN = 12
+CONFUSIONS_SHOWN = 3
+
+
+def describe_evaluation(metrics: Record) -> str:
+    text = (
+        f"{describe_result(metrics)} on {metrics['n']} problems; {metrics['truncated']:.1%} cut off"
+    )
+    if metrics["completion_length"] is not None:
+        text += f", {metrics['completion_length']:.0f} tokens on average"
+    if failures := metrics.get("grader_failures"):
+        text += f"; {failures} not graded"
+    return text
+
+
+def describe_result(metrics: Record) -> str:
+    metric, score = metric_of(metrics), held_out_score(metrics)
+    if score is None:
+        return "no score"
+    if metric == "accuracy":
+        low, high = metrics["interval"]
+        return f"{score:.1%} right (95% interval {low:.1%} to {high:.1%})"
+    if not metrics.get("score_interval"):
+        return f"{metric} {score:.3f}"
+    low, high = metrics["score_interval"]
+    return f"{metric} {score:.3f} (95% interval {low:.3f} to {high:.3f})"
+
+
+def describe_each_reward(metrics: Record) -> Iterator[str]:
+    """Unless the only one is the metric over again."""
+    if means := rewards_beside_metric(metrics):
+        yield ", ".join(f"{name} {describe_score(value)}" for name, value in means.items())
+
+
+def rewards_beside_metric(metrics: Record) -> dict[str, float | None]:
+    means = metrics.get("reward_means", {})
+    return {} if list(means.values()) == [held_out_score(metrics)] else dict(means)
+
+
+def describe_labels(after: Record, before: Record | None = None) -> Iterator[str]:
+    """A table of the labels with the lowest accuracy, and the commonest confusions."""
+    if not (labels := after.get("by_label")):
+        return
+    worst = sorted(labels, key=lambda name: (labels[name]["accuracy"], -labels[name]["n"]))
+    shown, earlier = sorted(worst[:LABELS_SHOWN]), (before or {}).get("by_label")
+    width = max(map(len, [*shown, "Label"]))
+    yield f"{'Label':<{width}}  Replies  " + ("Before   After" if earlier else " Right") + "  Given"
+    for name in shown:
+        own = labels[name]
+        shares = [
+            f"{each[name]['accuracy']:6.0%}" for each in (earlier, labels) if each and name in each
+        ]
+        yield f"{name:<{width}}  {own['n']:7}  {'  '.join(shares)}  {own['given']:5}"
+    if rest := len(labels) - len(shown):
+        yield f"{rest} more labels did no worse."
+    if confusions := after["confusions"][:CONFUSIONS_SHOWN]:
+        yield "Confused most: " + "; ".join(map(describe_confusion, confusions))
+
+
+def describe_confusion(confusion: Record) -> str:
+    given = confusion["given"] or "no label"
+    return f"{confusion['gold']} got {given} ({confusion['count']})"
+
+
+def describe_comparisons(summary: Record) -> Iterator[tuple[str, str]]:
+    """Each reward and each further held-out set, before and after."""
+    before, after = summary.get("before", {}), summary.get("after", {})
+    for name, change in summary.get("reward_changes", {}).items():
+        if change and (rewards_beside_metric(before) or rewards_beside_metric(after)):
+            old, new = (describe_score(each["reward_means"][name]) for each in (before, after))
+            yield "Reward", f"{name}: {old} to {new}, {describe_change(change, 'reward')}"
+    for name, change in summary.get("set_changes", {}).items():
+        if not change:
+            yield "Set", f"{name}: too few problems were graded to compare"
+            continue
+        metric = change["measure"]
+        old, new = (_figure(each["sets"][name]["score"], metric) for each in (before, after))
+        yield "Set", f"{name}: {metric} {old} to {new}, {describe_change(change, metric)}"
+
+
+def _figure(score: float, metric: str) -> str:
+    return f"{score:.1%}" if metric == "accuracy" else f"{score:.3f}"
+
+
+def describe_lenient(metrics: Record) -> Iterator[str]:
+    """Near misses and form, where tags were asked for; and the best of several attempts."""
+    is_accuracy = metric_of(metrics) == "accuracy"
+    labels = {"partial_accuracy": "within 10%"} if is_accuracy and metrics["numeric"] else {}
+    if metrics.get("format_asked"):
+        labels["format_accuracy"] = "well formed"
+        yield _shares(metrics, labels)
+    if is_accuracy and (best := metrics.get("any_attempt")):
+        yield "in any attempt: " + _shares(best, {"accuracy": "right"} | labels)
+
+
+def _shares(metrics: Record, labels: dict[str, str]) -> str:
+    known = {label: metrics[key] for key, label in labels.items() if metrics[key] is not None}
+    return ", ".join(f"{share:.1%} {label}" for label, share in known.items()) or "not judged"
+
+
+def describe_score(value: float | None) -> str:
+    return "not judged" if value is None else f"{value:.4g}"
+
+
+def describe_rewards(sample: Record, metric: str | None = "accuracy") -> str:
+    """A row of samples.jsonl, without its texts."""
+
+    is_checked = metric in (None, "accuracy")
+    marks = sample.get("components", {})
+    # Of a mix's rewards, those of the other tasks have nothing to say.
+    said = {k: v for k, v in sample["rewards"].items() if v is not None or not marks} | marks
+    each = ", ".join(f"{name} {describe_score(value)}" for name, value in said.items())
+    parts = [f"Reward {describe_score(sample['reward'])} ({each})"]
+    if sample["gold"] is not None and is_checked:
+        read = "no answer" if sample["extracted"] is None else repr(sample["extracted"])
+        parts.append(f"read {read} for {sample['gold']!r}")
+    parts.append(f"{sample['tokens']} tokens" + ", cut off" * (sample["finish_reason"] == "length"))
+    return "; ".join([*parts, *filter(None, [sample.get("failure")])])
+
+
+def describe_best(summary: Record) -> str | None:
+    """What best/ holds, unless that is the result itself."""
+    if not (best := summary.get("best")) or best["step"] == summary["steps"]:
+        return None
+    if best["score"] is None:
+        return f"best/ has step {best['step']}, chosen under rewards that have since changed."
+    beaten = (start := held_out_score(summary["before"])) is not None and best["score"] <= start
+    score = _figure(best["score"], metric_of(summary["before"]))
+    fact = f"best/ has step {best['step']}. It scored {score}"
+    if beaten:
+        return f"{fact}, no more than the untrained model."
+    return f"{fact}. It was chosen for that score, so expect a little less on new problems."
+
+
+def describe_change(change: Record, measure: str = "accuracy") -> str:
+    mean, (low, high) = change["mean"], change["interval"]
+    if measure == "accuracy":
+        return f"{100 * mean:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
+    return f"{mean:+.3f} (95% interval {low:+.3f} to {high:+.3f})"

@@ -1,0 +1,45 @@
+"""What `train(callbacks=...)` calls."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from groupwise.errors import UsageError, describe_error, suggestion
+
+EVENTS = ("on_step", "on_evaluation", "on_end")
+
+
+class Callbacks:
+    """Each is an object with some of the `EVENTS` as methods, or a function to call on steps."""
+
+    def __init__(self, callbacks: Iterable[Any]) -> None:
+        self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+        self.stopped: str | None = None
+        """Set once one has returned True."""
+        for each in self._callbacks:
+            events = [name for name in dir(each) if name.startswith("on_")]
+            for name in sorted(set(events) - set(EVENTS)):
+                raise UsageError(
+                    f"A callback's {name} would never be called.{suggestion(name, EVENTS)} The "
+                    f"events are: {', '.join(EVENTS)}."
+                )
+            if isinstance(each, type) or not (events or callable(each)):
+                raise UsageError(
+                    f"{each!r} is no callback. Give a function, or an object with any of: "
+                    f"{', '.join(EVENTS)}."
+                )
+
+    def __bool__(self) -> bool:
+        return bool(self._callbacks)
+
+    def call(self, event: str, argument: Any) -> None:
+        for each in self._callbacks:
+            is_function = event == "on_step" and not any(hasattr(each, name) for name in EVENTS)
+            if not (method := each if is_function else getattr(each, event, None)):
+                continue
+            try:
+                answer = method(copy.deepcopy(argument) if isinstance(argument, dict) else argument)
+            except Exception as error:
+                raise UsageError(f"A callback failed with {describe_error(error)}") from error
+            if answer is True and isinstance(argument, dict):
+                self.stopped = f"A callback stopped the run after step {argument['step']}."

@@ -1,0 +1,110 @@
+"""One held-out set: its problems, how they are put to the policy, and how replies are graded."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from groupwise.config import SET_GRADING, Config
+from groupwise.config.presets import SAMPLING_PRESETS
+from groupwise.data.order import fixed_subset
+from groupwise.errors import UsageError
+from groupwise.eval.evaluate import Evaluation, evaluate
+from groupwise.eval.metrics import main_metrics
+from groupwise.rewards.metrics import grading_metrics
+from groupwise.rewards.protocol import Context, ScoreGroups
+from groupwise.rollout import SamplingParams
+from groupwise.rollout.collector import Collector
+from groupwise.rollout.rendering import Renderer
+from groupwise.runs.display import Display
+from groupwise.runs.evidence import Record
+from groupwise.tasks.loading import load_environment
+from groupwise.training.engine import Engine
+from groupwise.types import Completion, Group, Problem
+
+
+class HeldOutSet:
+    """`name` is one of `eval_sets`, or None for `eval_data`."""
+
+    def __init__(self, name: str | None, problems: Sequence[Problem], engine: Engine) -> None:
+        self.name, run = name, engine.config
+        self.config: Config = run if name is None else run.for_set(name)
+        config, backend = self.config, engine.backend
+        self.environment = engine.environment
+        self._score: ScoreGroups = engine.score
+        if any(getattr(config, n) != getattr(run, n) for n in (*SET_GRADING, "system_prompt")):
+            self.environment = load_environment(config, inherits=True)
+            self._score = self.environment.score
+        self._renderer = (
+            Renderer(config.replace(tokenizer=engine.renderer.tokenizer))
+            if name
+            else engine.renderer
+        )
+        self._collector = Collector(config, self._renderer, backend.sampler, backend.info)
+        try:
+            built = self.environment.build_prompts(problems, drop=True)
+            chosen = fixed_subset(built, config.eval_size)
+            self.prompts = self._collector.prompts(chosen, drop_long=True)
+        except UsageError as error:
+            raise UsageError(f"In the held-out set {name}: {error}" if name else error) from error
+        self.problems = [prompt.problem for prompt in self.prompts]
+        self.metric = self.environment.metric
+        self.baseline: list[Group] | None = None
+        """The untrained model's replies."""
+
+    def evaluate(self, context: Context, display: Display, size: int | None = None) -> Evaluation:
+        """Of the policy as it stands, on the first `size` problems or on all."""
+        config = self.config
+        how: dict[str, Any] = SAMPLING_PRESETS[config.eval_preset] | {
+            "policy_version": context.step
+        }
+        params = SamplingParams(config.answer_budget, config.eval_samples, **how)
+        label = f"Evaluating {self.name or ''}".strip()
+        problems = self.problems[:size]
+        found = evaluate(self._collector, self._score, problems, params, context, display, label)
+        return self._beside_baseline(found, context.step)
+
+    def grade_again(self, samples: Sequence[Record], context: Context) -> Evaluation | None:
+        """One evaluation's saved replies. None if some are missing."""
+        if (groups := self.replies(samples)) is None:
+            return None
+        fresh = replace(context, metrics={}, columns={}, evaluating=True)
+        found = Evaluation(groups, self._score(groups, fresh), [])
+        return self._beside_baseline(found, samples[0]["step"])
+
+    def replies(self, samples: Sequence[Record]) -> list[Group] | None:
+        size = self.config.eval_samples
+        if len(samples) != size * len(self.prompts):
+            return None
+        each = map(self._completion, samples)
+        return [
+            Group(
+                prompt.problem, prompt.ids, tuple(next(each) for _ in range(size)), prompt.prefill
+            )
+            for prompt in self.prompts
+        ]
+
+    def record(self, found: Evaluation) -> dict[str, Any]:
+        """Its part of a line of evaluations.jsonl."""
+        return {
+            **main_metrics(found.rows(), self.environment, self.metric.name),
+            "format_asked": self.environment.asks_for_format(self.problems),
+            **grading_metrics(found.groups, found.scores),
+            **found.per_problem(),
+        }
+
+    def _beside_baseline(self, found: Evaluation, step: int) -> Evaluation:
+        if step == 0:
+            self.baseline = found.groups
+            graded = (each for group in found.scores for each in group if not each.failure)
+            self.metric = self.environment.metric_given([each.correct for each in graded])
+        if self.baseline is None:
+            return found
+        return replace(
+            found, scores=self.environment.compare(found.groups, found.scores, self.baseline)
+        )
+
+    def _completion(self, sample: Record) -> Completion:
+        text, tokenizer = sample["completion"], self._renderer.tokenizer
+        # Earlier releases did not save the ids.
+        ids = sample.get("ids") or tokenizer(text, add_special_tokens=False)["input_ids"]
+        return Completion(tuple(ids), (), (), sample["finish_reason"], sample["step"], text)

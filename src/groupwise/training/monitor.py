@@ -1,0 +1,146 @@
+"""A run's evaluations: made, logged, and kept on one scale so that they can be compared."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from groupwise.eval.evaluate import Evaluation
+from groupwise.rewards.metrics import sample_rows
+from groupwise.runs.display import Display
+from groupwise.runs.evidence import PER_PROBLEM, Record, held_out_score, metric_of
+from groupwise.runs.folder import held_out_samples, to_json
+from groupwise.runs.interrupts import Interrupts
+from groupwise.runs.writer import RunWriter
+from groupwise.training.metrics import Timer
+from groupwise.training.preflight import Job
+
+log = logging.getLogger(__name__)
+
+Rows = list[dict[str, Any]]
+
+
+class Monitor:
+    def __init__(
+        self, job: Job, writer: RunWriter, display: Display, interrupts: Interrupts
+    ) -> None:
+        self._job, self._writer, self._display, self._interrupts = job, writer, display, interrupts
+        self._engine, self._sets = job.engine, job.held_out
+        self.evaluations: list[Record] = [*writer.run.evaluations]
+
+    def evaluate(self) -> tuple[Record, Rows] | None:
+        """Unless this step has been evaluated already, as a resumed one may have."""
+        engine, step, timer = self._engine, self._engine.state.step, Timer()
+        if not self._sets or step in dict(engine.state.held_out):
+            return None
+        expected = self._sets[0].metric
+        results = [
+            each.evaluate(engine.context(self._job.curriculum), self._display)
+            for each in self._sets
+        ]
+        if (metric := self._sets[0].metric) != expected:
+            self._display.facts(Metric=f"{metric}, since these replies are not right or wrong")
+        record, rows = self._record(step, results, timer.total), self._rows(step, results)
+        with self._interrupts.deferred():
+            if step and engine.config.keep_best:
+                self._writer.keep_if_best(step, held_out_score(record), engine.save)
+            self._writer.append("eval_samples", rows)
+            self._writer.append("evaluations", [record])
+            self.evaluations.append(record)
+            engine.state = engine.state.after_evaluation(held_out_score(record))
+        return record, rows
+
+    def grade_again(self) -> None:
+        """If the rewards or the metric are not what they were, bring the log up to them.
+
+        The first and the latest saved replies are tried, and the rest only if those differ.
+        """
+        if not self.evaluations:
+            return
+        saved = [held_out_samples(self._writer.run, self._name(i)) for i in range(len(self._sets))]
+        graded: dict[int, tuple[dict[str, Any], Rows] | None] = {}
+
+        def again(old: Record) -> tuple[dict[str, Any], Rows] | None:
+            if (step := old["step"]) not in graded:
+                graded[step] = self._regraded(old, [each.get(step, []) for each in saved])
+            return graded[step]
+
+        self._display.phase("Grading the saved replies again")
+        ends = [(old, again(old)) for old in (self.evaluations[0], self.evaluations[-1])]
+        if ends[0][1] is None:
+            self._without_baseline()
+        elif any(new and not _agree(old, new[0]) for old, new in ends):
+            log.warning(
+                "The rewards or the metric now score the saved held-out replies differently, so "
+                "every evaluation is graded again."
+            )
+            self._replace([again(old) or (_incomparable(old), []) for old in self.evaluations])
+
+    def _regraded(
+        self, old: Record, samples: Sequence[Sequence[Record]]
+    ) -> tuple[dict[str, Any], Rows] | None:
+        context, step = self._engine.context(self._job.curriculum), old["step"]
+        found = [
+            each.grade_again(own, context) for each, own in zip(self._sets, samples, strict=True)
+        ]
+        if len(results := [each for each in found if each]) < len(found):
+            return None
+        return self._record(step, results, old["seconds"]), self._rows(step, results)
+
+    def _without_baseline(self) -> None:
+        first, main = self.evaluations[0], self._sets[0]
+        main.metric = main.environment.metric_given(first["correct"])
+        may_differ = main.environment.runs_users_code and main.metric.name != "accuracy"
+        if (may_differ or main.metric.name != metric_of(first)) and first.get("comparable", True):
+            self._replace([(_incomparable(old), []) for old in self.evaluations])
+
+    def _replace(self, graded: Sequence[tuple[dict[str, Any], Rows]]) -> None:
+        """The logs only grow. Of two lines for one step, readers take the later."""
+        engine, records = self._engine, [record for record, _ in graded]
+        scores = {record["step"]: held_out_score(record) for record in records}
+        with self._interrupts.deferred():
+            self._writer.rescore_best(scores)
+            self._writer.append("eval_samples", [row for _, rows in graded for row in rows])
+            self._writer.append("evaluations", records)
+            self.evaluations[:] = records
+            held_out = tuple((step, scores[step]) for step, _ in engine.state.held_out)
+            engine.state = replace(engine.state, held_out=held_out)
+
+    def _name(self, index: int) -> str | None:
+        """In the logs. The first set has none, since the verdict is about it."""
+        return self._sets[index].name if index else None
+
+    def _record(self, step: int, results: Sequence[Evaluation], seconds: float) -> dict[str, Any]:
+        first, *others = (each.record(own) for each, own in zip(self._sets, results, strict=True))
+        record = {"step": step, **first, "leaked": self._job.leaked, "seconds": seconds}
+        sets = {self._name(index): own for index, own in enumerate(others, 1)}
+        return record | ({"sets": sets} if sets else {})
+
+    def _rows(self, step: int, results: Sequence[Evaluation]) -> Rows:
+        rows = []
+        for index, found in enumerate(results):
+            ids = (each.ids for group in found.groups for each in group.completions)
+            correct = (each.correct for group in found.scores for each in group)
+            named = {"set": self._name(index)} if index else {}
+            rows += [
+                row | {"correct": next(correct), "ids": next(ids)} | named
+                for row in sample_rows(step, found.groups, found.scores)
+            ]
+        return rows
+
+
+def _agree(old: Record, new: Record) -> bool:
+    """On all that the old one has. One from an earlier release has less."""
+    logged = json.loads(to_json(dict(new)))
+    old = json.loads(to_json(dict(old)))
+    return (
+        metric_of(old) == logged["metric"]
+        and old.get("comparable", True)
+        and all(old[key] == logged[key] for key in PER_PROBLEM if key in old)
+        and all(_agree(own, logged["sets"][name]) for name, own in old.get("sets", {}).items())
+    )
+
+
+def _incomparable(record: Record) -> dict[str, Any]:
+    return {**record, "comparable": False}
