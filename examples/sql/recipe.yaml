@@ -7,13 +7,11 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: data/sql
 output: runs/sql
 
-prompt_template: |-
-  The SQLite table is customers(name, city, age, spent).
-
-  Question: What is the lowest age in Rome?
-  SQL: SELECT MIN(age) FROM customers WHERE city = 'Rome'
-
-  Reply with only the SQL. Question: {prompt}
+system_prompt: |-
+  You write one SQLite query on the table customers(name, city, age, spent). For example:
+  SELECT MIN(age) FROM customers WHERE city = 'Rome';
+  SELECT COUNT(*) FROM customers WHERE spent > 50;
+prompt_template: 'Question: "{prompt}" Reply with only the SQL query.'
 rewards: [examples/sql/reward.py:same_rows]
 
 steps: 20

@@ -20,7 +20,7 @@ def result(query: str) -> str | None:
 
 def query_in(reply: str) -> str:
     fenced = re.search(r"```(?:sql)?\n(.*?)```", reply, re.DOTALL)
-    return fenced[1] if fenced else reply
+    return (fenced[1] if fenced else reply).partition(";")[0]
 
 
 def same_rows(completions: list[str], query: list[str]) -> list[float | None]:

@@ -61,10 +61,10 @@ def _read(splits: Splits, split: str | None) -> list[Problem]:
     return problems
 
 
-def fingerprint(*splits: Sequence[Problem]) -> str:
+def run_fingerprint(train: Sequence[Problem], sets: Mapping[str | None, Sequence[Problem]]) -> str:
     """A hash that changes when any prompt or answer does, or their order."""
     digest = hashlib.sha256()
-    for split in splits:
+    for split in (train, sets.get(None, ()), *(own for name, own in sets.items() if name)):
         for problem in split:
             digest.update(ascii((problem.prompt, problem.answer, problem.system)).encode())
         digest.update(b"\n")

@@ -139,7 +139,9 @@ def _accuracy(problems: Sequence[Attempts]) -> dict[str, Any]:
 
 def _scored(problems: Sequence[Attempts], metric: str) -> dict[str, Any]:
     found, scores = _accuracy(problems), judged(_values(problems, metric))
-    spread = mean_interval(scores) if scores[1:] else None
+    spread = mean_interval(scores) if len(set(scores)) > 1 else None
+    if scores and set(scores) <= {0, 1}:
+        spread = accuracy_interval(scores)
     return found | {
         "n": len(scores) or len(problems),
         "score": mean(scores),

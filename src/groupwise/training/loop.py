@@ -10,7 +10,7 @@ from typing import Any
 
 from groupwise.config import Config
 from groupwise.config.recipe import configure
-from groupwise.data.problems import fingerprint, held_out_sets, training_problems
+from groupwise.data.problems import held_out_sets, run_fingerprint, training_problems
 from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.joining import check_shared, on_all_ranks
 from groupwise.distributed.launching import launch, split_for
@@ -66,8 +66,7 @@ def _lead(config: Config, callbacks: Callbacks, workers: WorkerGroup | None) -> 
     with Display() as display:
         problems, held_out = training_problems(config)
         sets = held_out_sets(config, held_out)
-        further = [own for name, own in sets.items() if name]
-        writer = RunWriter(config, fingerprint(problems, held_out, *further))
+        writer = RunWriter(config, run_fingerprint(problems, sets))
         display.phase("Loading the model")
         job = Job(config, problems, sets, workers)
         display.facts(**job.facts, Output=str(writer.run.path))

@@ -11,7 +11,7 @@ import yaml
 from groupwise.backends.vllm import refuse_unservable
 from groupwise.config import Config, Trait, options_with
 from groupwise.config.recipe import IN_MEMORY, as_recipe
-from groupwise.data.problems import fingerprint, training_problems
+from groupwise.data.problems import held_out_sets, run_fingerprint, training_problems
 from groupwise.distributed.launching import programs
 from groupwise.distributed.launching.child import Child
 from groupwise.distributed.launching.programs import SERVER_GRACE, TRAINER_GRACE
@@ -36,9 +36,10 @@ def launch(command: str, config: Config, split: Split) -> Run:
         stack.enter_context(Interrupts().taken())
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="groupwise-")))
         with Display() as display:
-            problems = training_problems(config)  # Mistakes show now, not after vLLM has started.
+            problems, held_out = training_problems(config)  # Mistakes show before vLLM starts.
+            data_hash = run_fingerprint(problems, held_out_sets(config, held_out))
             if command == "train":
-                config = config.replace(output=RunWriter(config, fingerprint(*problems)).run.path)
+                config = config.replace(output=RunWriter(config, data_hash).run.path)
             display.facts(Devices=str(split))
             servers = {
                 url: stack.enter_context(Child(each, grace=SERVER_GRACE, log=scratch / f"{i}.log"))
