@@ -1,9 +1,12 @@
 """How often the answer checker agrees with labelled data, and how fast it is.
 
 python -m benchmarks.checker --data FOLDER
+
+With math-verify installed, it is graded beside ours.
 """
 
 import argparse
+import importlib.util
 import json
 import random
 import time
@@ -14,7 +17,7 @@ from typing import Any, NamedTuple
 from groupwise.config import TagOptions
 from groupwise.data.gold import gold_answer
 from groupwise.rewards.answers.equivalence import same_answer
-from groupwise.rewards.answers.extraction import final_answer
+from groupwise.rewards.answers.extraction import read_answer
 
 TAGS = TagOptions()
 
@@ -27,17 +30,31 @@ class Case(NamedTuple):
 
 
 def accepts(case: Case) -> bool:
-    answer, gold = final_answer(case.completion, TAGS), gold_answer(case.gold)
+    answer = read_answer(case.completion, gold := gold_answer(case.gold), TAGS)
     return answer is not None and gold is not None and same_answer(answer, gold)
 
 
+def math_verify_accepts(case: Case) -> bool:
+    from math_verify import parse, verify
+
+    return bool(verify(parse(f"${gold_answer(case.gold)}$"), parse(case.completion)))
+
+
 def report(name: str, cases: Sequence[Case]) -> None:
-    misses = [case for case in cases if accepts(case) != case.correct]
-    print(
-        f"{name}: {len(cases) - len(misses)} of {len(cases)};"
-        f" wrong but accepted: {[case.row for case in misses if not case.correct]};"
-        f" right but refused: {[case.row for case in misses if case.correct]}"
-    )
+    """For each checker: cases graded as labelled, wrong ones accepted, right ones refused."""
+    checkers = {"Groupwise": accepts}
+    if importlib.util.find_spec("math_verify"):
+        checkers["math-verify"] = math_verify_accepts
+    columns = []
+    for checker, grade in checkers.items():
+        start = time.perf_counter()
+        misses = [case for case in cases if grade(case) != case.correct]
+        refused = sum(case.correct for case in misses)
+        columns.append(
+            f"{checker} {len(cases) - len(misses)} ({len(misses) - refused} falsely accepted, "
+            f"{refused} falsely refused, {time.perf_counter() - start:.1f} s)"
+        )
+    print(f"{name}, of {len(cases)}: {' | '.join(columns)}")
 
 
 def lines(path: Path) -> list[tuple[int, dict[str, Any]]]:

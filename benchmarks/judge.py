@@ -54,7 +54,7 @@ def main() -> None:
             ordered += [(a > b) + (a == b) / 2 for a in good for b in bad]
         means = [mean(mark for met, mark in marks if met == side) for side in (1, 0)]
         print(
-            f"{reward}, {rubric!r}: {len(judged(mark for _, mark in marks))} of {len(marks)} marked; "
+            f"{reward}, {rubric!r}: {len(judged(m for _, m in marks))} of {len(marks)} marked; "
             f"mean mark if met {means[0]}, if not {means[1]}; pairs in order {mean(ordered)}"
         )
 

@@ -16,7 +16,7 @@ import matplotlib.pyplot as plt
 import groupwise
 from benchmarks.job import isolated
 from groupwise.config.recipe import read_recipe
-from groupwise.data.problems import training_problems
+from groupwise.data.splits import training_problems
 from groupwise.rewards.protocol import Context
 from groupwise.rollout import SamplingParams
 from groupwise.rollout.collector import Collector

@@ -64,26 +64,24 @@ def head(width: int) -> dict[str, Any]:
 
 
 def tiny_run(rows: int, **options: Any) -> dict[str, Any]:
-    """A whole run of a two-block model, with the resident memory at each step."""
+    """A whole run of a two-block model, with the resident memory and the time at each step."""
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
     model = AutoModelForCausalLM.from_config(
         LlamaConfig(vocab_size=49_152, num_hidden_layers=2, **sizes)
     )
-    resident = []
+    resident, clock = [], []
 
     def reward(completions: list[str]) -> list[float]:
         resident.append(host_memory.resident())
+        clock.append(time.perf_counter())
         return never_flat(completions)
 
     data = [f"What is {number} and {number % 97}?" for number in range(rows)]
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        run = groupwise.train(
+        groupwise.train(
             model=model, tokenizer=MODEL, data=data, rewards=[reward], output=folder, **options
         )
-        stepping = sum(step["step_seconds"] for step in run.metrics)
-        setup = time.perf_counter() - start - stepping
-    return {"resident": resident, "step": stepping / options["steps"], "setup": setup}
+    return {"resident": resident, "clock": clock}
 
 
 def _step(shape: Shape, **options: Any) -> dict[str, Any]:
@@ -123,12 +121,6 @@ def show_scaling() -> None:
         tokens = shape.shared_length + shape.prompts * own
         seconds, peak = result["seconds"], result["peak_bytes"] / 1e9
         print(f"{shape}: {tokens} tokens, {seconds:.1f} s, {peak:.2f} GB")
-    for rows in (10_000, 100_000):
-        result = isolated("benchmarks.memory:tiny_run", rows=rows, steps=20, **_SMALL)
-        print(
-            f"{rows} rows: {result['setup']:.1f} s to set up, {result['step']:.3f} s a step, "
-            f"{result['peak_bytes'] / 1e9:.2f} GB"
-        )
 
 
 PARTS = {"shapes": show_shapes, "head": show_head, "drift": show_drift, "scaling": show_scaling}

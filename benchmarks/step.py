@@ -16,7 +16,7 @@ from benchmarks.with_groupwise import PHASES
 from benchmarks.workloads import MODEL, WORKLOADS
 from groupwise import Config
 from groupwise.data.order import draw
-from groupwise.data.problems import training_problems
+from groupwise.data.splits import training_problems
 
 
 def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:

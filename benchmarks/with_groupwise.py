@@ -10,7 +10,7 @@ from benchmarks.job import isolated
 from benchmarks.workloads import never_flat
 from groupwise.config.recipe import read_recipe
 from groupwise.data.order import draw
-from groupwise.data.problems import training_problems
+from groupwise.data.splits import training_problems
 
 PHASES = ("sample_seconds", "reference_seconds", "step_seconds", "completion_tokens")
 

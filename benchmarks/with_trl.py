@@ -18,7 +18,7 @@ from benchmarks.workloads import never_flat
 from groupwise import Config
 from groupwise.config.recipe import read_recipe
 from groupwise.data.order import draw
-from groupwise.data.problems import training_problems
+from groupwise.data.splits import training_problems
 from groupwise.rewards.answers.equivalence import same_answer
 from groupwise.rewards.answers.extraction import final_answer
 

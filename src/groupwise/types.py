@@ -37,6 +37,12 @@ class Problem:
     """The task that wrote `prompt` from the row, and will grade the reply."""
     asked: str | None = None
     """The row's own question, where a task has written the prompt around it."""
+    also: tuple[str, ...] = ()
+    """Other ways to give the answer, such as the text of the choice that a letter stands for."""
+    around: tuple[str, ...] | None = None
+    """A `prompt_template` that names columns: filled from the row, and split at {prompt}."""
+    marker: str | None = None
+    """The chat template's marker that `prompt` starts with, if it comes already rendered."""
 
     @property
     def messages(self) -> list[Message]:

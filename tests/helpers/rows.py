@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from groupwise import Config
-from groupwise.data.problems import training_problems
+from groupwise.data.splits import training_problems
 
 PAIRS = [
     ("Agent's number; in full?", "007"),

@@ -2,7 +2,8 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -19,7 +20,7 @@ def serving(reply):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             body |= {"path": self.path, "key": self.headers["Authorization"]}
             body["text"] = body.get("prompt") or body["messages"][-1]["content"]
-            is_greeting = body["max_tokens"] == 1
+            is_greeting = body.get("max_tokens", body.get("max_completion_tokens")) == 1
             requests.extend([] if is_greeting else [body])
             said = "Hi" if is_greeting else reply(body)
             if isinstance(said, str):
@@ -32,7 +33,9 @@ def serving(reply):
             for pair in headers.items():
                 self.send_header(*pair)
             self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
+            with suppress(OSError):  # The client may have given up.
+                for piece in body if isinstance(body, Iterator) else [json.dumps(body).encode()]:
+                    self.wfile.write(piece)
 
         def log_message(self, *_):
             pass

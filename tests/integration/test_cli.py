@@ -23,7 +23,9 @@ def parse(cli, monkeypatch):
 
     def run(*argv):
         seen = []
-        monkeypatch.setattr(training, "training_problems", lambda c: (seen.append(c), sys.exit()))
+        monkeypatch.setattr(
+            training, "training_problems", lambda c, _: (seen.append(c), sys.exit())
+        )
         with pytest.raises(SystemExit):
             cli("train", *argv)
         return seen[0]

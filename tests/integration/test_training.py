@@ -4,7 +4,6 @@ import json
 import shutil
 import statistics
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -124,10 +123,9 @@ def test_a_resumed_run_equals_an_unbroken_one(train, monkeypatch, stop_at, optio
 
 
 def test_a_finished_run_can_be_repeated_or_extended(train):
-    train = partial(train, keep_best=False)  # The first part's last evaluation is one more.
     summary = train().summary
     assert train(resume=True).summary == summary
-    assert_same_run(train(steps=6, resume=True), train(steps=6, output="unbroken"))
+    assert_same_run(train(steps=6, resume=True), train(steps=6, eval_every=4, output="unbroken"))
 
 
 def test_a_failed_save_keeps_the_old_checkpoint(train, monkeypatch):

@@ -114,7 +114,6 @@ def test_a_metric_or_set_that_cannot_work_is_refused(train, options, message):
 def write_reward(name, bonus):
     body = f"return [text.startswith('n=') + {bonus} for text in completions]"
     Path(name).write_text(f"def mine(completions):\n    {body}\n")
-    groupwise.rewards.custom._import_file.cache_clear()
 
 
 @pytest.mark.parametrize("replies_kept", [True, False])

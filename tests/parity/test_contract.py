@@ -203,7 +203,7 @@ def test_options_that_cannot_apply_are_refused(backend, folders):
     for options, message in [
         ({"lora_layers": 3}, "has 2 blocks"),
         ({"lora_targets": ["q_prj"]}, "Did you mean 'q_proj'"),
-        ({"adapter": folders(tuning="lora"), "lora_rank": 2}, "shapes a new adapter"),
+        ({"adapter": folders(tuning="lora"), "lora_rank": 2}, "keeps its shape"),
         ({"adapter": folders("qwen3", "lora")}, "trained on this model"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -9,6 +9,7 @@ from groupwise.cli.models import add_answering
 from groupwise.cli.options import Parser
 from groupwise.errors import UsageError, printable
 from groupwise.eval.generating import Answerer, reply_of
+from groupwise.rollout.rendering import conversation
 from groupwise.runs.display import Display
 from groupwise.types import Message, Problem
 
@@ -22,7 +23,6 @@ def chat(argv: Sequence[str]) -> None:
     with Display(stderr=True) as display:
         answerer.load(display)
         display.say("Type a message. /reset starts afresh, and /exit or Ctrl-D leaves.")
-    template = answerer.config.prompt_template or "{prompt}"
     history: list[Message] = []
     for line in _lines():
         if line == "/reset":
@@ -37,7 +37,7 @@ def chat(argv: Sequence[str]) -> None:
             continue
         print(printable(reply_of(group)), flush=True)
         history += [
-            {"role": "user", "content": template.replace("{prompt}", line)},  # As the model saw it.
+            conversation(problem, answerer.config)[-1],  # As the model saw it.
             {"role": "assistant", "content": reply_of(group)},
         ]
 

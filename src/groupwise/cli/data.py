@@ -8,8 +8,8 @@ from typing import Any
 from groupwise.cli.options import Parser
 from groupwise.config import Config
 from groupwise.data import selecting
-from groupwise.data.problems import train_problems
 from groupwise.data.sources import open_source
+from groupwise.data.splits import train_split
 from groupwise.data.writing import check_target, write_rows
 from groupwise.errors import UsageError, printable, suggestion
 from groupwise.runs.display import Display
@@ -46,9 +46,8 @@ def _show(argv: Sequence[str]) -> None:
     parser.add_argument("--tasks", metavar="A,B", help="Show the prompts that these tasks write.")
     own, _, problems = _read(parser, argv)
     if own.tasks:
-        problems = build_prompts(
-            problems, {task.name: task for task in _tasks(own.tasks)}, None, drop=True
-        )
+        tasks = {task.name: task for task in _tasks(own.tasks)}
+        problems = list(build_prompts(problems, tasks, None, drop=True))
     for number, problem in enumerate(problems, 1):
         if own.json:
             system = {"system": problem.system} if problem.system else {}
@@ -161,7 +160,7 @@ def _read(
         parser.error("name a file, a folder or a Hub data set")
     parser.refuse_extra([] if several else words[1:])
     config = Config(**options)
-    sources = (train_problems(open_source(word, config), config.train_split) for word in words)
+    sources = (train_split(open_source(word, config), config) for word in words)
     return own, config, [problem for source in sources for problem in source]
 
 

@@ -7,10 +7,7 @@ from typing import Any
 from groupwise.cli import SUMMARIES
 from groupwise.cli.models import add_answering
 from groupwise.cli.options import Parser, flag
-from groupwise.config import Config
-from groupwise.data.columns import remap
 from groupwise.data.files import read_file
-from groupwise.data.problems import to_problem
 from groupwise.data.writing import check_target, write_rows
 from groupwise.errors import UsageError, printable
 from groupwise.eval.generating import Answerer, reply_of
@@ -38,9 +35,9 @@ def generate(argv: Sequence[str]) -> None:
         parser.error(f"generate takes one prompt, in quotes, but got {len(words)}")
     for name in options.keys() & READING:
         parser.error(f"{flag(name)} needs --data")
-    problem, answerer = to_problem(words[0], "The command"), Answerer(options, own.task)
+    answerer = Answerer(options, own.task)
     with Display(stderr=True) as display:
-        (group,) = answerer.answer([problem], display)
+        (group,) = answerer.answer(answerer.read([("The prompt", words[0])]), display)
     print(printable(reply_of(group)))
 
 
@@ -49,10 +46,11 @@ def _answer_file(options: dict[str, Any], task: str | None, output: Path) -> Non
     answerer, source = Answerer(options, task), Path(options["data"]).expanduser()
     if not source.is_file():
         raise UsageError(f"There is no file {source}. Give --data a file of prompts.")
-    rows = list(read_file(source, Config(data_encoding=options.get("data_encoding", "utf-8"))))
+    config = answerer.config.replace(data_encoding=options.get("data_encoding", "utf-8"))
+    with Display(stderr=True):
+        problems = answerer.read(rows := list(read_file(source, config)))
     if not rows:
         raise UsageError(f"{source} has no rows. Add some.")
-    problems = [to_problem(remap(row, answerer.columns_for(row[1]))[1], row[0]) for row in rows]
     given = [row if isinstance(row, dict) else {"prompt": row} for _, row in rows]
     name = "completion"
     while any(name in row for row in given):  # The file's own column stays.

@@ -32,11 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             hint = suggestion(name, SUMMARIES) or f" Choose from {', '.join(SUMMARIES)}."
             raise UsageError(f"There is no command {name!r}.{hint}")
     except (UsageError, JobFailure) as error:
+        status = 2 if isinstance(error, UsageError) else 1
         if launched.folder():  # The launcher raises it again, to its own caller.
-            launched.leave_error(str(error))
+            launched.leave_error(status, str(error))
         else:
             print(f"Error: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return status
     except KeyboardInterrupt:
         if not launched.folder():
             print("Interrupted.", file=sys.stderr)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn, get_args, get_origin
 
+from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from groupwise.config import SECTIONS, Config, choices
@@ -33,6 +34,9 @@ class Parser(argparse.ArgumentParser):
                     text = helps.get(name) or describe(field)
                     how = {"dest": name, "default": argparse.SUPPRESS, **_flag_style(name, field)}
                     group.add_argument(flag(name), help=text.replace("%", "%%"), **how)
+                    if field.annotation == bool | None:  # For name=null.
+                        how |= {"action": "store_const", "const": None, "help": argparse.SUPPRESS}
+                        group.add_argument(flag(f"auto_{name}"), **how)
 
     def read(self, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any], list[str]]:
         """The command's own arguments, the options that were given, and the other words."""
@@ -48,7 +52,10 @@ class Parser(argparse.ArgumentParser):
         """Spell `--a_b` and `a_b=value` as argparse knows them, so that the last one wins."""
         word = argv[index]
         if word.startswith("--") and " " not in (name := word.partition("=")[0]):
-            return name.replace("_", "-") + word[len(name) :]
+            field = Config.model_fields.get(option_name(name[2:]))
+            if not (field and _is_switch(field) and "=" in word):
+                return name.replace("_", "-") + word[len(name) :]
+            word = word[2:]
         before = (
             self._option_string_actions.get(argv[index - 1].replace("_", "-")) if index else None
         )
@@ -59,8 +66,12 @@ class Parser(argparse.ArgumentParser):
         name, value = option_name(match[1]), match[2]
         if not _is_switch(Config.model_fields[name]):
             return f"{flag(name)}={value}"
-        state = getattr(Config(**{"output": "-", name: value}), name)
-        return flag(name if state else f"no_{name}")
+        kind: Any = Config.model_fields[name].annotation
+        try:
+            state = TypeAdapter(kind).validate_python(None if value == "null" else value)
+        except ValidationError:
+            raise UsageError(f"{name} cannot be {value!r}. Give true or false.") from None
+        return flag({True: name, False: f"no_{name}", None: f"auto_{name}"}[state])
 
     def refuse_extra(self, words: Sequence[str]) -> None:
         for word in words:

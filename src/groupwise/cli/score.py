@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from groupwise.algorithm.advantages import mean
 from groupwise.cli import SUMMARIES
@@ -13,7 +12,8 @@ from groupwise.cli.options import Parser
 from groupwise.config import Config
 from groupwise.data.columns import find_column, remap
 from groupwise.data.files import read_file
-from groupwise.data.problems import to_messages, to_problem
+from groupwise.data.messages import to_messages
+from groupwise.data.problems import ProblemReader
 from groupwise.errors import UsageError, printable
 from groupwise.rewards.protocol import Context
 from groupwise.runs.display import Display
@@ -21,7 +21,7 @@ from groupwise.runs.folder import to_json
 from groupwise.runs.settings import GRADING, READING
 from groupwise.runs.wording import describe_score
 from groupwise.tasks.loading import load_environment
-from groupwise.types import Completion, Group
+from groupwise.types import Completion, Group, Problem
 
 
 def score(argv: Sequence[str]) -> None:
@@ -38,7 +38,9 @@ def score(argv: Sequence[str]) -> None:
     parser.refuse_extra(words[1:])
     config = Config(**options)
     rows = (remap(row, config.columns) for row in read_file(Path(words[0]), config))
-    groups = [_written_group(row, where) for where, row in rows]
+    reader = ProblemReader()
+    with Display(stderr=True):
+        groups = [_written_group(reader.problem(r, at, needs_prompt=False), at) for at, r in rows]
     if not groups:
         raise UsageError(f"{words[0]} has no rows. Add some, each with a completion.")
     with redirect_stdout(sys.stderr), Display(stderr=True):  # A reward may print.
@@ -63,9 +65,8 @@ def score(argv: Sequence[str]) -> None:
         print(f"Mean of {len(scores)} rows: {describe_score(mean(each.reward for each in scores))}")
 
 
-def _written_group(row: Any, where: str) -> Group:
+def _written_group(problem: Problem, where: str) -> Group:
     """A row that holds a completion, as if that had just been sampled."""
-    problem = to_problem(row, where, needs_prompt=False)
     _, text = find_column(problem.columns, ("completion",))
     if isinstance(text, list):
         text = to_messages(text, where)[-1]["content"]

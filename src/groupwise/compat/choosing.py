@@ -1,16 +1,17 @@
 """Decide which tool's dialect a `train` command is in, and have it read."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from groupwise.compat import maths_suite, maxtext, mlx_lm
+from groupwise.compat import maths_suite, maxtext, mlx_lm, trl
 from groupwise.compat.dialect import Dialect, Plan, Reading, Setting
 from groupwise.compat.flags import take_flags
 from groupwise.config.recipe import configure, option_name, read_recipe
 from groupwise.errors import UsageError
 
 # Names that several tools have go to the first, which refuses them unless their meaning is clear.
-DIALECTS = (maths_suite.DIALECT, mlx_lm.DIALECT, maxtext.DIALECT)
+DIALECTS = (maths_suite.DIALECT, mlx_lm.DIALECT, maxtext.DIALECT, trl.DIALECT)
 NAMES = {name for dialect in DIALECTS for name in dialect.names}
 _SWITCHES = {name for dialect in DIALECTS for name in dialect.switches}
 
@@ -18,7 +19,7 @@ _SWITCHES = {name for dialect in DIALECTS for name in dialect.switches}
 def foreign_flags(argv: Sequence[str]) -> tuple[list[str], list[Setting]]:
     """The words that are for our own parser, and the other tools' flags."""
     argv = [mlx_lm.SHORT_FLAGS.get(word, word) for word in argv]
-    rest, taken = take_flags(argv, NAMES, _SWITCHES)
+    rest, taken = take_flags(argv, NAMES, _SWITCHES, trl.LISTS)
     flags = (word.partition("=")[0] for word in argv if word.startswith("--"))
     spellings = {option_name(flag[2:]): flag for flag in flags}
     return rest, [Setting(name, value, spellings[name]) for name, value in taken.items()]
@@ -42,12 +43,24 @@ def plan_of(recipe: str | None, settings: Sequence[Setting], options: dict[str, 
     if file and recipe:
         raise UsageError(f"{recipe} and {file.spelling} are two recipes. Give one of them.")
     path = file.value if file else recipe
+    settings = [each for each in settings if each is not file or not _is_trls(path)]
     written = dict(_flattened(read_recipe(path))) if path else {}
     in_file = [Setting(k, v, k, in_file=True) for k, v in written.items() if k in NAMES]
     if not (in_file or settings):
         return Plan(configure(recipe, options))
 
     dialect = _dialect_of([*in_file, *settings])
+    if (
+        recipe
+        and not in_file
+        and dialect.defaults
+        and {s.name for s in settings} <= trl.DIALECT.names
+    ):
+        dialect = trl.DIALECT
+    if dialect.defaults_with and all(
+        s.name != dialect.defaults_with for s in [*in_file, *settings]
+    ):
+        dialect = replace(dialect, defaults={})
     if recipe and not in_file and dialect.defaults:  # Whose defaults are meant?
         raise UsageError(
             f"{settings[0].spelling} is {dialect.tool}'s, but {recipe} is a Groupwise recipe. "
@@ -55,6 +68,11 @@ def plan_of(recipe: str | None, settings: Sequence[Setting], options: dict[str, 
         )
     ours = {name: value for name, value in written.items() if name not in NAMES}
     return dialect.translate(Reading(dialect, [*in_file, *settings], ours, options))
+
+
+def _is_trls(path: Any) -> bool:
+    """Both it and mlx-lm name their file with --config."""
+    return trl.DIALECT.defaults_with in read_recipe(path)
 
 
 def _flattened(written: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -64,6 +64,8 @@ class Dialect:
     """To the values that mean what Groupwise does anyway, and the remedy for any other."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Of its own settings, and of our options."""
+    defaults_with: str | None = None
+    """The setting that shows a whole command to be that tool's. Without it, our defaults hold."""
     switches: Collection[str] = ()
     """Those of the above that take no value on a command line."""
     spell: Callable[[str], str] = str
@@ -120,6 +122,9 @@ class Reading:
     def __contains__(self, name: str) -> bool:
         """Whether the user gave this setting."""
         return name in self._given
+
+    def has_option(self, ours: str) -> bool:
+        return ours in self._recipe or ours in self._command
 
     def spelling(self, name: str) -> str:
         return self._given[name].spelling if name in self else self._dialect.spell(name)

@@ -12,8 +12,8 @@ from groupwise.backends.common.adapters import MLX_WEIGHTS, PEFT_WEIGHTS
 from groupwise.compat.dialect import COUNT, SWITCH, TEXT, Dialect, Plan, Reading, limit_prompts
 from groupwise.config import Config
 from groupwise.config.values import Commas
-from groupwise.data.problems import held_out_problems
 from groupwise.data.sources import open_source
+from groupwise.data.splits import held_out_split
 from groupwise.errors import UsageError, suggestion
 from groupwise.rewards import r1
 from groupwise.rewards.custom import registered_in
@@ -204,7 +204,7 @@ def _test_config(reading: Reading) -> Config:
     splits = open_source(config.data, config)
     if "test" not in splits:
         reading.refuse("test", f"{config.data} has no test.jsonl. Add one, or leave this out.")
-    held_out_problems(splits, "test")
+    held_out_split(splits, config.replace(eval_split="test"))
     size = _problems_in(reading, "test_batches")
     return config.replace(eval_data=config.data, eval_split="test", eval_size=size, temperature=0)
 

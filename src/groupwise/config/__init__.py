@@ -32,6 +32,7 @@ from groupwise.config.sections import (
 )
 from groupwise.config.spec import ModelSpec, Need, choices
 from groupwise.config.traits import Trait
+from groupwise.config.values import MOST_PER_STEP
 from groupwise.errors import UsageError, suggestion
 
 __all__ = [
@@ -62,6 +63,9 @@ __all__ = [
     "options_with",
 ]
 
+READING = 2
+"""1 knew no choices, class labels, columns in templates or prompts that come rendered."""
+
 SET_GRADING = (*RewardOptions.model_fields, "metric", *options_with(Trait.TASK))
 SET_OPTIONS = (
     *("data", "eval_split", "columns", "data_encoding", "eval_size", "eval_max_completion_length"),
@@ -86,6 +90,8 @@ class Config(
 ):
     """Every option of a run, as keywords. A mistake raises `UsageError`."""
 
+    _reading: int = READING
+
     def __init__(self, /, **options: Any) -> None:
         if options.get("epochs") is not None and "steps" in options:
             raise UsageError("steps and epochs both set the run's length. Give one of them.")
@@ -94,7 +100,20 @@ class Config(
     def replace(self, **options: Any) -> "Config":
         """A copy with some options changed."""
         current = {name: value for name, value in self if name != "steps" or not self.epochs}
-        return Config(**overridden(current, options)).with_auto_dtype(self._auto_dtype)
+        if "lora_rank" not in self.model_fields_set:  # Then an adapter may have any.
+            del current["lora_rank"]
+        changed = Config(**overridden(current, options))
+        return changed.with_auto_dtype(self._auto_dtype).with_reading(self._reading)
+
+    @property
+    def reading(self) -> int:
+        """Which rules turn rows into problems. A run keeps those that it began with."""
+        return self._reading
+
+    def with_reading(self, reading: int) -> Self:
+        pinned = self.model_copy()
+        pinned._reading = reading
+        return pinned
 
     def for_set(self, name: str) -> "Config":
         """The run as one of its `eval_sets` sees it, with that set as `eval_data`."""
@@ -126,6 +145,11 @@ class Config(
             raise ValueError(
                 f"group_size is {self.group_size}, but GRPO learns by comparing the completions "
                 "of one prompt. Use 2 or more; 8 is usual."
+            )
+        if (completions := self.groups_per_step * self.group_size) > MOST_PER_STEP:
+            raise ValueError(
+                f"A step would have {completions:,} completions, and the limit is "
+                f"{MOST_PER_STEP:,}. Lower prompts_per_step or group_size."
             )
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise ValueError(

@@ -46,6 +46,8 @@ def overridden(base: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
     stale: set[str] = set()
     if "algorithm" in options and preset_of(options) != preset_of(base):
         stale |= {*preset_of(base), *preset_of(options)}
+    if options.get("adapter") is not None:  # It has a shape of its own.
+        stale |= {"lora_rank", "lora_alpha", "lora_layers", "lora_targets"}
     for given, rival in (("steps", "epochs"), ("epochs", "steps")):
         if options.get(given) is not None:
             stale.add(rival)

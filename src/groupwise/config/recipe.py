@@ -1,6 +1,7 @@
 """Recipes: a `Config` as a YAML file."""
 
 import inspect
+import logging
 import os
 import re
 import sys
@@ -13,7 +14,13 @@ import yaml
 from groupwise.config import SECTIONS, Config, Trait, options_with
 from groupwise.config.presets import overridden
 from groupwise.errors import UsageError
-from groupwise.system.text import read_text
+from groupwise.system.text import lost_backslash, read_text
+
+log = logging.getLogger(__name__)
+
+MOST_CHARACTERS = 2_000_000
+MOST_VALUES = 100_000
+"""With each alias written out."""
 
 IN_MEMORY = "<given in Python>"
 """Stands in a saved recipe for an object that a file cannot hold."""
@@ -21,6 +28,23 @@ IN_MEMORY = "<given in Python>"
 
 class _Loader(yaml.SafeLoader):
     """Refuses a key given twice, where YAML would silently keep the second."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        nodes = [node]
+        for each in nodes:
+            if isinstance(each, yaml.MappingNode):
+                nodes += (inner for pair in each.value for inner in pair)
+            elif isinstance(each, yaml.SequenceNode):
+                nodes += each.value
+            elif each.style == '"' and (fault := lost_backslash(each.value)):  # type: ignore[attr-defined]
+                log.warning(
+                    "Line %d of the YAML %s Put the text in single quotes.",
+                    each.start_mark.line + 1,
+                    fault,
+                )
+            if len(nodes) > MOST_VALUES:
+                raise yaml.YAMLError(f"its aliases make over {MOST_VALUES:,} values. Write fewer.")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -36,12 +60,15 @@ def option_name(spelling: str) -> str:
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    if len(text) > MOST_CHARACTERS:
+        raise UsageError(f"{source} has over {MOST_CHARACTERS:,} characters. Is it the right file?")
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{source}{line} is not valid YAML: {error.problem}.") from error
-    except (yaml.YAMLError, RecursionError) as error:
+        hint = " Put text with backslashes in single quotes." * ("escape" in str(error.problem))
+        raise UsageError(f"{source}{line} is not valid YAML: {error.problem}.{hint}") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UsageError(f"{source} is not valid YAML: {error}") from error
 
 
@@ -53,13 +80,48 @@ def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     options = parse_yaml(text, str(path)) or {}
     if not isinstance(options, dict):
         raise UsageError(f"{path} is not a recipe. Write one `option: value` on each line.")
-    return {option_name(str(key)): value for key, value in options.items()}
+    options = {option_name(str(key)): value for key, value in options.items()}
+    is_a_runs = path.name == "config.yaml" and (path.parent / "run.json").is_file()
+    if is_a_runs and "model" not in options:
+        raise UsageError(f"{path} is damaged. If the run was copied, copy all of it again.")
+    return _relocated(options, os.path.abspath(path.parent)) if is_a_runs else options
+
+
+def _relocated(options: dict[str, Any], folder: str) -> dict[str, Any]:
+    """A run is wherever its folder now is. A file that has gone is sought as far from there."""
+    began = options.get("output")
+
+    def moved(name: Any) -> Any:
+        if not (isinstance(name, str) and isinstance(began, str) and os.path.isabs(name)):
+            return name
+        file = name.rpartition(":")[0] or name  # A reward has its function after a colon.
+        there = os.path.normpath(os.path.join(folder, os.path.relpath(file, began)))
+        has_moved = not os.path.exists(file) and os.path.exists(there)
+        return there + name[len(file) :] if has_moved else name
+
+    def within(own: Any) -> Any:
+        if not isinstance(own, dict):
+            return own
+        found = {name: moved(own[name]) for name in own.keys() & options_with(Trait.PATH)}
+        if isinstance(own.get("rewards"), list):
+            found["rewards"] = list(map(moved, own["rewards"]))
+        if isinstance(own.get("eval_sets"), dict):
+            found["eval_sets"] = {name: within(each) for name, each in own["eval_sets"].items()}
+        return own | found
+
+    # A run's recipe has every default too, and this one says nothing of an adapter's own rank.
+    if options.get("lora_rank") == Config.model_fields["lora_rank"].default:
+        del options["lora_rank"]
+    return {**within(options), "output": folder}
 
 
 def configure(recipe: str | os.PathLike[str] | Config | None, options: dict[str, Any]) -> Config:
     """`options` over a recipe, over the defaults."""
     if isinstance(recipe, Config):
         return recipe.replace(**options)
+    if not recipe and options.get("resume") and not {"model", "data"} <= options.keys():
+        own = Path(options.get("output") or "").expanduser() / "config.yaml"
+        recipe = own if own.with_name("run.json").is_file() else None
     return Config(**overridden(read_recipe(recipe) if recipe else {}, options))
 
 

@@ -17,9 +17,13 @@ from pydantic import (
 
 from groupwise.config.traits import Trait
 from groupwise.config.values import (
+    MOST_SAMPLES,
     Commas,
+    Count,
     Fraction,
+    Length,
     PathText,
+    Seconds,
     Tag,
     Text,
     Url,
@@ -33,6 +37,7 @@ from groupwise.config.values import (
 
 PATH, PRIVATE, RESUMABLE, MACHINE = Trait.PATH, Trait.PRIVATE, Trait.RESUMABLE, Trait.MACHINE
 EXPORTED, LOCAL, SERVER, TASK = Trait.EXPORTED, Trait.LOCAL, Trait.SERVER, Trait.TASK
+PUBLIC, TUNABLE = Trait.PUBLIC, Trait.TUNABLE
 
 
 class Section(BaseModel):
@@ -46,11 +51,11 @@ class Section(BaseModel):
 class ModelOptions(Section):
     """Model"""
 
-    model: Annotated[Any, PathText, PATH] = None
+    model: Annotated[Any, PathText, PATH, PUBLIC] = None
     """A Hub name or a folder. In Python, also a loaded transformers or PEFT model."""
-    tokenizer: Annotated[Any, PathText, PATH, LOCAL] = None
+    tokenizer: Annotated[Any, PathText, PATH, PUBLIC, LOCAL] = None
     """A Hub name, a folder or a loaded tokenizer. Default: the model's."""
-    adapter: Annotated[str | None, PathText, PATH, LOCAL] = None
+    adapter: Annotated[str | None, PathText, PATH, PUBLIC, LOCAL] = None
     """A LoRA adapter to start from, in PEFT's format or mlx-lm's. The KL reference includes it."""
     backend: Annotated[Literal["auto", "pytorch", "mlx"], RESUMABLE, EXPORTED, LOCAL] = "auto"
     """The framework that runs the model. auto is MLX on Apple silicon if the mlx extra is
@@ -119,13 +124,13 @@ class TuningOptions(Section):
 
     tuning: Literal["lora", "dora", "full"] = "lora"
     """What trains: a LoRA adapter, one with DoRA's magnitudes, or the model's own weights."""
-    lora_rank: PositiveInt = 16
-    """The rank of each update."""
+    lora_rank: Annotated[PositiveInt, Field(le=16_384)] = 16
+    """The rank of each update. An adapter that training starts from keeps its own."""
     lora_alpha: PositiveFloat | None = None
     """Updates are scaled by alpha / rank. Default: twice the rank."""
     lora_layers: PositiveInt | None = None
     """Tune only the last N blocks, with any kind of tuning. Default: all."""
-    lora_targets: Annotated[list[Text] | None, Commas] = None
+    lora_targets: Annotated[list[Text] | None, Commas, PUBLIC] = None
     """Layers to tune in each block, such as q_proj,v_proj. Default: all linear layers."""
     lora_dropout: Fraction = 0.0
     """The share of each adapter's inputs that a step's gradient is taken without. Samples, the
@@ -135,18 +140,18 @@ class TuningOptions(Section):
 class DataOptions(Section):
     """Data"""
 
-    data: Annotated[Any, PathText, PATH] = None
+    data: Annotated[Any, PathText, PATH, PUBLIC] = None
     """A file (JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow or text), a folder of splits, or a Hub
-    OWNER/NAME[:SUBSET]. In Python, also rows."""
-    eval_data: Annotated[Any, PathText, PATH] = None
+    OWNER/NAME[:SUBSET]. A file may be compressed. In Python, also rows."""
+    eval_data: Annotated[Any, PathText, PATH, PUBLIC] = None
     """Held-out problems, given like data. Default: the validation or test split of data."""
     train_split: str = "train"
     """The split of a folder or Hub data set to train on."""
     eval_split: str | None = None
     """The split to evaluate on. Default: the first of validation, valid, val, dev and test."""
     columns: Annotated[dict[Text, Text], BeforeValidator(pairs)] = {}
-    """Which of your columns is which, such as prompt=Frage,answer=Antwort. Default: by their
-    names."""
+    """Which of your columns is which, such as prompt=Frage,answer=result.gold. Default: by
+    their names."""
     data_encoding: Annotated[str, AfterValidator(known_encoding)] = "utf-8"
     """Of text files with no byte-order mark. Windows and Excel often save cp1252."""
 
@@ -162,7 +167,8 @@ class PromptOptions(Section):
     system_prompt: str | None = None
     """The system message for rows that have none."""
     prompt_template: str | None = None
-    """Text that wraps the last user message, which stands in it as {prompt}."""
+    """Text that wraps the last user message, which stands in it as {prompt}. Any other column
+    of the row can stand in it too, such as {context}."""
     chat_template: Annotated[str | None, LOCAL] = None
     """A Jinja chat template to use instead of the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = {}
@@ -185,31 +191,33 @@ class TagOptions(Section):
 class SamplingOptions(Section):
     """Sampling"""
 
-    max_completion_length: Annotated[PositiveInt, EXPORTED] = 512
+    max_completion_length: Annotated[Length, EXPORTED, TUNABLE] = 512
     """The most tokens in a completion. A tight budget teaches a model to stop reasoning."""
-    temperature: Annotated[NonNegativeFloat, EXPORTED] = 1.0
+    temperature: Annotated[NonNegativeFloat, EXPORTED, TUNABLE] = 1.0
     """The sampling temperature. 0 is greedy, which cannot train."""
-    top_k: Annotated[NonNegativeInt, EXPORTED] = 0
+    top_k: Annotated[NonNegativeInt, Field(lt=2**31), EXPORTED, TUNABLE] = 0
     """Sample among the K likeliest tokens. 0 is off."""
-    top_p: Annotated[float, Field(gt=0, le=1), EXPORTED] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1), EXPORTED, TUNABLE] = 1.0
     """Sample among the likeliest tokens that hold this much probability."""
     stop: Annotated[list[Text], BeforeValidator(one_or_more), EXPORTED] = []
     """Strings that end a completion, and stay in it. Repeat the flag for several."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[NonNegativeInt, Field(lt=2**64)] = 0
     """Decides the adapter's start, the order of the data and every sample."""
 
 
 class RewardOptions(Section):
     """Rewards"""
 
-    rewards: Annotated[list[str | Callable[..., Any]], Commas, Field(min_length=1)] = ["accuracy"]
+    rewards: Annotated[list[str | Callable[..., Any]], Commas, Field(min_length=1), PUBLIC] = [
+        "accuracy"
+    ]
     """Built-in rewards and tasks, path/to/file.py:name, and reward models as OWNER/NAME[:LABEL] or
     a folder. In Python, also functions."""
-    reward_weights: Annotated[list[float] | None, Commas] = None
+    reward_weights: Annotated[list[float] | None, Commas, PUBLIC, TUNABLE] = None
     """A weight for each reward. Default: 1 for each."""
     answer_tolerance: Annotated[float, Field(ge=0, lt=1)] = 1e-6
     """How far a decimal answer may be from the gold one, as a share of it."""
-    reward_timeout: Annotated[PositiveFloat | None, RESUMABLE] = None
+    reward_timeout: Annotated[Seconds | None, RESUMABLE] = None
     """Seconds that one of your functions may take for a batch, which it then runs in a thread.
     Default: no limit."""
 
@@ -219,13 +227,15 @@ class TaskOptions(Section):
 
     _traits: ClassVar[tuple[Trait, ...]] = (TASK,)
 
-    component_weights: Annotated[dict[Text, NonNegativeFloat], BeforeValidator(pairs)] = {}
+    component_weights: Annotated[
+        dict[Text, NonNegativeFloat], BeforeValidator(pairs), PUBLIC, TUNABLE
+    ] = {}
     """Weights for the tasks' components, such as correct=2,solution.clarity=0.5."""
     sandbox: Annotated[
         Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"], RESUMABLE, MACHINE
     ] = "auto"
     """What isolates the programs that a model writes. none runs them with your own rights."""
-    program_seconds: PositiveFloat = 5.0
+    program_seconds: Seconds = 5.0
     """The processor time that such a program may take."""
     program_memory: Annotated[int, BeforeValidator(byte_count)] = 10**9
     """The memory that such a program may take, such as 2GB."""
@@ -236,35 +246,35 @@ class TaskOptions(Section):
 class AssistantOptions(Section):
     """Judge and auxiliary model"""
 
-    judge_model: Annotated[Text | None, PathText, PATH, TASK] = None
+    judge_model: Annotated[Text | None, PathText, PATH, PUBLIC, TASK] = None
     """For judge, judge_rank and the tasks. A Hub name, a folder, or a name at judge_url."""
     judge_url: Annotated[Url | None, PRIVATE, RESUMABLE, TASK] = None
     """An OpenAI-compatible server for the judge, such as http://localhost:8000/v1."""
-    judge_max_length: Annotated[PositiveInt, RESUMABLE, TASK] = 4096
+    judge_max_length: Annotated[Length, RESUMABLE, TASK] = 4096
     """The most tokens in a judge's reply, with its reasoning. One that is cut off gives no mark."""
     rubric: Annotated[Text | None, PathText, BeforeValidator(list_as_json), PATH, TASK] = None
     """What a good reply is like: a text, a list of criteria, or a file with either. A row's rubric
     column goes before it."""
-    auxiliary_model: Annotated[Text | None, PathText, PATH, TASK] = None
+    auxiliary_model: Annotated[Text | None, PathText, PATH, PUBLIC, TASK] = None
     """Writes programs from the architect task's plans. Given like judge_model."""
     auxiliary_url: Annotated[Url | None, PRIVATE, RESUMABLE, TASK] = None
     """An OpenAI-compatible server for the auxiliary model."""
-    auxiliary_max_length: Annotated[PositiveInt, TASK] = 1024
+    auxiliary_max_length: Annotated[Length, TASK] = 1024
     """The most tokens in the auxiliary model's reply."""
     api_key_env: Annotated[
         str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$"), PRIVATE, RESUMABLE, MACHINE, SERVER
     ] = "GROUPWISE_API_KEY"
     """The environment variable that holds the servers' key, if they need one."""
-    server_concurrency: Annotated[PositiveInt, RESUMABLE, SERVER] = 8
+    server_concurrency: Annotated[Count, RESUMABLE, SERVER] = 8
     """Requests that a server is sent at once. Each rank sends this many to a judge."""
-    server_timeout: Annotated[PositiveFloat, RESUMABLE, SERVER] = 300.0
+    server_timeout: Annotated[Seconds, RESUMABLE, SERVER] = 300.0
     """Seconds to wait for a server's reply."""
 
 
 class CurriculumOptions(Section):
     """Mix and curriculum"""
 
-    task_mix: Annotated[dict[Text, PositiveFloat], BeforeValidator(pairs)] = {}
+    task_mix: Annotated[dict[Text, PositiveFloat], BeforeValidator(pairs), PUBLIC] = {}
     """Each task's share of the prompts, such as solution=0.7,tutor=0.3. Default: as in the data."""
     curriculum: bool = False
     """Begin with the easiest problems, and add each further difficulty in a stage of its own."""
@@ -274,7 +284,7 @@ class CurriculumOptions(Section):
         "hard",
     ]
     """The rows' difficulty or level labels, from the easiest."""
-    curriculum_steps: Annotated[list[PositiveInt] | None, Commas] = None
+    curriculum_steps: Annotated[list[PositiveInt] | None, Commas, PUBLIC] = None
     """The step with which each stage ends. Default: equal parts of the run."""
     curriculum_pass_rate: Annotated[float, Field(gt=0, le=1)] | None = None
     """End a stage when its last five batches are this accurate, instead of at a step."""
@@ -300,25 +310,25 @@ class ObjectiveOptions(Section):
     """A token whose ratio is past its bound loses its gradient, or keeps it at a capped weight."""
     ratio_level: Literal["token", "sequence", "product"] = "token"
     """A token takes its own ratio, its completion's geometric mean, or its completion's product."""
-    epsilon: Fraction = 0.2
+    epsilon: Annotated[Fraction, TUNABLE] = 0.2
     """The ratio is clipped below at 1 - epsilon. It differs from 1 only on a reused batch."""
-    epsilon_high: NonNegativeFloat | None = None
+    epsilon_high: Annotated[NonNegativeFloat | None, TUNABLE] = None
     """The ratio is clipped above at 1 + epsilon_high. Default: epsilon."""
-    entropy_bonus: NonNegativeFloat = 0.0
+    entropy_bonus: Annotated[NonNegativeFloat, TUNABLE] = 0.0
     """The weight of the policy's entropy, which keeps it exploring."""
-    mask_truncated: bool = False
+    mask_truncated: Annotated[bool, TUNABLE] = False
     """Leave completions that were cut off out of the loss."""
-    overlong_buffer: Annotated[float, Field(ge=0, le=1)] = 0.0
+    overlong_buffer: Annotated[float, Field(ge=0, le=1), TUNABLE] = 0.0
     """Over this last share of max_completion_length, a penalty on the reward grows from 0 to 1."""
-    dynamic_sampling: bool = False
+    dynamic_sampling: Annotated[bool, TUNABLE] = False
     """Leave flat groups out of a step, and sample further prompts in their place."""
-    dynamic_sampling_rounds: PositiveInt = 3
+    dynamic_sampling_rounds: Annotated[Count, TUNABLE] = 3
     """How many times a step may sample further prompts."""
-    beta: NonNegativeFloat = 0.0
+    beta: Annotated[NonNegativeFloat, TUNABLE] = 0.0
     """The weight of the KL to the reference. At 0 the reference is not run."""
     kl_penalty: Literal["loss", "reward"] = "loss"
     """Add the KL to each token's loss, or take it from each completion's reward."""
-    reference_model: Annotated[Any, PathText, PATH] = None
+    reference_model: Annotated[Any, PathText, PATH, PUBLIC] = None
     """Given like model, and with its vocabulary. Default: the policy as training found it."""
     max_kl: Annotated[PositiveFloat | None, RESUMABLE] = None
     """Stop a run whose KL stays above this for three steps. Setting it runs the reference even
@@ -336,9 +346,11 @@ class ObjectiveOptions(Section):
 class OptimizerOptions(Section):
     """Optimiser"""
 
-    steps: Annotated[PositiveInt, RESUMABLE] = 100
+    _traits: ClassVar[tuple[Trait, ...]] = (TUNABLE,)
+
+    steps: Annotated[PositiveInt, Field(le=10**9), RESUMABLE] = 100
     """Optimiser updates, each on prompts_per_step times group_size completions."""
-    epochs: Annotated[PositiveFloat | None, RESUMABLE] = None
+    epochs: Annotated[PositiveFloat | None, Field(le=10**6), RESUMABLE] = None
     """Passes over the data, in place of steps."""
     learning_rate: NonNegativeFloat = 5e-5
     """AdamW's peak learning rate."""
@@ -361,11 +373,11 @@ class RunOptions(Section):
 
     output: Annotated[str | None, PathText, PATH, PRIVATE, RESUMABLE] = None
     """The run folder. Default: a new one under runs/."""
-    prompts_per_step: PositiveInt = 8
+    prompts_per_step: Annotated[Count, TUNABLE] = 8
     """Groups in a step. On real problems most are flat, so with fewer a step often has nothing."""
-    group_size: int = 8
+    group_size: Annotated[int, Field(le=MOST_SAMPLES), TUNABLE] = 8
     """Completions for each prompt, at least 2."""
-    gradient_accumulation_steps: PositiveInt = 1
+    gradient_accumulation_steps: Annotated[Count, TUNABLE] = 1
     """Multiplies prompts_per_step. Memory never calls for it: micro-batching is automatic."""
     updates_per_batch: PositiveInt = 1
     """Steps that learn from each batch of samples."""
@@ -390,7 +402,7 @@ class RunOptions(Section):
 class EvalOptions(Section):
     """Evaluation"""
 
-    metric: Annotated[Text | None, RESUMABLE] = None
+    metric: Annotated[Text | None, PUBLIC, RESUMABLE] = None
     """What the verdict, best/ and patience follow: accuracy, reward, or one reward's name. Default:
     accuracy if a reward or a task decides what is right, and otherwise reward."""
     eval_sets: Annotated[dict[Text, dict[str, Any]], BeforeValidator(named_sets), PRIVATE] = {}
@@ -400,12 +412,12 @@ class EvalOptions(Section):
     """Evaluate on a fixed subset of this many problems. null takes them all."""
     eval_every: Annotated[NonNegativeInt, RESUMABLE] = 50
     """Steps between evaluations. 0 evaluates only before and after."""
-    eval_max_completion_length: Annotated[PositiveInt | None, EXPORTED] = None
+    eval_max_completion_length: Annotated[Length | None, EXPORTED, RESUMABLE] = None
     """The most tokens in an evaluated answer. Default: max_completion_length, but at least 512,
     so that the untrained model has room to finish."""
     eval_preset: Literal["greedy", "standard", "liberal"] = "greedy"
     """How evaluations sample: the temperature, top-k and top-p of `eval --preset`."""
-    eval_samples: PositiveInt = 1
+    eval_samples: Annotated[PositiveInt, Field(le=MOST_SAMPLES)] = 1
     """Answers to each held-out problem. Accuracy is their mean."""
     keep_best: Annotated[bool, RESUMABLE] = True
     """Keep the weights with the highest held-out score in the run's best/ folder."""

@@ -1,5 +1,6 @@
 """The options that load and prompt a model. A judge, a reference and an export need no others."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -19,6 +20,8 @@ from groupwise.config.traits import Trait
 from groupwise.errors import UsageError, suggestion
 
 ROOM_TO_FINISH = 512
+
+_FIELD = r"\{prompt\}|(?<![a-zA-Z}])\{[^\W\d][\w. -]*\}"
 
 Need = tuple[tuple[str, ...], object, str]
 """Some options, whether what they depend on is there, and its description."""
@@ -70,8 +73,10 @@ class ModelSpec(MemoryOptions, TagOptions, PromptOptions, SamplingOptions, Model
 
     @model_validator(mode="after")
     def _model_options_agree(self) -> Self:
-        if self.prompt_template is not None and "{prompt}" not in self.prompt_template:
-            raise ValueError("prompt_template needs {prompt} where the problem's text goes.")
+        if self.prompt_template is not None and not re.search(_FIELD, self.prompt_template):
+            raise ValueError(
+                "prompt_template needs {prompt}, or a column, where the problem's text goes."
+            )
         if self.chat_template is not None and "messages" not in self.chat_template:
             raise ValueError(
                 "chat_template never reads `messages`. Give Jinja text, not a file's name."
@@ -105,4 +110,4 @@ def _explain(problem: Any) -> str:
         return f"There is no option {name!r}.{hint}"
     if name in options_with(Trait.PRIVATE):
         return f"{name} cannot be that: {message[0].lower()}{message[1:]}."
-    return f"{name} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}."
+    return f"{name} cannot be {problem['input']!r:.200}: {message[0].lower()}{message[1:]}."

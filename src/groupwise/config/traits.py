@@ -7,9 +7,13 @@ class Trait(Enum):
     PATH = auto()
     """It may name a local file, so a saved recipe makes it absolute and a model card cuts it."""
     PRIVATE = auto()
-    """No model card has it, and no error repeats it."""
+    """No error repeats it."""
+    PUBLIC = auto()
+    """A model card may show it, though it is text. Numbers and choices always can be shown."""
     RESUMABLE = auto()
     """It may change when a run is resumed."""
+    TUNABLE = auto()
+    """It may change on a resume too, but it changes what is learned, so the run records where."""
     MACHINE = auto()
     """It suits the machine that trained, so it does not carry over to using the result."""
     EXPORTED = auto()

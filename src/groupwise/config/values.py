@@ -9,6 +9,10 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+MOST_SAMPLES = 2**16
+MOST_PER_STEP = 2**20
+"""Completions."""
+
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -80,3 +84,6 @@ PathText = BeforeValidator(_path_as_text)
 Text = Annotated[str, Field(min_length=1)]
 Tag = Annotated[str, Field(pattern=r"^[^<>/\s]+$")]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(gt=0, le=MOST_SAMPLES)]
+Length = Annotated[int, Field(gt=0, le=10**7)]
+Seconds = Annotated[float, Field(gt=0, le=10**6)]

@@ -1,6 +1,7 @@
 """What a row's columns are called, and the user's own names for them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from groupwise.errors import UsageError, suggestion
@@ -10,12 +11,41 @@ Row = tuple[str, Any]
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
 ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth", "gold", "solution")
+CONVERSATION_COLUMNS = ("conversations", "conversation")
+MISSING: Any = object()
+
+
+class ClassIndex(int):
+    """A value of a `datasets` ClassLabel column. To a reward function it is still a number."""
+
+    name: str
+
+
+def class_index(value: int, name: str) -> ClassIndex:
+    index = ClassIndex(value)
+    index.name = name
+    return index
+
+
+def with_class_names(rows: Iterable[Any], names: Mapping[str, Sequence[str]]) -> Iterator[Any]:
+    """`names` has each ClassLabel column's. An index outside them, such as -1, means no label."""
+    for row in rows:
+        for column, own in names.items():
+            if type(value := row.get(column)) is int:
+                row[column] = class_index(value, own[value] if 0 <= value < len(own) else "")
+        yield row
+
+
+def portable(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The row for a file, which has no place for the names of classes."""
+    return {k: v.name or None if isinstance(v, ClassIndex) else v for k, v in columns.items()}
 
 
 def numbered(name: str, rows: Iterable[Any]) -> Iterator[Row]:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
+@lru_cache(maxsize=4096, typed=True)
 def fold(name: Any) -> str:
     """A name without its letter case, and with "Final answer" as final_answer."""
     return "_".join(str(name).casefold().replace("-", " ").split())
@@ -23,14 +53,56 @@ def fold(name: Any) -> str:
 
 def find_column(columns: Mapping[str, Any], names: Sequence[str]) -> tuple[str | None, Any]:
     """The first of `names` that has a value, however it is spelled."""
-    folded = {fold(name): value for name, value in columns.items()}
-    return next(((n, folded[n]) for n in names if folded.get(n) is not None), (None, None))
+    for name, key in _keys(tuple(columns), tuple(names)):
+        if (value := columns[key]) is not None:
+            return name, value
+    return None, None
+
+
+@lru_cache(maxsize=1024)
+def _keys(columns: tuple[str, ...], names: tuple[str, ...]) -> list[tuple[str, str]]:
+    folded = {fold(key): key for key in columns}
+    return [(name, folded[name]) for name in names if name in folded]
+
+
+def answer_column(columns: Mapping[str, Any]) -> tuple[str | None, Any]:
+    """By its usual names, or else where ARC or verl keep it."""
+    name, value = find_column(columns, (*ANSWER_COLUMNS, "answerkey"))
+    if name is None and (nested := lookup(columns, "reward_model.ground_truth")) is not MISSING:
+        return "ground_truth", nested
+    return name, value
+
+
+def lookup(value: Any, name: str) -> Any:
+    """A column, or with dots a part of one, as in extra_info.tests.0. Else `MISSING`."""
+    head, _, rest = name.partition(".")
+    if isinstance(value, list) and head.isdecimal() and int(head) < len(value):
+        return lookup(value[int(head)], rest) if rest else value[int(head)]
+    if not isinstance(value, Mapping):
+        return MISSING
+    for _, key in _keys(tuple(value), (fold(name),)):
+        return value[key]
+    inner = lookup(value, head) if rest else MISSING
+    return inner if inner is None else lookup(inner, rest)
+
+
+def describe_columns(columns: Mapping[str, Any]) -> list[str]:
+    """Their names, with an object's members in place of the object."""
+    return [
+        dotted
+        for name, value in columns.items()
+        for dotted in (
+            [f"{name}.{key}" for key in value] if isinstance(value, dict) else [str(name)]
+        )
+    ]
 
 
 def known_names(mapping: Mapping[str, str]) -> frozenset[str]:
     """The folded names of the columns that Groupwise itself reads."""
     own = map(fold, mapping.values())
-    return frozenset({*PROMPT_COLUMNS, *ANSWER_COLUMNS, "system", "completion", *own})
+    return frozenset(
+        {*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *ANSWER_COLUMNS, "system", "completion", *own}
+    )
 
 
 def remap(row: Row, mapping: Mapping[str, str]) -> Row:
@@ -40,16 +112,15 @@ def remap(row: Row, mapping: Mapping[str, str]) -> Row:
         return row
     if not isinstance(columns, Mapping):
         raise UsageError(f"{where} has no columns to map. Leave columns unset.")
-    folded = {fold(name): value for name, value in columns.items()}
     added = {}
     for name, theirs in mapping.items():
-        if fold(theirs) not in folded:
-            present = list(map(str, columns))
+        if (value := lookup(columns, theirs)) is MISSING:
+            present = describe_columns(columns)
             raise UsageError(
                 f"{where} has no column {theirs!r}; its columns are: {', '.join(present)}."
                 f"{suggestion(theirs, present) or ' Correct the columns option.'}"
             )
         # Left as None, it would give way to another column with one of the usual names.
-        added[name] = "" if folded[fold(theirs)] is None else folded[fold(theirs)]
+        added[name] = "" if value is None else value
     replaced = set(map(fold, added))
     return where, {k: v for k, v in columns.items() if fold(k) not in replaced} | added

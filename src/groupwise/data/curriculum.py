@@ -7,10 +7,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from groupwise.config import Config
 from groupwise.data.columns import find_column
 from groupwise.data.order import draw
 from groupwise.data.selecting import pass_rate
+from groupwise.data.store import select
 from groupwise.errors import UsageError
 from groupwise.types import Problem
 
@@ -45,15 +48,22 @@ class Curriculum:
         self._config = config
         self._labels = [str(label).strip().lower() for label in config.curriculum_difficulties]
         self._mix = config.task_mix or {ALL: 1.0}
-        _check_mix(config.task_mix, {problem.task for problem in problems})
-        ranks = [self._rank(problem) if config.curriculum else 0 for problem in problems]
         self._stages = len(self._labels) if config.curriculum else 1
+        tasks = [problem.task for problem in problems] if config.task_mix else []
+        _check_mix(config.task_mix, set(tasks))
+        joins = np.zeros(len(problems), dtype=int)
         if config.curriculum:
-            self._check_ranks(ranks)
-        self._pools: list[dict[str, list[Problem]]] = [{} for _ in range(self._stages)]
-        for problem, rank in zip(problems, ranks, strict=True):
-            for pools in self._pools[-1 if rank is None else rank :]:
-                pools.setdefault(str(problem.task) if config.task_mix else ALL, []).append(problem)
+            self._check_ranks(ranks := list(map(self._rank, problems)))
+            joins[:] = [self._stages - 1 if rank is None else rank for rank in ranks]
+        names = np.array(tasks or [ALL], dtype=object)
+        self._pools: list[dict[str, Sequence[Problem]]] = []
+        for stage in range(self._stages):
+            masks = {name: (names == name) & (joins <= stage) for name in self._mix}
+            present = [name for name, mask in masks.items() if mask.any()]
+            present.sort(
+                key=lambda name: masks[name].argmax()
+            )  # A tie goes to the first in the data.
+            self._pools.append({name: select(problems, masks[name]) for name in present})
         for name in sorted(self._mix.keys() - self._pools[0].keys()):
             first = next(n for n, pools in enumerate(self._pools, 1) if name in pools)
             log.warning("%s has no rows before stage %d. Others take its share.", name, first)

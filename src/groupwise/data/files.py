@@ -1,49 +1,100 @@
-"""Read a file of rows, by the reader that its suffix names."""
+"""Stream a file's rows, by the reader that its suffix names."""
 
+import bz2
+import gzip
+import io
+import logging
+import lzma
 import re
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
+from typing import IO, Any
 
-from groupwise.config import DataOptions
+from groupwise.config import Config
 from groupwise.data.columns import Row, known_names
 from groupwise.data.formats.delimited import delimited_rows, has_header
 from groupwise.data.formats.json_files import json_rows
 from groupwise.data.formats.limits import check_row
-from groupwise.errors import UsageError
-from groupwise.system.text import read_text
+from groupwise.data.formats.tables import Totals
+from groupwise.data.templates import fields
+from groupwise.errors import UsageError, first_line
+from groupwise.system.text import text_blocks
+
+log = logging.getLogger(__name__)
+
+
+def _unzipped(path: Path) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        names = [n for n in archive.namelist() if not re.search(r"/$|^__MACOSX/", n)]
+        if len(names) != 1:
+            raise UsageError(f"{path} holds {len(names)} files. Unpack it, and name one of them.")
+        return archive.open(names[0])
+
+
+def _from_zstandard(path: Path) -> Any:
+    import pyarrow as pa  # Takes a while to import.
+
+    return io.BufferedReader(pa.input_stream(path, compression="zstd"))
+
 
 _COLUMNAR = (".parquet", ".arrow", ".feather")
+_PACKED: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _from_zstandard,
+    ".zip": _unzipped,
+}
+_UNREAD = (".xls", ".ods", ".numbers", ".tar", ".tgz", ".7z", ".rar")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", *_COLUMNAR, ".txt")
-UNREAD_SUFFIXES = (".gz", ".zip", ".xls", ".ods", ".numbers")
+OTHER_SUFFIXES = (*_PACKED, *_UNREAD)
 
 
-def read_file(path: Path, options: DataOptions) -> Iterator[Row]:
-    for where, row in _rows(path, options):
-        check_row(where, row)
-        yield where, row
+def read_file(path: Path, config: Config) -> Iterator[Row]:
+    unpack = _PACKED.get(path.suffix.lower())
+    try:
+        with unpack(path) if unpack else path.open("rb") as file:
+            name = file.name if unpack is _unzipped else path.stem if unpack else path.name
+            for where, row in _rows(file, path, Path(name).suffix.lower(), config):
+                check_row(where, row)
+                if type(row) is Totals and config.reading > 1:
+                    log.warning("%s is taken for the table's totals, and left out.", where)
+                else:
+                    yield where, row
+    except (OSError, EOFError, RuntimeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as e:
+        cause = getattr(e, "strerror", None) or first_line(e)
+        raise UsageError(
+            f"Cannot read {path}: {cause.rstrip('.')}. Check the path, and that the file is whole."
+        ) from e
 
 
-def _rows(path: Path, options: DataOptions) -> Iterable[Row]:
-    suffix, names = path.suffix.lower(), known_names(options.columns)
-    if suffix in UNREAD_SUFFIXES:
+def _rows(file: IO[bytes], path: Path, suffix: str, config: Config) -> Iterable[Row]:
+    own = {name: name for name in fields(config.prompt_template or "")}
+    names = known_names(own | config.columns)
+    if suffix in _UNREAD:
         raise UsageError(f"Groupwise does not read {path}. Unpack it, or save it as .xlsx or .csv.")
     # These two take a while to import.
     if suffix in _COLUMNAR:
         from groupwise.data.formats.arrow import columnar_rows
 
-        return columnar_rows(path)
+        return columnar_rows(file if file.seekable() else io.BytesIO(file.read()), path)
     if suffix == ".xlsx":
         from groupwise.data.formats.xlsx import workbook_rows
 
-        return workbook_rows(path, names)
+        return workbook_rows(file.read(), path, names)
 
     remedy = (
         "Save it as UTF-8, or name its encoding: Windows and Excel often use data_encoding=cp1252."
     )
-    text = read_text(path, options.data_encoding, remedy)
-    if suffix in (".csv", ".tsv") or (suffix == ".txt" and has_header(text, path, names)):
-        return delimited_rows(text, path, names)
-    if suffix == ".txt" and not re.match(r'[\s\[]*\{\s*"', text):
-        lines = enumerate(map(str.strip, text.split("\n")), 1)
-        return ((f"{path}, line {number}", line) for number, line in lines if line)
-    return json_rows(text, path, names)
+    blocks = text_blocks(file, path, config.data_encoding, remedy)
+    head = "".join(islice(blocks, 2))  # Enough to tell the layout, even after one long line.
+    lines = chain.from_iterable(map(io.StringIO, chain([head], blocks)))
+    if suffix in (".csv", ".tsv") or (suffix == ".txt" and has_header(head, path, names)):
+        return delimited_rows(head, lines, path, names)
+    if suffix == ".txt" and not re.match(r'[\s\[]*\{\s*"', head):
+        each = enumerate(map(str.strip, lines), 1)
+        return ((f"{path}, line {number}", line) for number, line in each if line)
+    return json_rows(head, lines, path, suffix, names)

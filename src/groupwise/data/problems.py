@@ -1,137 +1,198 @@
-"""Read rows as problems, and choose the ones to train and to evaluate on."""
+"""Read a row as a problem."""
 
-import hashlib
+import json
+import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from groupwise.config import Config, DataOptions
-from groupwise.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Row, find_column, fold
-from groupwise.data.gold import gold_answer
-from groupwise.data.sources import HELD_OUT_SPLITS, Splits, open_source
+from groupwise.config import Config
+from groupwise.data import choices, templates
+from groupwise.data.columns import (
+    ANSWER_COLUMNS,
+    CONVERSATION_COLUMNS,
+    PROMPT_COLUMNS,
+    ClassIndex,
+    Row,
+    answer_column,
+    describe_columns,
+    find_column,
+    fold,
+)
+from groupwise.data.gold import gold_answer, marked_answer
+from groupwise.data.messages import to_messages
 from groupwise.errors import UsageError
+from groupwise.system.text import lost_backslash
 from groupwise.types import Message, Problem
 
+log = logging.getLogger(__name__)
 
-def training_problems(options: DataOptions) -> tuple[list[Problem], list[Problem]]:
-    """The problems to train on, and the held-out ones, of which there may be none."""
-    if options.data is None:
-        raise UsageError("There is nothing to train on. Give data: a file, folder or Hub name.")
-    splits = open_source(options.data, options)
-    train = train_problems(splits, options.train_split)
-    if options.eval_data is not None:
-        return train, held_out_problems(open_source(options.eval_data, options), options.eval_split)
-    if options.eval_split is None and not any(name in splits for name in HELD_OUT_SPLITS):
-        return train, []
-    return train, held_out_problems(splits, options.eval_split)
+_PROMPTS = (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_MARKER = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|<bos>|\[INST\]|<s> ?\[INST\]")
 
 
-def held_out_sets(config: Config, main: list[Problem]) -> dict[str | None, list[Problem]]:
-    """`main` under no name, if there is any, and then each of `eval_sets`."""
-    sets: dict[str | None, list[Problem]] = {None: main} if main else {}
-    for name in config.eval_sets:
-        own = config.for_set(name)
-        sets[name] = held_out_problems(open_source(own.eval_data, own), own.eval_split)
-    return sets
+class ProblemReader:
+    """It warns once of each kind of doubt, however many rows raise it."""
 
+    def __init__(self, config: Config | None = None) -> None:
+        self._template = (config.prompt_template if config else None) or "{prompt}"
+        self._fields = templates.fields(self._template)
+        self._is_first_reading = config is not None and config.reading == 1
+        self._warned: set[str] = set()
 
-def train_problems(splits: Splits, split: str) -> list[Problem]:
-    if None in splits and split != "train":
-        raise UsageError("train_split is set, but data has no splits. Leave it unset.")
-    return _read(splits, None if None in splits else split)
+    def problems(self, rows: Iterable[Row]) -> list[Problem]:
+        return [self.problem(row, where) for where, row in rows]
 
+    def problem(self, row: Any, where: str, *, needs_prompt: bool = True) -> Problem:
+        """A row is an object with a prompt, or just the prompt: text or a list of messages."""
+        if isinstance(row, Problem):
+            return row
+        columns = dict(row) if isinstance(row, dict | Mapping) else {"prompt": row}
+        name, prompt = find_column(columns, _PROMPTS)
+        _, system = find_column(columns, ("system",))
+        answer = self._answer_field(columns)
+        if isinstance(prompt, list | tuple):
+            prompt = to_messages(prompt, where)
+            # A whole conversation ends with the reply, which the model must not be shown.
+            is_whole = name == "messages" or name in CONVERSATION_COLUMNS
+            if is_whole and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+                reply = prompt.pop()["content"]
+                answer = reply if answer is None else answer
+        elif not isinstance(prompt, str) or not prompt.strip():
+            if needs_prompt and "{prompt}" in self._template:
+                raise UsageError(
+                    f"{where} has no prompt; its columns are: "
+                    f"{', '.join(describe_columns(columns))}. Put text or a list of messages in "
+                    f"one of: {', '.join(PROMPT_COLUMNS)}. Or name your own column, as in "
+                    "--columns prompt=NAME."
+                )
+            prompt = ""
+        if not (system is None or isinstance(system, str)):
+            raise UsageError(f"{where}: system must be text, not {type(system).__name__}.")
 
-def held_out_problems(splits: Splits, split: str | None) -> list[Problem]:
-    if split is None and None not in splits:
-        only = next(iter(splits)) if len(splits) == 1 else "test"
-        return _read(splits, next((name for name in HELD_OUT_SPLITS if name in splits), only))
-    return _read(splits, split)
-
-
-def _read(splits: Splits, split: str | None) -> list[Problem]:
-    if split not in splits:
-        found = ", ".join(name for name in splits if name) or "none"
-        raise UsageError(
-            f"The data has no split {split!r}; its splits are: {found}. "
-            "Choose with train_split and eval_split, or name a file."
+        if self._is_first_reading:
+            return Problem(prompt, _flattened(answer, marked_answer), system or None, columns)
+        gold, also = _gold(answer)
+        marker = _MARKER.match(prompt) if isinstance(prompt, str) else None
+        problem = Problem(
+            prompt, gold, system or None, columns, also=also, marker=marker and marker[0]
         )
-    if not (problems := to_problems(splits[split]())):
-        raise UsageError(f"The data{f' split {split!r}' if split else ''} has no rows. Add some.")
-    return problems
+        if options := choices.choices_of(columns):
+            problem = self._with_choices(problem, options, answer, where)
+        if self._fields or "{prompt}" not in self._template:
+            problem = self._with_template(problem, options, where)
+        texts = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt]
+        self._check_text([*texts, *(problem.around or ()), system, answer], where)
+        return problem
+
+    def _answer_field(self, columns: Mapping[str, Any]) -> Any:
+        is_first = self._is_first_reading
+        source, value = find_column(columns, ANSWER_COLUMNS) if is_first else answer_column(columns)
+        # Beside a blank answer, a solution that marks no result is working, not the answer.
+        is_blank = source == "solution" and len(set(map(fold, columns)) & set(ANSWER_COLUMNS)) > 1
+        read = marked_answer if is_first else gold_answer
+        return None if is_blank and _flattened(value, read) == str(value).strip() else value
+
+    def _with_choices(
+        self, problem: Problem, options: choices.Choices, answer: Any, where: str
+    ) -> Problem:
+        asked = problem.messages[-1]
+        is_field = any(fold(name) in choices.CHOICE_COLUMNS for name in self._fields)
+        is_listed = choices.are_shown(options, asked["content"])
+        if not (is_field or is_listed or problem.marker) and asked["role"] == "user":
+            text = f"{asked['content']}\n{choices.listed(options)}"
+            turns: list[Message] = [*problem.messages[:-1], asked | {"content": text}]
+            problem = replace(problem, prompt=text if isinstance(problem.prompt, str) else turns)
+        if answer is None or (is_listed and not isinstance(answer, int)):
+            return problem
+        if (letter := choices.letter_of(answer, options)) is None:
+            self._warn("choice", f"{where}: the answer {answer!r:.40} is none of the choices.")
+            return problem
+        return replace(problem, answer=letter, also=(options[letter],))
+
+    def _with_template(
+        self, problem: Problem, options: choices.Choices | None, where: str
+    ) -> Problem:
+        texts = templates.values(self._template, problem.columns)
+        for name in self._fields:
+            if options and fold(name) in choices.CHOICE_COLUMNS:
+                texts[name] = choices.listed(options)
+            elif name not in texts and len(name) > 1 and "{prompt}" in self._template:
+                self._warn(
+                    name,
+                    f"{where} has no column {name!r}, so the model reads {{{name}}} as it stands "
+                    "in prompt_template.",
+                )
+        pieces = templates.filled(self._template, texts)
+        if len(pieces) > 1:
+            return replace(problem, around=pieces)
+        if texts:
+            turns = [*problem.messages[:-1], {"role": "user", "content": pieces[0]}]
+            is_text = isinstance(problem.prompt, str)
+            return replace(problem, prompt=pieces[0] if is_text else turns, around=("", ""))
+        if list(problem.columns) != ["prompt"]:
+            raise UsageError(
+                f"prompt_template names neither {{prompt}} nor a column of {where}, which has: "
+                f"{', '.join(describe_columns(problem.columns))}. Put one of them in braces."
+            )
+        self._warn("template", f"{where} has no columns for prompt_template, so it is used alone.")
+        return replace(problem, around=("", ""))
+
+    def _check_text(self, texts: Iterable[Any], where: str) -> None:
+        for text in texts:
+            if not isinstance(text, str) or text.isprintable():
+                continue
+            if not text.isascii() and (half := _SURROGATE.search(text)):
+                raise UsageError(
+                    f"{where} has half of a character, {ascii(half[0])[1:-1]}, as cutting an emoji "
+                    "in two leaves. Remove it."
+                )
+            if "backslash" not in self._warned and (fault := lost_backslash(text)):
+                self._warn("backslash", f"{where} {fault} In JSON, write each backslash twice.")
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning("%s", message)
 
 
-def run_fingerprint(train: Sequence[Problem], sets: Mapping[str | None, Sequence[Problem]]) -> str:
-    """A hash that changes when any prompt or answer does, or their order."""
-    digest = hashlib.sha256()
-    for split in (train, sets.get(None, ()), *(own for name, own in sets.items() if name)):
-        for problem in split:
-            digest.update(ascii((problem.prompt, problem.answer, problem.system)).encode())
-        digest.update(b"\n")
-    return digest.hexdigest()
+def to_problem(row: Any, where: str, *, needs_prompt: bool = True) -> Problem:
+    """One row, with no template to fill."""
+    return ProblemReader().problem(row, where, needs_prompt=needs_prompt)
 
 
 def wording(problem: Problem) -> str:
     """What a problem asks, whatever its case, its spacing and its task."""
     *earlier, last = (message["content"] for message in problem.messages)
     _, system = find_column(problem.columns, ("system",))
-    return " ".join(
-        " ".join([str(system or ""), *earlier, problem.asked or last]).casefold().split()
-    )
+    asked = " ".join([str(system or ""), *earlier, problem.asked or last, *(problem.around or ())])
+    return " ".join(asked.casefold().split())
 
 
-def to_problems(rows: Iterable[Row]) -> list[Problem]:
-    return [to_problem(row, where) for where, row in rows]
+def _gold(value: Any) -> tuple[str | None, tuple[str, ...]]:
+    """The answer, and the other ways to give it."""
+    if isinstance(value, ClassIndex):
+        return (value.name, (str(int(value)),)) if value.name else (None, ())
+    if not (isinstance(value, list) and value):
+        return _flattened(value, gold_answer), ()
+    gold = _flattened(value, gold_answer)
+    if all(isinstance(row, list) and row for row in value):
+        rows = [[_flattened(cell, gold_answer) or "" for cell in row] for row in value]
+        gold = ", ".join(f"({', '.join(row)})" for row in rows)
+        if len(set(map(len, rows))) == 1:
+            gold = r"\begin{pmatrix}" + r"\\".join(map("&".join, rows)) + r"\end{pmatrix}"
+    return gold, (json.dumps(value, ensure_ascii=False, default=str),)
 
 
-def to_problem(row: Any, where: str, *, needs_prompt: bool = True) -> Problem:
-    """A row is an object with a prompt, or just the prompt: text or a list of messages."""
-    if isinstance(row, Problem):
-        return row
-    columns = dict(row) if isinstance(row, Mapping) else {"prompt": row}
-    name, prompt = find_column(columns, PROMPT_COLUMNS)
-    source, answer = find_column(columns, ANSWER_COLUMNS)
-    # Beside a blank answer, a solution that marks no result is working, not the answer.
-    is_blank = source == "solution" and len(set(map(fold, columns)) & set(ANSWER_COLUMNS)) > 1
-    if is_blank and _answer(answer) == str(answer).strip():
-        answer = None
-    _, system = find_column(columns, ("system",))
-
-    if isinstance(prompt, list | tuple):
-        prompt = to_messages(prompt, where)
-        # A whole conversation ends with the reply, which the model must not be shown.
-        if name == "messages" and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-            reply = prompt.pop()["content"]
-            answer = reply if answer is None else answer
-    elif not isinstance(prompt, str) or not prompt.strip():
-        if needs_prompt:
-            raise UsageError(
-                f"{where} has no prompt; its columns are: {', '.join(map(str, columns))}. Put "
-                f"text or a list of messages in one of: {', '.join(PROMPT_COLUMNS)}. Or name "
-                "your own column, as in --columns prompt=NAME."
-            )
-        prompt = ""
-    if not isinstance(system, str | None):
-        raise UsageError(f"{where}: system must be text, not {type(system).__name__}.")
-    return Problem(prompt, _answer(answer), system or None, columns)
-
-
-def to_messages(items: Sequence[Any], where: str) -> list[Message]:
-    def is_message(item: Any) -> bool:
-        return isinstance(item, Mapping) and all(
-            isinstance(item.get(key), str) for key in ("role", "content")
-        )
-
-    if not items or not all(map(is_message, items)):
-        raise UsageError(f'{where}: each message needs a "role" and a "content" that are text.')
-    return [dict(item) for item in items]
-
-
-def _answer(value: Any) -> str | None:
+def _flattened(value: Any, read: Callable[[str], str | None]) -> str | None:
     if isinstance(value, list):  # Several parts of one answer.
-        return ", ".join(filter(None, map(_answer, value))) or None
+        return ", ".join(filter(None, (_flattened(each, read) for each in value))) or None
     if isinstance(value, float):
         return f"{Decimal(str(value)).normalize():f}" if math.isfinite(value) else None
     if isinstance(value, Decimal):
         return f"{value:f}"
-    return None if value is None else gold_answer(str(value))
+    return None if value is None else read(str(value))

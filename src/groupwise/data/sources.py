@@ -1,15 +1,16 @@
 """Where rows come from: a file, a folder of splits, the Hub, a generator, or Python."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from groupwise.config import DataOptions
+from groupwise.config import Config
 from groupwise.data import word_problems
-from groupwise.data.columns import Row, numbered, remap
-from groupwise.data.files import SUFFIXES, UNREAD_SUFFIXES, read_file
+from groupwise.data.columns import Row, numbered, remap, with_class_names
+from groupwise.data.files import OTHER_SUFFIXES, SUFFIXES, read_file
 from groupwise.errors import UsageError, first_line, suggestion
 
 Reader = Callable[[], Iterable[Row]]
@@ -17,12 +18,14 @@ Splits = Mapping[str | None, Reader]
 """A reader for each split. A source with no splits has the one key None."""
 
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "test")
+MOST_STREAMED = 2_000_000
+"""Rows from an iterable that has no length."""
 
 _GENERATORS = {"word-problems": word_problems.generate}
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w.-]+)(?::([\w.-]+))?")
 
 
-def open_source(source: Any, options: DataOptions) -> Splits:
+def open_source(source: Any, options: Config) -> Splits:
     def mapped(read: Reader) -> Iterator[Row]:
         return (remap(row, options.columns) for row in read())
 
@@ -32,15 +35,28 @@ def open_source(source: Any, options: DataOptions) -> Splits:
 
 def _in_memory(source: Any) -> Splits:
     if isinstance(source, Mapping):
-        return {name: partial(numbered, f"split {name}", rows) for name, rows in source.items()}
+        return {name: partial(_given, f"split {name}", rows) for name, rows in source.items()}
     if hasattr(source, "iterrows"):  # A DataFrame would iterate over its column names.
         source = source.to_dict("records")
     if not isinstance(source, Iterable):
         raise UsageError(f"The data is {source!r}. Give a file, a folder or a Hub name.")
-    return {None: partial(numbered, "the data", source)}
+    return {None: partial(_given, "the data", source)}
 
 
-def _named(source: str, options: DataOptions) -> Splits:
+def _given(name: str, rows: Any) -> Iterator[Row]:
+    features = getattr(rows, "features", None)  # Those of a `datasets` data set.
+    columns = features.items() if isinstance(features, Mapping) else ()
+    labels = {column: each.names for column, each in columns if hasattr(each, "int2str")}
+    each = numbered(name, with_class_names(rows, labels))
+    yield from each if isinstance(rows, Sized) else islice(each, MOST_STREAMED)
+    if next(each, None):
+        raise UsageError(
+            f"{name.capitalize()} goes on past {MOST_STREAMED:,} rows, and may have no end. Take "
+            "as many as the run needs with itertools.islice, or write them to a file."
+        )
+
+
+def _named(source: str, options: Config) -> Splits:
     if source.startswith("generated:"):
         return _generated(source.removeprefix("generated:"))
     path = Path(source).expanduser()
@@ -50,7 +66,7 @@ def _named(source: str, options: DataOptions) -> Splits:
     if path.exists():
         return {None: partial(read_file, path, options)}
     hub = _HUB_NAME.fullmatch(source)
-    if hub and path.suffix.lower() not in SUFFIXES + UNREAD_SUFFIXES:
+    if hub and path.suffix.lower() not in SUFFIXES + OTHER_SUFFIXES:
         return _from_hub(hub[1], hub[2])
     hint = suggestion(source, map(str, path.parent.glob("*")))
     raise UsageError(

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from groupwise.data.choices import choices_of
+from groupwise.data.columns import ANSWER_COLUMNS, fold, portable
 from groupwise.errors import UsageError, first_line
 from groupwise.system import atomic
 
@@ -14,6 +16,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 EXCEL_CELL = 32_767
 _FORMULA = re.compile(r"[=+\-@\t\r](?![\d.,/]+\Z)")
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def check_target(path: Path) -> None:
@@ -30,7 +33,7 @@ def write_rows(path: Path, rows: Rows) -> None:
     check_target(path)
     try:
         with atomic.new_file(path) as draft:
-            _WRITERS[path.suffix.lower()](draft, rows)
+            _WRITERS[path.suffix.lower()](draft, list(map(portable, rows)))
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror}. Give another --output."
@@ -61,17 +64,17 @@ def _delimited(path: Path, rows: Rows) -> None:
 
 def _workbook(path: Path, rows: Rows) -> None:
     import openpyxl  # Takes a while to import.
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
     book = openpyxl.Workbook()
     for number, line in enumerate(_grid(rows), 1):
         for column, text in enumerate(line, 1):
-            if len(text) > EXCEL_CELL or ILLEGAL_CHARACTERS_RE.search(text):
+            if len(text) > EXCEL_CELL or _NOT_IN_XML.search(text):
                 raise ValueError(
                     f"row {number - 1} has too long a text for a cell, or a control character"
                 )
             if text:
-                cell = book.active.cell(number, column, text)
+                escaped = re.sub(r"_(?=x[0-9a-fA-F]{4}_)", "_x005F_", text)
+                cell = book.active.cell(number, column, escaped)
                 cell.data_type, cell.number_format = "s", "@"  # Text, whatever it starts with.
     book.save(path)
 
@@ -96,6 +99,14 @@ def _grid(rows: Rows) -> list[list[str]]:
         )
 
     names = _names(rows)
+    for number, row in enumerate(rows, 1):
+        for name, value in row.items():
+            is_gold = fold(name) in ANSWER_COLUMNS
+            is_index = is_gold and type(value) is int and choices_of(row)
+            if is_index or (is_gold and isinstance(value, list)) or name == "reward_model":
+                raise ValueError(
+                    f"as a cell's text, row {number}'s {name} would mean something else"
+                )
     return [names, *([cell(row.get(name)) for name in names] for row in rows)]
 
 

@@ -20,6 +20,7 @@ from groupwise.rewards.protocol import Context
 from groupwise.rewards.scores import Score
 from groupwise.rollout import InferenceClient, SamplingParams, open_client
 from groupwise.runs.display import Display
+from groupwise.runs.identity import code_digest
 from groupwise.types import Completion, Group, Problem
 
 LOCAL_CHUNK = 512
@@ -55,6 +56,7 @@ class Evaluator:
         recipe = as_recipe(self.config)
         settings = {name: recipe[name] for name in sorted(_DECIDING)}
         settings["rubric"] = from_option(self.config.rubric)  # Its text, even if it is in a file.
+        settings["reward_code"] = [code_digest(reward) for reward in self.config.rewards]
         own: dict[str, Any] = {"kind": kind, "samples": self.samples, "url": self.url}
         own["weights"] = _weights(self.config)
         return ResultCache(

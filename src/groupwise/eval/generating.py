@@ -1,10 +1,10 @@
 """`groupwise.generate`, `groupwise generate` and `groupwise chat`: replies, with no grading."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from groupwise.data.columns import fold, numbered, remap
-from groupwise.data.problems import to_problem
+from groupwise.data.columns import MISSING, Row, lookup, numbered, remap
+from groupwise.data.problems import ProblemReader
 from groupwise.rollout import SamplingParams
 from groupwise.rollout.collector import Collector
 from groupwise.runs.display import Display
@@ -23,11 +23,8 @@ def generate(model: Any, prompts: Any, *, task: str | None = None, **options: An
     answerer = Answerer(options | {"model": model_name(model)}, task)
     is_one = isinstance(prompts, str | Mapping) or _is_conversation(prompts)
     rows = prompts.to_dict("records") if hasattr(prompts, "iterrows") else prompts
-    problems = [
-        to_problem(remap((where, row), answerer.columns_for(row))[1], where)
-        for where, row in numbered("The prompts", [prompts] if is_one else rows)
-    ]
     with Display(stderr=True) as display:
+        problems = answerer.read(numbered("The prompts", [prompts] if is_one else rows))
         replies = list(map(reply_of, answerer.answer(problems, display)))
     return replies[0] if is_one else replies
 
@@ -47,12 +44,16 @@ class Answerer:
         self._collector: Collector | None = None
         self._turn = 0
 
-    def columns_for(self, row: Any) -> Mapping[str, str]:
+    def read(self, rows: Iterable[Row]) -> list[Problem]:
+        mapped = (remap(row, self._columns_for(row[1])) for row in rows)
+        return ProblemReader(self.config).problems(mapped)
+
+    def _columns_for(self, row: Any) -> Mapping[str, str]:
         """Of a run's own names for columns, those that the row has: it need have no answer."""
         if self._given_columns:
             return self.config.columns
-        present = set(map(fold, row)) if isinstance(row, Mapping) else set()
-        return {ours: its for ours, its in self.config.columns.items() if fold(its) in present}
+        columns = self.config.columns.items()
+        return {ours: its for ours, its in columns if lookup(row, its) is not MISSING}
 
     def load(self, display: Display) -> Collector:
         if self._collector is None:

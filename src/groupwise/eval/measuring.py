@@ -12,14 +12,16 @@ from typing import Any
 from groupwise.config import Config, TagOptions, Trait, defaults, options_with
 from groupwise.config.presets import SAMPLING_PRESETS
 from groupwise.config.recipe import IN_MEMORY, as_recipe
-from groupwise.config.values import server_url
+from groupwise.config.values import MOST_SAMPLES, server_url
 from groupwise.data.columns import find_column, fold
 from groupwise.data.order import fixed_subset
-from groupwise.data.problems import held_out_problems, to_problem
+from groupwise.data.problems import ProblemReader
 from groupwise.data.sources import open_source
+from groupwise.data.splits import held_out_problems, held_out_split
 from groupwise.errors import UsageError, suggestion
 from groupwise.eval.evaluator import Evaluator
 from groupwise.eval.metrics import all_metrics, difference
+from groupwise.rollout.unseen import warn_of_unseen
 from groupwise.runs.display import Display
 from groupwise.runs.folder import HELD_OUT_ROWS, Run
 from groupwise.runs.settings import (
@@ -101,10 +103,12 @@ class Request:
         """`in_memory` are the run's rewards, for when no file could hold them."""
         name = self.options.get("model")
         config = self._config(name).replace(**changes)
+        if self.samples > MOST_SAMPLES:
+            raise UsageError(f"--samples cannot be above {MOST_SAMPLES:,}. Lower it.")
         if self.samples < 1 or (self.samples > 1 and config.temperature == 0):
             raise UsageError("--samples must be 1, or more than 1 at a temperature above 0.")
-        problems = problems_to_evaluate(config, run_of(name))
         with redirect_stdout(sys.stderr), Display(stderr=True) as display:  # A reward may print.
+            problems = problems_to_evaluate(config, run_of(name))
             if any(str(reward).startswith(IN_MEMORY) for reward in config.rewards):
                 config = _with_rewards(config, in_memory, display)
             if self.url:  # A run gives only the prompts, and any other name is the server's.
@@ -121,6 +125,7 @@ class Request:
         problems = fixed_subset(environment.build_prompts(problems, drop=True), config.eval_size)
         _column_values(problems, self.by)  # Before the model is loaded.
         environment.check_golds(problems)
+        warn_of_unseen(problems, config)
         cache = evaluator.cache(self.output, "attempts", problems)
         problems = evaluator.client.usable(problems)
         rows, by = evaluator.attempts(problems, cache), _column_values(problems, self.by)
@@ -129,7 +134,7 @@ class Request:
         if rival:
             del evaluator.client  # The two need not fit in memory together.
             afresh = rival.environment.build_prompts(
-                [to_problem(each.columns, "A row") for each in problems]
+                ProblemReader(rival.config).problems(("A row", each.columns) for each in problems)
             )
             folder = self.output and self.output / "against"
             theirs = rival.attempts(afresh, rival.cache(folder, "attempts", afresh))
@@ -151,6 +156,8 @@ class Request:
 
     def _config(self, model: Any) -> Config:
         options = self.options | {"model": model}
+        if "data" not in options:
+            options = _only_set(run_of(self.options.get("model"))) | options
         if "data" in options:  # How a run's own data was read says nothing about this.
             options = defaults("eval_split", *READING) | {"eval_data": options["data"]} | options
         options = {"eval_size": None} | SAMPLING_PRESETS.get(self.preset or "", {}) | options
@@ -192,13 +199,21 @@ def problems_to_evaluate(config: Config, run: Run | None = None) -> list[Problem
             raise UsageError(
                 f"The run in {run.path} was given its data in Python, and kept none. Give --data."
             )
-        return held_out_problems(open_source(str(saved), Config()), None)
+        return held_out_problems(str(saved), config.replace(**defaults("eval_split", *READING)))
     if config.eval_data is not None:
-        return held_out_problems(open_source(config.eval_data, config), config.eval_split)
+        return held_out_problems(config.eval_data, config)
     splits = open_source(config.data, config) if config.data else {}
     if not splits.keys() - {None, config.train_split}:
         raise UsageError("There is nothing held out to evaluate on. Give --data.")
-    return held_out_problems(splits, config.eval_split)
+    return held_out_split(splits, config)
+
+
+def _only_set(run: Run | None) -> dict[str, Any]:
+    """The options of a run's first held-out set, where its verdict was about that one."""
+    if not (run and (sets := run.config.eval_sets) and run.evaluations):
+        return {}
+    name, own = next(iter(sets.items()))
+    return {} if name in run.evaluations[0].get("sets", {}) else own
 
 
 def _with_rewards(config: Config, rewards: Sequence[Any] | None, display: Display) -> Config:

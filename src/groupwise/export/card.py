@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from groupwise import __version__
-from groupwise.config import Config, Trait, options_with
+from groupwise.config import Config, Trait, choices, options_with
 from groupwise.errors import printable
 from groupwise.export.source import Source
 from groupwise.runs.wording import describe_evaluation
@@ -83,8 +83,18 @@ def _recipe(config: Config) -> dict[str, Any]:
     return {
         name: _public(value) if name in _PLACES else value
         for name, value in config
-        if value != defaults[name] and name not in options_with(Trait.PRIVATE)
+        if value != defaults[name] and _is_public(name, value)
     }
+
+
+def _is_public(name: str, value: Any) -> bool:
+    """Text may hold anything, so an option has to be marked before its text is shown."""
+    is_marked = name in (*options_with(Trait.PUBLIC), *options_with(Trait.EXPORTED))
+    return (
+        is_marked
+        or isinstance(value, int | float | None)
+        or bool(choices(Config.model_fields[name]))
+    )
 
 
 def _public(place: Any) -> Any:

@@ -9,6 +9,7 @@ from groupwise.backends import load_backend
 from groupwise.backends.choosing import is_mlx_quantized
 from groupwise.config import Config, ModelSpec, TuningOptions
 from groupwise.config.recipe import IN_MEMORY
+from groupwise.data.templates import names_columns
 from groupwise.errors import UsageError
 from groupwise.runs.checkpoints import Checkpoints
 from groupwise.runs.folder import Run, result_name
@@ -36,7 +37,7 @@ class Source:
         recipe = self.recipe
         if not (self.in_checkpoint and self.run and recipe and self.step is not None):
             return self
-        tuning = {name: getattr(recipe, name) for name in TuningOptions.model_fields}
+        tuning = recipe.model_dump(include=set(TuningOptions.model_fields), exclude_unset=True)
         learner = load_backend(Config(**dict(self.spec), **tuning)).learner
         Checkpoints(self.run.path / "checkpoints").load(self.step, learner)
         folder.mkdir()
@@ -84,6 +85,13 @@ def _of_run(run: Run, checkpoint: str, base: str | None, task: str | None) -> So
         raise UsageError("The run gave every task the same system_prompt. Leave --task out.")
     system_prompt = recipe.system_prompt or _task_prompt(run, task)
     start = _exactly(start.replace(model=base or recipe.model, system_prompt=system_prompt))
+    if names_columns(start.prompt_template, run.record.get("columns", ())):
+        log.warning(
+            "prompt_template is filled from a row's columns, which no chat template can do. Give "
+            "the export whole prompts, in this form: %r",
+            start.prompt_template,
+        )
+        start = start.replace(prompt_template=None)
     in_checkpoint = checkpoint not in ("final", "best")
     if start.model == IN_MEMORY and (in_checkpoint or recipe.tuning != "full"):
         raise UsageError(

@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from groupwise.config import Config
-from groupwise.data.columns import ANSWER_COLUMNS, find_column
+from groupwise.data.columns import answer_column
 from groupwise.errors import GraderError
+from groupwise.rewards.answers.choices import LETTER
 from groupwise.rewards.answers.equivalence import compare
 from groupwise.rewards.answers.extraction import (
     after_reasoning,
@@ -16,7 +17,13 @@ from groupwise.rewards.answers.extraction import (
     read_answer,
     whole_answer,
 )
-from groupwise.rewards.answers.structured import NOT_JSON, parse_gold, parse_json, share_of_fields
+from groupwise.rewards.answers.structured import (
+    NOT_JSON,
+    parse_gold,
+    parse_json,
+    same_value,
+    share_of_fields,
+)
 from groupwise.rewards.markup import response_of
 from groupwise.types import Completion, Group, Problem
 
@@ -49,8 +56,7 @@ class Attempt:
 
     @cached_property
     def answer(self) -> str | None:
-        gold, is_cut = self.group.problem.answer, self.completion.truncated
-        return read_answer(self._graded, gold, self.options, truncated=is_cut)
+        return self._read(self.group.problem.answer)
 
     @property
     def whole_answer(self) -> str | None:
@@ -72,12 +78,20 @@ class Attempt:
         """The checker's result, or why it gave none. None if the row has no answer."""
         if (gold := self.group.problem.answer) is None:
             return None
-        if self.answer is None:
-            return "wrong"
         try:
-            return compare(self.answer, gold, self.options.answer_tolerance)
+            found = self._compare(self.answer, gold)
+            picked = LETTER.fullmatch(gold) and LETTER.fullmatch(self.answer or "")
+            others = () if found == "right" or picked else self.group.problem.also
+            is_other = any(self._compare(self._read(each), each) == "right" for each in others)
         except GraderError as error:
             return error
+        return "right" if is_other else found
+
+    def _read(self, gold: str | None) -> str | None:
+        return read_answer(self._graded, gold, self.options, truncated=self.completion.truncated)
+
+    def _compare(self, answer: str | None, gold: str) -> str:
+        return "wrong" if answer is None else compare(answer, gold, self.options.answer_tolerance)
 
 
 Rule = Callable[[Attempt], float | None]
@@ -90,8 +104,11 @@ def accuracy(attempt: Attempt) -> float | None:
 
 def exact_match(attempt: Attempt) -> float | None:
     """1 if the reply, or its answer tag, is the gold to the letter."""
-    gold = attempt.group.problem.answer
-    return None if gold is None else float(attempt.whole_answer == gold)
+    if (problem := attempt.group.problem).answer is None:
+        return None
+    value, given = answer_column(problem.columns)[1], attempt.whole_answer
+    is_same_json = isinstance(value, dict | list) and same_value(parse_json(given or ""), value)
+    return float(given in (problem.answer, str(value).strip()) or is_same_json)
 
 
 def json_match(attempt: Attempt) -> float | None:
@@ -104,7 +121,7 @@ def json_match(attempt: Attempt) -> float | None:
 
 def json_gold(problem: Problem) -> Any:
     """From the column itself where that holds a value, since `answer` flattens a list."""
-    _, value = find_column(problem.columns, ANSWER_COLUMNS)
+    _, value = answer_column(problem.columns)
     if isinstance(value, dict | list):
         return value
     whole = parse_json(value) if isinstance(value, str) else NOT_JSON

@@ -2,15 +2,16 @@
 
 import asyncio
 import copy
+import ctypes
 import hashlib
 import importlib.util
 import inspect
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,12 @@ from groupwise.rewards.protocol import Context, Finish
 from groupwise.rewards.registering import Function, registrations
 from groupwise.rewards.scores import Assessment
 from groupwise.rewards.values import RewardValue, check_values
+
+STOP_SECONDS = 0.5
+_WANTS_MESSAGES = (
+    " A completion is text where its row's prompt is text, as in TRL. To get messages, give each "
+    "prompt as a list of messages."
+)
 
 
 def load_function(reference: str) -> Callable[..., Any]:
@@ -45,18 +52,24 @@ def registered_in(file: str) -> list[str]:
     return list(_import_file(Path(file).expanduser().resolve())[1])
 
 
-@cache
 def _import_file(path: Path) -> tuple[ModuleType, dict[str, Function]]:
+    if not (path.is_file() and path.suffix == ".py"):
+        raise UsageError(f"There is no Python file {path}. Write a reward as file.py:function.")
+    return _run_source(path, path.read_bytes())
+
+
+@cache
+def _run_source(path: Path, source: bytes) -> tuple[ModuleType, dict[str, Function]]:
+    """Once for each content. Python's own bytecode cache would miss an edit within a second."""
     name = f"groupwise_reward_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UsageError(f"There is no Python file {path}. Write a reward as file.py:function.")
+    assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # So that it can import its neighbours, as a script can.
     try:
         with registrations() as registered:
-            spec.loader.exec_module(module)
-    except Exception as error:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
         raise UsageError(f"Importing {path} failed with {describe_error(error)}") from error
     return module, registered
 
@@ -73,7 +86,7 @@ def start_reward(
     Without a time-out, a plain function runs here and now: many use signals, as math-verify does,
     which work only on the main thread.
     """
-    arguments = _select(name, function, _keywords(attempts, context))
+    arguments = _select(name, function, _keywords(name, attempts, context))
     if "trainer_state" in arguments:
         from transformers import TrainerState  # It imports PyTorch, which takes seconds.
 
@@ -88,27 +101,51 @@ def start_reward(
             if inspect.isawaitable(result):
                 asyncio.run_coroutine_threadsafe(_settle(future, result, timeout), _event_loop())
             else:
-                future.set_result(result)
-        except Exception as error:
+                future.set_result(_drained(result))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Such as the sys.exit of a model's program.
             future.set_exception(error)
 
     def finish(_: Sequence[Assessment]) -> list[RewardValue]:
         if not wait([future], timeout and max(0, started + timeout - time.monotonic())).done:
+            _stop(thread, name)
             raise GraderError(f"The reward {name} took over reward_timeout, {timeout:g} seconds.")
         if error := future.exception():
-            raise UsageError(f"The reward {name} failed with {describe_error(error)}") from error
+            hint = _WANTS_MESSAGES * ("string indices must be integers" in str(error))
+            raise UsageError(
+                f"The reward {name} failed with {describe_error(error)}{hint}"
+            ) from error
         texts = [attempt.completion.text for attempt in attempts]
         return check_values(future.result(), texts, f"The reward {name} returned")
 
     started = time.monotonic()
-    if timeout is None:
-        call()
-    else:
-        threading.Thread(target=call, name=f"groupwise-{name}", daemon=True).start()
+    thread = threading.Thread(target=call, name=f"groupwise-{name}", daemon=True)
+    call() if timeout is None else thread.start()
     return finish
 
 
-def _keywords(attempts: Sequence[Attempt], context: Context) -> dict[str, Any]:
+def _drained(result: Any) -> Any:
+    """A generator does its work, and fails, only when it is read."""
+    return list(result) if isinstance(result, Iterator) else result
+
+
+def _stop(thread: threading.Thread, name: str) -> None:
+    """One that only waits ends when it wakes. One that computes on would slow every later step."""
+    if not thread.is_alive():
+        return
+    identity, exception = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, exception)
+    before = time.process_time()
+    thread.join(STOP_SECONDS)
+    if thread.is_alive() and time.process_time() - before > STOP_SECONDS / 4:
+        raise UsageError(
+            f"The reward {name} took over reward_timeout, and cannot be stopped. Run its work in "
+            "groupwise.Sandbox, which can be."
+        )
+
+
+def _keywords(reward: str, attempts: Sequence[Attempt], context: Context) -> dict[str, Any]:
     problems = [attempt.group.problem for attempt in attempts]
     names = {name for problem in problems for name in problem.columns}
     data = {
@@ -131,7 +168,7 @@ def _keywords(attempts: Sequence[Attempt], context: Context) -> dict[str, Any]:
         "completion_ids": [list(attempt.completion.ids) for attempt in attempts],
         "trainer_state": None,  # Made only for a function that takes it.
         "log_metric": context.log_metric,
-        "log_extra": context.log_extra,
+        "log_extra": partial(context.log_extra, reward=reward),
     }
 
 
@@ -154,8 +191,8 @@ async def _settle(future: "Future[Any]", result: Awaitable[Any], timeout: float 
     """Past the time-out the work is cancelled, and the future is left for its waiter to give up."""
     try:
         async with asyncio.timeout(timeout) as limit:
-            future.set_result(await result)
-    except Exception as error:
+            future.set_result(_drained(await result))
+    except BaseException as error:  # A cancellation or an exit would leave the waiter waiting.
         if not limit.expired():
             future.set_exception(error)
 

@@ -4,10 +4,14 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from groupwise.config import Config
+from groupwise.data.columns import describe_columns
+from groupwise.data.store import select
 from groupwise.errors import GraderError, UsageError
 from groupwise.rewards.answers.equivalence import (
     near_number,
@@ -46,18 +50,21 @@ class Environment:
         self.side_by_side = [name for name, reward in rewards.items() if reward.compare]
         self.runs_users_code = any(reward.is_users for reward in rewards.values())
 
-    def build_prompts(self, problems: Sequence[Problem], *, drop: bool = False) -> list[Problem]:
+    def build_prompts(
+        self, problems: Sequence[Problem], *, drop: bool = False
+    ) -> Sequence[Problem]:
         """The problems as the model is to see them. With `drop`, unfit ones are left out."""
-        return list(problems)
+        return problems
 
-    def trainable(self, problems: list[Problem]) -> list[Problem]:
+    def trainable(self, problems: Sequence[Problem]) -> Sequence[Problem]:
         """Those that some reward can score."""
         needs = {name: reward.needs for name, reward in self._rewards.items() if reward.needs}
         met = {name: list(map(need.is_in, problems)) for name, need in needs.items()}
         for name, what in self.unmet_needs(problems).items():
             raise UsageError(
                 f"The {name} reward needs each row's {what}, but no row has that; the columns are: "
-                f"{', '.join(map(str, problems[0].columns))}. Add it, or choose other rewards."
+                f"{', '.join(describe_columns(problems[0].columns))}. Add it, name it with "
+                "--columns, or choose other rewards."
             )
         fate = "are left out" if len(self._rewards) == 1 else "get only the other rewards"
         for name, need in needs.items():
@@ -68,7 +75,7 @@ class Environment:
                 )
         if len(needs) < len(self._rewards):
             return problems
-        return list(compress(problems, map(any, zip(*met.values(), strict=True))))
+        return select(problems, np.any(list(met.values()), axis=0))
 
     def unmet_needs(self, problems: Sequence[Problem]) -> dict[str, str]:
         """The rewards that can judge none of these, and what each lacks."""

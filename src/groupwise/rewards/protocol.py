@@ -21,11 +21,15 @@ class Context:
     metrics: dict[str, list[float]] = field(default_factory=dict)
     columns: dict[str, list[Any]] = field(default_factory=dict)
     evaluating: bool = False
+    _loggers: dict[str, str] = field(default_factory=dict, init=False)
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics.setdefault(name, []).append(float(value))
 
-    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+    def log_extra(self, column: str, values: Iterable[Any], reward: str = "") -> None:
+        """A column that another reward has begun is kept apart, under this one's name."""
+        if self._loggers.setdefault(column, reward) != reward:
+            column = f"{reward}/{column}"
         self.columns.setdefault(column, []).extend(values)
 
 

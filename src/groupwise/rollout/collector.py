@@ -1,13 +1,20 @@
 """Problems in, groups of completions out: where text meets the sampler."""
 
+import heapq
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from groupwise.backends import load_model
 from groupwise.backends.common.model import LocalModel, LocalSampler
 from groupwise.backends.protocols import Sampler
 from groupwise.config import ModelSpec
+from groupwise.data.order import fixed_subset
+from groupwise.data.store import batched, select
 from groupwise.errors import GraderError, UsageError
 from groupwise.rollout.inference import SamplingParams
 from groupwise.rollout.rendering import Prompt, Renderer
@@ -16,6 +23,12 @@ from groupwise.types import Group, ModelInfo, Problem, Progress, Request, Sampli
 log = logging.getLogger(__name__)
 
 PendingGroups = Callable[[Progress], list[Group]]
+
+SURVEYED = 512
+
+
+def _length(prompt: Prompt) -> int:
+    return len(prompt.ids)
 
 
 def load_with_renderer(spec: ModelSpec) -> tuple[LocalModel, Renderer]:
@@ -42,22 +55,59 @@ class Collector:
 
     def prompts(self, problems: Sequence[Problem], *, drop_long: bool = False) -> list[Prompt]:
         """Encode problems. One that is too long is refused or dropped, and never cut."""
-        prompts, limit = self._renderer.encode(problems), self._longest_prompt
+        prompts = self._encode(problems)
+        kept, most = list(filter(self._fits, prompts)), max(map(_length, prompts), default=0)
+        self._report_long(len(prompts) - len(kept), len(prompts), most, drop=drop_long)
+        return kept
+
+    def survey(
+        self, problems: Sequence[Problem], sizes: NDArray[np.int64], budget: int, progress: Progress
+    ) -> tuple[Sequence[Problem], list[Prompt], int]:
+        """Those that fit; some prompts, with the longest; and how many leave less than `budget`.
+
+        `sizes` are the problems' own bytes. A prompt has no more tokens than bytes, so they are
+        tokenised from the largest down, until the rest are sure to fit.
+        """
+        roomy = self._context - budget if self._context and self._context > budget else None
+        safe = min(filter(None, (self._longest_prompt, roomy)), default=math.inf)
+        keep, longest = np.ones(len(problems), dtype=bool), list[Prompt]()
+        cramped = done = added = most = 0
+        for batch in batched(np.argsort(-sizes, kind="stable").tolist(), SURVEYED):
+            if longest and sizes[batch[0]] + added <= safe:
+                break
+            places = sorted(batch)
+            prompts = self._encode([problems[place] for place in places])
+            for place, prompt in zip(places, prompts, strict=True):
+                added = max(added, prompt.size - int(sizes[place]))  # By templates.
+                keep[place] = self._fits(prompt)
+                cramped += bool(keep[place]) and self.room(prompt, budget) < budget
+            most = max(most, *map(_length, prompts))
+            longest = heapq.nlargest(SURVEYED, [*longest, *filter(self._fits, prompts)], _length)
+            progress(done := done + len(batch), 0.0)
+        self._report_long(int((~keep).sum()), len(problems), most, drop=True)
+        kept = select(problems, keep)
+        if len(kept) > SURVEYED:  # The longest alone may share more of their start than all do.
+            longest += self.prompts(fixed_subset(kept, SURVEYED))
+        return kept, longest, cramped
+
+    def _encode(self, problems: Sequence[Problem]) -> list[Prompt]:
+        prompts = self._renderer.encode(problems)
         if not all(prompt.ids for prompt in prompts):
             raise UsageError("A prompt has no tokens. Check the tokenizer and the chat template.")
-        kept = list(filter(self._fits, prompts))
-        if len(kept) < len(prompts):
-            longest = max(len(prompt.ids) for prompt in prompts)
-            fact = (
-                f"{len(prompts) - len(kept)} of {len(prompts)} prompts are longer than {limit} "
-                f"tokens (the longest has {longest})"
+        return prompts
+
+    def _report_long(self, count: int, total: int, longest: int, *, drop: bool) -> None:
+        if not count:
+            return
+        fact = (
+            f"{count} of {total} prompts are longer than {self._longest_prompt} tokens (the "
+            f"longest has {longest})"
+        )
+        if count == total or not drop:
+            raise UsageError(
+                f"{fact}. Shorten them, or raise max_prompt_length if the model allows."
             )
-            if not (kept and drop_long):
-                raise UsageError(
-                    f"{fact}. Shorten them, or raise max_prompt_length if the model allows."
-                )
-            log.warning("%s, and are left out.", fact)
-        return kept
+        log.warning("%s, and are left out.", fact)
 
     def usable(self, problems: Sequence[Problem]) -> list[Problem]:
         return [prompt.problem for prompt in self.prompts(problems, drop_long=True)]

@@ -1,6 +1,8 @@
 """An OpenAI-compatible server's routes, with retries."""
 
+import json
 import logging
+import re
 import threading
 import time
 from typing import Any
@@ -14,21 +16,23 @@ log = logging.getLogger(__name__)
 TRIES = 5
 FIRST_WAIT = 0.5
 LONGEST_WAIT = 300.0
-_DISPENSABLE = ("top_k", "min_p", "seed")
-"""Sent so that a server's own defaults do not apply, though some servers refuse them."""
+_DISPENSABLE = ("top_k", "min_p", "seed", "top_p", "stop", "temperature")
+"""Sent so that a server's own defaults do not apply. Of several that it names, the first goes."""
 
 
 class OpenAiApi(Client):
     def __init__(self, url: str, options: AssistantOptions) -> None:
         super().__init__(url, options)
         self._refused: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock, self._timeout = threading.Lock(), options.server_timeout
 
     def request(self, path: str, body: dict[str, Any] | None = None, tries: int = TRIES) -> Any:
         """The reply's JSON. What no retry could mend, such as a wrong key, is a `UsageError`."""
         failures = 0
         while True:
             sent = body and {key: value for key, value in body.items() if key not in self._refused}
+            if body and sent and "max_tokens" in self._refused:
+                sent["max_completion_tokens"] = body["max_tokens"]
             try:
                 return self._json(path, sent)
             except Refused as refusal:
@@ -45,20 +49,28 @@ class OpenAiApi(Client):
                 time.sleep(wait)
 
     def _json(self, path: str, body: dict[str, Any] | None) -> Any:
+        content, deadline = b"", time.monotonic() + self._timeout
         with self.reply("POST" if body else "GET", path, body) as reply:
-            reply.read()
+            for chunk in reply.iter_bytes():  # Each byte would start httpx's own clock again.
+                content += chunk
+                if time.monotonic() > deadline:
+                    raise Unavailable("its reply timed out")
         try:
-            return reply.json()
+            return json.loads(content)
         except ValueError:
             raise Unavailable("it did not answer in JSON") from None
 
     def _drops_a_field(self, refusal: Refused, sent: dict[str, Any]) -> bool:
-        named = {field for field in _DISPENSABLE if field in sent and field in refusal.text}
-        if refusal.status not in (400, 422) or not named:
+        if refusal.status not in (400, 422):
             return False
+        if "max_tokens" in sent and re.search(r"(?i)\buse .?max_completion_tokens", refusal.text):
+            self._refused.add("max_tokens")
+            return True
+        named = [f for f in _DISPENSABLE if f in sent and re.search(rf"\b{f}\b", refusal.text)]
         with self._lock:
-            news = named - self._refused
-            self._refused |= named
-        for field in sorted(news):
-            log.warning("The server at %s refuses %s, so its own setting holds.", self.url, field)
-        return True
+            for field in {*named[:1]} - self._refused:
+                self._refused.add(field)
+                log.warning(
+                    "The server at %s refuses %s, so its own setting holds.", self.url, field
+                )
+        return bool(named)

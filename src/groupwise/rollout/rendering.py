@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
 from groupwise.config import ModelOptions, ModelSpec, PromptOptions
 from groupwise.errors import UsageError, first_line
 from groupwise.types import Message, Problem, TokenIds
@@ -25,6 +23,8 @@ class Prompt:
     problem: Problem
     ids: TokenIds
     prefill: str
+    size: int
+    """No prompt of as many bytes can have more tokens than this."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +92,24 @@ def conversation(problem: Problem, options: PromptOptions) -> list[Message]:
     """The problem's messages, with the system prompt and the template."""
     messages, template = problem.messages, options.prompt_template
     if template:
+        around = problem.around or template.split("{prompt}")
         for index in [i for i, m in enumerate(messages) if m["role"] == "user"][-1:]:
-            # Not str.format: templates are full of LaTeX braces.
-            content = template.replace("{prompt}", messages[index]["content"])
+            content = messages[index]["content"].join(around if around[1:] else ("", ""))
             messages[index] = messages[index] | {"content": content}
     system = problem.system or options.system_prompt
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return messages
+
+
+def as_rendered(problem: Problem, options: PromptOptions) -> str:
+    """The text of a prompt that already holds a chat template."""
+    if problem.system or options.system_prompt or options.prompt_template:
+        raise UsageError(
+            f"The prompt {problem.prompt!r:.60} already holds a chat template, so no system prompt "
+            "or prompt_template can go into it. Leave those out, or give prompts as plain text."
+        )
+    return str(problem.prompt)
 
 
 def transcript(messages: Sequence[Message], prompt_format: str) -> str:
@@ -117,6 +127,7 @@ class Renderer:
     def __init__(self, options: ModelSpec) -> None:
         self.tokenizer = tokenizer = load_tokenizer(options)
         self._options = options
+        self._markers: dict[str, bool] = {}
         has_template = bool(options.chat_template or tokenizer.chat_template)
         self.format: str = options.prompt_format
         if self.format == "auto":
@@ -152,6 +163,8 @@ class Renderer:
         continues = messages[-1]["role"] == "assistant"
         if self.format != "chat":
             return transcript(messages, self.format)
+        if problem.marker and self._is_own(problem.marker):
+            return as_rendered(problem, self._options)
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
@@ -161,12 +174,25 @@ class Renderer:
                 continue_final_message=continues,
                 **self._options.chat_template_kwargs,
             )
-        except TemplateError as error:
+        except Exception as error:  # A template is a program, and can fail as any does.
             raise UsageError(
                 f"The chat template fails on {str(problem.prompt)[:60]!r}: {first_line(error)}. "
                 "Change the messages, or give another chat_template."
             ) from error
         return text
+
+    def _is_own(self, marker: str) -> bool:
+        """Whether this model's chat template is the one that writes it."""
+        if marker not in self._markers:
+            written = self.render(Problem("a"))
+            self._markers[marker] = marker in written or marker == self.tokenizer.bos_token
+            if not self._markers[marker]:
+                log.warning(
+                    "Prompts that start with %s seem to hold another model's chat template, which "
+                    "this one reads as text. Give them as plain text or as messages.",
+                    marker,
+                )
+        return self._markers[marker]
 
     def encode(self, problems: Sequence[Problem]) -> list[Prompt]:
         prompts = []
@@ -178,7 +204,8 @@ class Renderer:
             for problem, text, ids in zip(batch, texts, map(tuple, encoded), strict=True):
                 opened = self._opened_reasoning.search(text)
                 whole = ids if ids[: len(leading)] == leading else leading + ids
-                prompts.append(Prompt(problem, whole, opened[0] if opened else ""))
+                size = max(len(whole), len(text.encode()) + len(leading) + 1)
+                prompts.append(Prompt(problem, whole, opened[0] if opened else "", size))
         return prompts
 
     def _leading_ids(self) -> TokenIds:

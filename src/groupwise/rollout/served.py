@@ -1,6 +1,7 @@
 """An `InferenceClient` behind an OpenAI-compatible API."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +11,18 @@ from groupwise.config import AssistantOptions, ModelSpec
 from groupwise.errors import GraderError, UsageError
 from groupwise.rollout.inference import SamplingParams
 from groupwise.rollout.openai_api import OpenAiApi
-from groupwise.rollout.rendering import PLAIN_NEXT_TURN, conversation, transcript
+from groupwise.rollout.rendering import PLAIN_NEXT_TURN, as_rendered, conversation, transcript
 from groupwise.system.threads import attempt_each
-from groupwise.types import Completion, FinishReason, Group, Problem, Progress, no_progress
+from groupwise.types import Completion, Group, Problem, Progress, no_progress
 
 log = logging.getLogger(__name__)
 
 SUSPECT_GROUPS = 3
+_BROKEN_OFF = ("error", "abort", "content_filter")
+
+
+class _Unanswered(GraderError):
+    """The server works, but this reply says nothing of the model."""
 
 
 class ServedModel:
@@ -31,7 +37,9 @@ class ServedModel:
             # Now, rather than after a first batch has been sampled.
             self._complete(Problem("Hello"), SamplingParams(max_tokens=1), 0, tries=2)
         except GraderError as error:
-            raise UsageError(f"{error} Check that it is running, and its URL.") from error
+            # In one token, a model that thinks cannot answer.
+            if not (isinstance(error, _Unanswered) or "output limit" in str(error)):
+                raise UsageError(f"{error} Check that it is running, and its URL.") from error
 
     def usable(self, problems: Sequence[Problem]) -> list[Problem]:
         return list(problems)
@@ -57,7 +65,12 @@ class ServedModel:
 
     def _only_model(self) -> str:
         listed = self._client.request("models", tries=2)
-        names = [str(model.get("id")) for model in listed.get("data") or ()]
+        try:
+            names = [str(model["id"]) for model in listed["data"] or ()]
+        except (LookupError, TypeError):
+            raise UsageError(
+                f"The server at {self._url} lists no models as OpenAI's API does. Name one."
+            ) from None
         if len(names) != 1:
             some = ", ".join(names[:5])
             raise UsageError(f"The server at {self._url} has {len(names)} models. Name one: {some}")
@@ -81,6 +94,8 @@ class ServedModel:
         }
         if spec.prompt_format in ("plain", "raw"):
             path, body["prompt"] = "completions", transcript(messages, spec.prompt_format)
+        elif problem.marker:
+            path, body["prompt"] = "completions", as_rendered(problem, spec)
         else:
             path, body["messages"] = "chat/completions", messages
             if spec.chat_template_kwargs:
@@ -88,12 +103,22 @@ class ServedModel:
         reply = self._client.request(path, body, **patience)
         try:
             choice = reply["choices"][0]
-            text = choice["text"] if "prompt" in body else choice["message"]["content"]
-            reason: FinishReason = "length" if choice.get("finish_reason") == "length" else "stop"
+            ending = choice.get("finish_reason")
+            text = (
+                choice["text"] if "prompt" in body else _said(choice["message"], spec.reasoning_tag)
+            )
             tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise GraderError(f"The server at {self._url} sent no completion.") from error
-        return Completion((), (), (), reason, 0, str(text or "")), tokens
+        if ending in _BROKEN_OFF or (text is None and ending != "length"):
+            raise _Unanswered(
+                f"The server at {self._url} gave no answer (finish_reason {ending!r:.30})."
+            )
+        text = str(text or "")
+        if ending == "length":
+            return Completion((), (), (), "length", 0, text), tokens
+        whole = _with_stop(text, spec.stop, choice.get("stop_reason"))
+        return Completion((), (), (), "stop", 0, whole), tokens
 
     def _group(
         self, problem: Problem, written: Sequence[Completion | GraderError]
@@ -111,3 +136,26 @@ class ServedModel:
                     self._url,
                 )
         return Group(problem, (), completions)
+
+
+def _said(message: dict[str, Any], tag: str) -> str | None:
+    """With its reasoning in tags, as a model in this process would have written it."""
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "".join(part["text"] for part in content if part.get("type") == "text")
+    thought = message.get("reasoning_content") or message.get("reasoning")
+    if not isinstance(thought, str) or content is None:
+        return None if content is None else str(content)
+    return f"<{tag}>{thought}</{tag}>{content}"
+
+
+def _with_stop(text: str, stops: Sequence[str], stopped_by: Any) -> str:
+    """Servers leave the stop string out. vLLM names it, and a closing tag shows by its opening."""
+    for stop in stops:
+        if stop in text:  # The server did not take `stop`.
+            return text[: text.index(stop) + len(stop)]
+    for stop in stops:
+        tag = re.fullmatch(r"\s*</([^<>]+)>\s*", stop)
+        if stop == stopped_by or (tag and f"<{tag[1]}>" in text):
+            return text + stop
+    return text

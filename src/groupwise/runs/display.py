@@ -47,6 +47,7 @@ class Display(logging.Handler):
         self._step = self._steps = 0
         self._step_seconds: deque[float] = deque(maxlen=5)
         self._label, self._tokens, self._fraction = "", 0, 0.0
+        self._unit = ""
         self._phase_began = self._step_began = self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -82,8 +83,9 @@ class Display(logging.Handler):
         if step:
             self.say(f"Resuming after step {step}.")
 
-    def phase(self, label: str) -> Progress:
+    def phase(self, label: str, unit: str = "tokens") -> Progress:
         """Start showing a phase, and return the callback that moves it."""
+        self._unit = unit
         self._label, self._tokens, self._fraction = label, 0, 0.0
         self._phase_began = time.monotonic()
         return self._advance
@@ -151,10 +153,11 @@ class Display(logging.Handler):
     def _status(self) -> str:
         tokens, fraction = self._tokens, self._fraction
         if not (tokens and fraction):
-            return f"{self._label}..."
+            return f"{self._label}: {tokens:,} {self._unit}" if tokens else f"{self._label}..."
         elapsed = max(time.monotonic() - self._phase_began, 1e-6)
         status = (
-            f"{self._label}: {fraction:.0%}, {tokens:,} tokens at {tokens / elapsed:.0f} a second"
+            f"{self._label}: {fraction:.0%}, {tokens:,} {self._unit} at "
+            f"{tokens / elapsed:.0f} a second"
         )
         if fraction < 0.01:  # So far the time has gone into the prompts.
             return status

@@ -5,6 +5,7 @@ import math
 import os
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,7 +33,14 @@ class Run:
 
     @property
     def config(self) -> Config:
-        return Config(**read_recipe(self._file("config.yaml")))
+        if not (path := self._file("config.yaml")).is_file():
+            raise _damaged(path)
+        return Config(**read_recipe(path))
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """run.json: what the run was made from, and what each resume changed."""
+        return _parsed(self._file("run.json"), "data_hash")
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -48,8 +56,7 @@ class Run:
     @property
     def summary(self) -> dict[str, Any]:
         """The verdict, with `before` and `after` if there was held-out data."""
-        summary: dict[str, Any] = json.loads(self._result("summary.json").read_text("utf-8"))
-        return summary
+        return _parsed(self._result("summary.json"), "steps")
 
     @property
     def adapter(self) -> Path:
@@ -103,12 +110,23 @@ class Run:
     def _file(self, name: str) -> Path:
         if not is_run(self.path):
             raise UsageError(f"{self.path} is not a Groupwise run: it has no run.json.")
-        version = json.loads((self.path / "run.json").read_text("utf-8"))["format_version"]
+        version = _parsed(self.path / "run.json", "format_version")["format_version"]
         if version > FORMAT_VERSION:
             raise UsageError(
                 f"{self.path} is in run format {version}. Upgrade Groupwise to open it."
             )
         return self.path / name
+
+
+def _parsed(path: Path, needed: str) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        if isinstance(found := json.loads(path.read_bytes()), dict) and needed in found:
+            return found
+    raise _damaged(path)
+
+
+def _damaged(path: Path) -> UsageError:
+    return UsageError(f"{path} is missing or damaged. If the run was copied, copy all of it again.")
 
 
 def result_name(config: Config) -> str:
@@ -129,7 +147,12 @@ def read_log(run: Run, log: Log) -> Iterator[dict[str, Any]]:
     path = run._file(f"{log}.jsonl")
     if path.exists():
         with path.open("rb") as lines:  # A line with no end is still being written.
-            yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+            for line in filter(lambda line: line.endswith(b"\n"), lines):
+                try:
+                    yield json.loads(line)
+                except ValueError:
+                    if log != "samples":  # No result rests on those.
+                        raise _damaged(path) from None
 
 
 def held_out_samples(run: Run, name: str | None = None) -> dict[int, list[dict[str, Any]]]:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM both raise `KeyboardInterrupt`, and never halfway through changing a run."""
+"""Ctrl-C, SIGTERM and SIGHUP raise `KeyboardInterrupt`, but never in the middle of a change."""
 
 import signal
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from groupwise.types import Progress
 _DEFAULTS: dict[signal.Signals, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
+    signal.SIGHUP: signal.SIG_DFL,
 }
 
 
@@ -49,7 +50,7 @@ class Interrupts:
 
     def _receive(self, number: int, _: object) -> None:
         # A scheduler's SIGTERM comes twice: directly, and passed on by the launcher.
-        if self._deferring and (number == signal.SIGTERM or not self._pending):
+        if self._deferring and (number != signal.SIGINT or not self._pending):
             self._pending = True
             return
         self.whole &= not self._deferring

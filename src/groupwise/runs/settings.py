@@ -1,6 +1,7 @@
 """The settings for using a model: its run's or its export's, under those that the caller gives."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -36,6 +37,14 @@ SAMPLING = (
 READING = ("columns", "data_encoding")
 """The options of all that reads rows."""
 
+_JUDGING = ("judge_model", "judge_url", "judge_max_length", "rubric")
+_USED_BY = {
+    "judge": _JUDGING,
+    "judge_rank": _JUDGING,
+    "code_tests": ("program_seconds", "program_memory"),
+}
+"""What a reward that is named again keeps of a run's settings."""
+
 
 def model_name(model: Any) -> Any:
     """A run or a path as text. A loaded model stays as it is."""
@@ -58,7 +67,9 @@ def sampling_config(options: Mapping[str, Any], *, greedy: bool) -> Config:
     if "max_completion_length" in given:
         given["eval_max_completion_length"] = given["max_completion_length"]
     if "rewards" in given:
-        given = defaults("reward_weights", "metric", *TASK_OPTIONS) | given
+        names = re.findall(r"\w+", str(given["rewards"]))
+        used = {option for name in names for option in _USED_BY.get(name, ())}
+        given = defaults("reward_weights", "metric", *set(TASK_OPTIONS) - used) | given
     if given.get("model") and isinstance(given["model"], str):
         named = resolve(given.pop("model"))
         if named.run:

@@ -1,6 +1,7 @@
 """A run's figures as text, for the terminal, the report and the model card."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from groupwise.runs.evidence import Record, held_out_score, metric_of
 
@@ -143,3 +144,7 @@ def describe_change(change: Record, measure: str = "accuracy") -> str:
     if measure == "accuracy":
         return f"{100 * mean:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
     return f"{mean:+.3f} (95% interval {low:+.3f} to {high:+.3f})"
+
+
+def describe_changes(changes: Mapping[str, Sequence[Any]]) -> str:
+    return "; ".join(f"{name} from {old} to {new}" for name, (old, new) in changes.items())

@@ -2,19 +2,22 @@
 
 import errno
 import json
+import logging
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, get_args
+from typing import IO, Any, get_args
 
 import yaml
 
 from groupwise import __version__
 from groupwise.backends.common.adapters import read_adapter, write_mlx
 from groupwise.backends.protocols import Learner
-from groupwise.config import Config, Trait, options_with
+from groupwise.config import Config
 from groupwise.config.recipe import as_recipe
+from groupwise.data.columns import portable
 from groupwise.errors import UsageError
 from groupwise.runs.checkpoints import Checkpoints
 from groupwise.runs.folder import (
@@ -26,7 +29,11 @@ from groupwise.runs.folder import (
     result_name,
     to_json,
 )
+from groupwise.runs.identity import DataDigest, code_digest, file_digests
+from groupwise.runs.resuming import Changes, check_same_run
 from groupwise.system import atomic
+
+logger = logging.getLogger(__name__)
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -37,8 +44,10 @@ Save = Callable[[Path], None]
 class RunWriter:
     """Making one checks that the folder may be used. Nothing is written until `open`."""
 
-    def __init__(self, config: Config, data_hash: str) -> None:
-        self._config, self._data_hash = config, data_hash
+    def __init__(self, config: Config, data: DataDigest) -> None:
+        self._config, self._data, self._files = config, data, file_digests(config)
+        self.changes: Changes = {}
+        """What this resume does otherwise than the run has so far."""
         self.run = Run(Path(config.output).expanduser() if config.output else _unused_name())
         self._path = self.run.path
         self._result = self._path / result_name(config)
@@ -59,39 +68,22 @@ class RunWriter:
             )
 
     def _check_same_run(self) -> None:
-        if not (self._path / "config.yaml").exists():
-            return
-        before, now = as_recipe(self.run.config), as_recipe(self._config)
-        free = set(options_with(Trait.RESUMABLE))
-        if before["quantization"] != "none" and "mlx" in (before["backend"], now["backend"]):
-            free -= {"backend"}  # Each quantises in its own way, so the base would change.
-        if changed := [
-            f"{name} was {before[name]!r} and is now {now[name]!r}"
-            for name in now
-            if name not in free and before[name] != now[name]
-        ]:
-            raise UsageError(
-                f"This is not the run in {self._path}: {'; '.join(changed)}. Resume with the same "
-                "options, or start a new run with another --output."
-            )
-        if json.loads((self._path / "run.json").read_text())["data_hash"] != self._data_hash:
-            raise UsageError(
-                f"The data has changed since the run in {self._path} began. Restore it, or start "
-                "a new run with another --output."
-            )
+        if not (self._path / "config.yaml").exists() and not self._checkpoints.steps():
+            return  # It was stopped as it began.
+        step = max(self._checkpoints.steps(), default=0)
+        self.changes = check_same_run(self.run, self._config, self._data, self._files, step)
         if self._result.exists() and not self._checkpoints.steps():
             raise UsageError(
                 f"The run in {self._path} has finished, and has no checkpoint left to continue "
                 "from. Give a new --output."
             )
-        step = max(self._checkpoints.steps(), default=0)
         if step > self._config.steps and not self._config.epochs:
             raise UsageError(f"The run in {self._path} is at step {step}. Raise steps past it.")
 
     @contextmanager
     def open(self, config: Config, dtype: str) -> Iterator[Run]:
         """Take the folder. `config` is the first one with its epochs turned into steps."""
-        self._config = config
+        self._config, self._files = config, file_digests(config)  # It may just have downloaded.
         try:
             with atomic.locked(self._path, "training"):
                 self._check()  # Another run may have come and gone while the model loaded.
@@ -106,16 +98,34 @@ class RunWriter:
             ) from error
 
     def _describe(self, dtype: str) -> None:
-        marker = {
+        earlier = self.run.record if is_run(self._path) else {}
+        step, code = max(self._checkpoints.steps(), default=0), self._reward_code()
+        changed = dict(self.changes)
+        if earlier.get("reward_code", code) != code:
+            changed["rewards"] = ["their earlier code", "edited code"]
+        history = earlier.get("changes", [])
+        record = earlier | {
             "format_version": FORMAT_VERSION,
             "groupwise": __version__,
-            "data_hash": self._data_hash,
+            "data_hash": self._data.problems,
             "dtype": dtype,
+            "reading": self._config.reading,
+            "columns": self._data.columns,
+            "files": earlier.get("files", {}) | self._files,
+            "reward_code": code,
+            "changes": [*history, {"step": step, "options": changed}]
+            if step and changed
+            else history,
         }
-        atomic.write_file(self._path / "run.json", to_json(marker))
+        self.changes = changed if step else {}
+        atomic.write_file(self._path / "run.json", to_json(record))
         recipe = as_recipe(self._config.replace(output=self._path, resume=False))
         text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
         atomic.write_file(self._path / "config.yaml", text)
+
+    def _reward_code(self) -> list[str | None]:
+        """Of those in files. One from Python may come back as another object, or in a file."""
+        return list(map(code_digest, as_recipe(self._config)["rewards"]))
 
     def append(self, log: Log, records: Iterable[dict[str, Any]]) -> None:
         with self._log(log).open("a", encoding="utf-8") as file:
@@ -137,19 +147,25 @@ class RunWriter:
         notes = self._checkpoints.restore(learner)
         step = notes["learner"]["version"] if notes else 0
         sizes = {log: notes.get("logs", {}).get(log, 0) for log in get_args(Log)}
+        # A finished run's last evaluation came after its checkpoint. It stands if the run goes on.
+        record, is_over = self.run.record, self.is_finished
+        if is_over and self.run.summary["steps"] == step:
+            sizes |= {log: self._size(log) for log in ("evaluations", "eval_samples")}
+            ended = {"finished": {"step": step, "logs": sizes}}
+            atomic.write_file(self._path / "run.json", to_json(record | ended))
+        elif record.get("finished", {}).get("step") == step:
+            sizes = record["finished"]["logs"]
         for log in ("metrics", "evaluations"):  # The run reads these back. Samples may be deleted.
-            path = self._log(log)
-            if (path.stat().st_size if path.exists() else 0) < sizes[log]:
+            if self._size(log) < sizes[log]:
                 raise UsageError(
-                    f"{path} is shorter than it was at step {step}. Restore it from a "
+                    f"{self._log(log)} is shorter than it was at step {step}. Restore it from a "
                     "copy, or start a new run with another --output."
                 )
-        # A finished run's last evaluation came after its checkpoint, and stands.
-        if step < self._config.steps or not self.is_finished:
+        if step < self._config.steps:
             (self._path / "summary.json").unlink(missing_ok=True)
-            for log in get_args(Log):
-                with self._log(log).open("ab") as file:
-                    file.truncate(min(sizes[log], file.tell()))
+        for log in get_args(Log):
+            with self._log(log).open("a+b") as file:
+                file.truncate(_whole_lines(file, sizes[log]))
         return notes
 
     @property
@@ -183,23 +199,48 @@ class RunWriter:
             atomic.write_file(self._path / "best" / "best.json", note)
 
     def save_held_out(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        text = "".join(to_json(dict(row)) + "\n" for row in rows)
+        kept = list(map(portable, rows))
+        for name in sorted(
+            {str(k) for row in kept for k, v in row.items() if not _is_json({k: v})}
+        ):
+            logger.warning(
+                "No file can hold the column %r as it is, so the run keeps no held-out rows. To "
+                "evaluate it later, give them again.",
+                name,
+            )
+            return
+        text = "".join(to_json(row) + "\n" for row in kept)
         atomic.write_file(self._path / HELD_OUT_ROWS, text)
 
     def save_summary(self, summary: dict[str, Any]) -> None:
         atomic.write_file(self._path / "summary.json", to_json(summary, indent=2) + "\n")
 
+    def _size(self, log: Log) -> int:
+        return self._log(log).stat().st_size if self._log(log).exists() else 0
+
     def _log(self, log: Log) -> Path:
         return self._path / f"{log}.jsonl"
 
 
-def with_recorded_dtype(config: Config) -> Config:
-    """A run that is resumed goes on in its own number type, whatever this CPU would choose."""
-    if not (config.resume and config.output and is_run(path := Path(config.output).expanduser())):
-        return config
-    # Before the type was recorded, auto always meant float32 on a CPU.
-    return config.with_auto_dtype(
-        json.loads((path / "run.json").read_text()).get("dtype", "float32")
+def _whole_lines(file: IO[bytes], size: int) -> int:
+    """The most of a log's first `size` bytes that ends with a line."""
+    end = min(size, file.seek(0, os.SEEK_END))
+    while end:
+        start = file.seek(max(0, end - 2**16))
+        if (found := file.read(end - start).rfind(b"\n")) >= 0:
+            return start + found + 1
+        end = start
+    return 0
+
+
+def _is_json(value: Any) -> bool:
+    """Whether it would be read back as it is, but for tuples and arrays as lists."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(inner) for key, inner in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_json, value))
+    return isinstance(value, str | int | float | None) or (
+        hasattr(value, "tolist") and _is_json(value.tolist())
     )
 
 

@@ -71,7 +71,7 @@ class Client:
         self._http.close()
 
     def _is_transient(self, status: int) -> bool:
-        return status in (408, 409, 425, 429, 500, 502, 503, 504)
+        return status in (408, 409, 425, 429, 500, 502, 503, 504) or 520 <= status <= 529
 
     def _failure(self, status: int, text: str, retry_after: float = 0.0) -> Exception:
         words = text

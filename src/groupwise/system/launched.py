@@ -9,6 +9,7 @@ from pathlib import Path
 VARIABLE = "GROUPWISE_LAUNCH"
 URLS = "urls"
 ERROR = "error"
+"""Its first character is the exit status, and the rest the message."""
 
 
 def folder() -> Path | None:
@@ -20,7 +21,7 @@ def server_urls() -> list[str]:
     return (shared / URLS).read_text().split() if (shared := folder()) else []
 
 
-def leave_error(message: str) -> None:
+def leave_error(status: int, message: str) -> None:
     """Of several ranks' errors the first stays, since the others follow from it."""
     if (shared := folder()) and shared.exists() and not (shared / ERROR).exists():
-        (shared / ERROR).write_text(message, "utf-8", "backslashreplace")
+        (shared / ERROR).write_text(f"{status}{message}", "utf-8", "backslashreplace")

@@ -1,4 +1,4 @@
-"""Take over Ctrl-C and SIGTERM. Python allows that on the main thread alone."""
+"""Take over Ctrl-C, SIGTERM and SIGHUP. Python allows that on the main thread alone."""
 
 import signal
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-STOPPING = (signal.SIGINT, signal.SIGTERM)
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 Handler = Callable[[int, Any], None]
 

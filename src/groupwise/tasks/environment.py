@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from groupwise.config import Config
+from groupwise.data.store import Store
 from groupwise.errors import UsageError
 from groupwise.rewards.builtin import Attempt
 from groupwise.rewards.environment import Environment
@@ -14,7 +15,7 @@ from groupwise.rewards.protocol import Context, Finish, Reward
 from groupwise.rewards.scores import Assessment, Score
 from groupwise.tasks.math import TASKS, WITHOUT_ANSWERS, WRITING_SOLUTIONS
 from groupwise.tasks.suite import Suite
-from groupwise.tasks.task import Example, Task
+from groupwise.tasks.task import Example, Task, guarded
 from groupwise.types import Completion, Group, Problem
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,9 @@ class TaskEnvironment(Environment):
         super().__init__(config, rewards, tasks=True)
         self._suite = suite
 
-    def build_prompts(self, problems: Sequence[Problem], *, drop: bool = False) -> list[Problem]:
+    def build_prompts(
+        self, problems: Sequence[Problem], *, drop: bool = False
+    ) -> Sequence[Problem]:
         return build_prompts(problems, self._suite.tasks, self._config.system_prompt, drop=drop)
 
     def assess(self, groups: Sequence[Group], attempts: Sequence[Attempt]) -> list[Assessment]:
@@ -60,10 +63,11 @@ def task_reward(task: Task) -> Reward:
 
 def build_prompts(
     problems: Sequence[Problem], tasks: Mapping[str, Task], system_prompt: str | None, *, drop: bool
-) -> list[Problem]:
+) -> Sequence[Problem]:
     """A row that no task can take is refused or, with `drop`, left out and counted."""
-    built, unfit = [], Counter[str]()
-    for problem in problems:
+    unfit = Counter[str]()
+
+    def build(problem: Problem) -> Problem | None:
         example = Example.of(problem)
         name = str(
             example.columns.get("example_type", next(iter(tasks)) if len(tasks) == 1 else "")
@@ -73,20 +77,23 @@ def build_prompts(
             unfit["no example_type to choose among the tasks"] += 1
         elif task is None:
             unfit[f"the example_type {name!r}, which is not among the rewards"] += 1
-        elif lack := task.lacks(example):
+        elif lack := guarded(task.lacks, example):
             unfit[f"the task {task.name} without {lack}"] += 1
         else:
-            text, system = task.prompt(example), problem.system or system_prompt or task.instruction
+            text, system = (
+                guarded(task.prompt, example),
+                problem.system or system_prompt or task.instruction,
+            )
             *earlier, last = problem.messages
             prompt = (
                 text if isinstance(problem.prompt, str) else [*earlier, last | {"content": text}]
             )
-            built.append(
-                replace(
-                    problem, prompt=prompt, system=system, task=task.name, asked=example.problem
-                )
+            return replace(
+                problem, prompt=prompt, system=system, task=task.name, asked=example.problem
             )
+        return None
 
+    built = Store(filter(None, map(build, problems)))
     causes = "; ".join(
         f"{count} of {len(problems)} rows have {why}" for why, count in unfit.items()
     )

@@ -12,7 +12,7 @@ from groupwise.rewards.scores import Assessment
 from groupwise.rollout import InferenceClient, SamplingParams
 from groupwise.system.threads import attempt_each
 from groupwise.tasks.diversity import Embedder, diversity
-from groupwise.tasks.task import Case, Component, Example, Task
+from groupwise.tasks.task import Case, Component, Example, Task, guarded
 from groupwise.tasks.weights import LONGEST_COSTED, component_weights
 from groupwise.types import Completion, Group, Problem
 
@@ -121,7 +121,7 @@ class Suite:
         questions = [
             (m, question)
             for m in results
-            if m.task.consults and (question := m.task.consult(m.case))
+            if m.task.consults and (question := guarded(m.task.consult, m.case))
         ]
         problems = [Problem(question) for _, question in questions]
         replies = _replies(self._auxiliary, problems, self._config.auxiliary_max_length)
@@ -132,7 +132,7 @@ class Suite:
                 result.case.auxiliary = reply
 
     def _grade(self, results: Sequence[TaskResult]) -> None:
-        grades = attempt_each(lambda m: m.task.grade(m.case), results, os.cpu_count() or 1)
+        grades = attempt_each(lambda m: guarded(m.task.grade, m.case), results, os.cpu_count() or 1)
         for result, grade in zip(results, grades, strict=True):
             if isinstance(grade, GraderError):
                 result.failure = str(grade)

@@ -2,18 +2,22 @@
 
 import random
 from abc import ABC, abstractmethod
+from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from groupwise.config import Config
 from groupwise.data.columns import fold
+from groupwise.errors import GraderError, UsageError, describe_error
 from groupwise.rewards.answers.equivalence import compare
 from groupwise.rewards.answers.extraction import read_answer
 from groupwise.types import Problem
 
 if TYPE_CHECKING:
     from groupwise.sandbox import Outcome
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -126,3 +130,13 @@ class Task(ABC):
     @abstractmethod
     def grade(self, case: Case) -> Grade:
         """Called from several threads at once."""
+
+
+def guarded(method: Callable[[Any], T], argument: Any) -> T:
+    """Call a task's method, so that a fault in it ends the run as one in a reward function does."""
+    try:
+        return method(argument)
+    except (GraderError, UsageError):
+        raise
+    except (Exception, SystemExit, CancelledError) as error:
+        raise UsageError(f"{method.__qualname__} failed with {describe_error(error)}") from error

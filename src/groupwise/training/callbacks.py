@@ -12,7 +12,8 @@ EVENTS = ("on_step", "on_evaluation", "on_end")
 class Callbacks:
     """Each is an object with some of the `EVENTS` as methods, or a function to call on steps."""
 
-    def __init__(self, callbacks: Iterable[Any]) -> None:
+    def __init__(self, callbacks: Iterable[Any] | None) -> None:
+        callbacks = () if callbacks is None else callbacks
         self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         self.stopped: str | None = None
         """Set once one has returned True."""
@@ -41,5 +42,6 @@ class Callbacks:
                 answer = method(copy.deepcopy(argument) if isinstance(argument, dict) else argument)
             except Exception as error:
                 raise UsageError(f"A callback failed with {describe_error(error)}") from error
-            if answer is True and isinstance(argument, dict):
+            is_true = getattr(answer, "ndim", None) == 0 and answer.item() is True  # NumPy's.
+            if (answer is True or is_true) and isinstance(argument, dict):
                 self.stopped = f"A callback stopped the run after step {argument['step']}."

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from groupwise.config import Config
-from groupwise.data.problems import held_out_sets, training_problems
+from groupwise.data.splits import held_out_sets, training_problems
 from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.joining import on_all_ranks
 from groupwise.distributed.launching import launch, split_for
@@ -31,11 +31,10 @@ def dry_run(config: Config) -> None:
 
 def _lead(config: Config, workers: WorkerGroup | None) -> None:
     with Display() as display:
-        problems, held_out = training_problems(config)
+        problems, held_out = training_problems(config, display.phase("Reading the data", "rows"))
         sets = held_out_sets(config, held_out)
-        display.phase("Loading the model")
         # Sampling ahead would ask for a batch that nothing collects.
-        job = Job(config.replace(overlap_sampling=False), problems, sets, workers)
+        job = Job(config.replace(overlap_sampling=False), problems, sets, workers, display)
         config, engine, curriculum = job.config, job.engine, job.curriculum
         display.facts(**job.facts)
         (first,), _ = curriculum.draw(engine.state.cursor, 1)

@@ -3,28 +3,32 @@
 import logging
 import os
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from groupwise.config import Config
 from groupwise.config.recipe import configure
-from groupwise.data.problems import held_out_sets, run_fingerprint, training_problems
+from groupwise.data.splits import held_out_sets, training_problems
 from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.joining import check_shared, on_all_ranks
 from groupwise.distributed.launching import launch, split_for
-from groupwise.errors import JobFailure, UsageError
+from groupwise.errors import UsageError
 from groupwise.rewards.metrics import sample_rows
+from groupwise.rewards.scores import Scores
 from groupwise.runs.diagnoses import Diagnosis, diagnose, leak
 from groupwise.runs.display import Display
-from groupwise.runs.evidence import Record, totals
+from groupwise.runs.evidence import Record, held_out_score, totals
 from groupwise.runs.folder import Run, resume_command
+from groupwise.runs.identity import data_digest
 from groupwise.runs.interrupts import Interrupts
 from groupwise.runs.report import write_report
+from groupwise.runs.resuming import as_it_began
 from groupwise.runs.summary import summarize
 from groupwise.runs.trackers import Trackers
-from groupwise.runs.writer import RunWriter, with_recorded_dtype
+from groupwise.runs.wording import describe_changes
+from groupwise.runs.writer import RunWriter
 from groupwise.system import launched
 from groupwise.training import stopping
 from groupwise.training.callbacks import Callbacks
@@ -35,12 +39,14 @@ from groupwise.training.state import from_files, to_files
 
 log = logging.getLogger(__name__)
 
+UNGRADED_BATCHES = 3
+
 
 def train(
     recipe: str | os.PathLike[str] | Config | None = None,
     /,
     *,
-    callbacks: Iterable[Any] = (),
+    callbacks: Iterable[Any] | None = (),
     **options: Any,
 ) -> Run:
     """Train a model and return its run.
@@ -49,7 +55,7 @@ def train(
     A callback is a function of each step's metrics, or an object with any of `on_step`,
     `on_evaluation` and `on_end`. Returning True stops the run, which can be resumed.
     """
-    config, called = with_recorded_dtype(configure(recipe, options)), Callbacks(callbacks)
+    config, called = as_it_began(configure(recipe, options)), Callbacks(callbacks)
     if split := split_for(config):
         if called:
             raise UsageError(
@@ -64,11 +70,10 @@ def train(
 
 def _lead(config: Config, callbacks: Callbacks, workers: WorkerGroup | None) -> Path:
     with Display() as display:
-        problems, held_out = training_problems(config)
+        problems, held_out = training_problems(config, display.phase("Reading the data", "rows"))
         sets = held_out_sets(config, held_out)
-        writer = RunWriter(config, run_fingerprint(problems, sets))
-        display.phase("Loading the model")
-        job = Job(config, problems, sets, workers)
+        writer = RunWriter(config, data_digest(problems, sets, display.phase("Hashing", "rows")))
+        job = Job(config, problems, sets, workers, display)
         display.facts(**job.facts, Output=str(writer.run.path))
         engine, backend = job.engine, job.engine.backend
         with writer.open(job.config, backend.info.dtype) as run, closing(backend.sampler):
@@ -79,12 +84,10 @@ def _lead(config: Config, callbacks: Callbacks, workers: WorkerGroup | None) -> 
                 writer.save_held_out(problem.columns for problem in held_out)
             try:
                 Loop(job, writer, display, callbacks).run()
-            except (KeyboardInterrupt, UsageError, JobFailure):
-                display.facts(
-                    Resume=resume_command(
-                        run, under_torchrun=bool(workers) and not launched.folder()
-                    )
-                )
+            except BaseException:
+                under_torchrun = bool(workers) and not launched.folder()
+                with suppress(OSError, SystemExit):  # The terminal may be what has gone.
+                    display.facts(Resume=resume_command(run, under_torchrun=under_torchrun))
                 raise
         display.conclude(run)
     callbacks.call("on_end", run)
@@ -106,27 +109,31 @@ class Loop:
         self._metrics: list[Record] = [*run.metrics]
         self._evaluations = monitor.evaluations
         """Copies of the two logs, for the diagnoses and the verdict."""
-        self._engine.state = state = from_files(
-            files, self._metrics, self._evaluations, job.config.groups_per_step
-        )
+        state = from_files(files, self._metrics, self._evaluations, job.config.groups_per_step)
+        for last in self._evaluations[len(state.held_out) :]:  # A finished run's.
+            state = state.after_evaluation(held_out_score(last))
+        self._engine.state, self._ungraded = state, 0
         self._trackers = Trackers(job.config, run.path, state.step)
         self._said: set[str] = set()
 
     def run(self) -> None:
         engine, writer = self._engine, self._writer
         self._display.begin(engine.state.step, self._config.steps)
+        if writer.changes:
+            self._display.facts(Changed=describe_changes(writer.changes))
         self._warn(leak(self._job.leaked, len(self._job.evaluated)))
         with self._trackers, self._interrupts.taken():
             self._monitor.grade_again()
             try:
                 stopped = self._train()
-            except (KeyboardInterrupt, UsageError, JobFailure):  # Such as a reward that failed.
+            except BaseException:
                 with self._interrupts.deferred():  # So that no signal hides why it is ending.
                     step = engine.state.step
                     is_whole = self._interrupts.whole and engine.is_consistent
                     if is_whole and step == len(self._metrics):
                         self._checkpoint()
-                        self._display.facts(Saved=f"a checkpoint after step {step}")
+                        with suppress(OSError, SystemExit):
+                            self._display.facts(Saved=f"a checkpoint after step {step}")
                     raise
             writer.save_result(engine.save)
             if not writer.is_finished:
@@ -167,6 +174,7 @@ class Loop:
         batch, rows = engine.state.batch, []
         if batch is None:
             rollouts = engine.collect(self._job.curriculum, display, timer)
+            self._check_graded(rollouts.scores)
             batch = engine.build_batch(rollouts, timer)
             rows = sample_rows(
                 engine.state.step + 1, batch.groups, rollouts.scores, batch.advantages
@@ -184,6 +192,15 @@ class Loop:
         self._trackers.log("train", metrics, rows)
         display.step(metrics)
         self._callbacks.call("on_step", metrics)
+
+    def _check_graded(self, scores: Scores) -> None:
+        failures = [score.failure for group in scores for score in group]
+        self._ungraded = self._ungraded + 1 if all(failures) else 0
+        if self._ungraded >= min(UNGRADED_BATCHES, max(2, self._config.steps)):
+            raise UsageError(
+                f"Nothing could be graded in {self._ungraded} batches in a row. {failures[0]} Mend "
+                "that, and resume."
+            )
 
     def _evaluate(self) -> None:
         if evaluated := self._monitor.evaluate():

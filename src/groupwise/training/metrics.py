@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import TypedDict
 
 from groupwise.algorithm.advantages import mean
@@ -91,7 +92,8 @@ def batch_metrics(
     groups: Sequence[Group], rewards: RewardMetrics, penalties: PenaltyMetrics
 ) -> BatchMetrics:
     completions = [completion for group in groups for completion in group.completions]
-    tokens = sum(len(completion.ids) for completion in completions)
+    own = [value for each in completions for value in compress(each.logprobs, each.loss_mask)]
+    tokens = len(own)
     return {
         **rewards,
         **penalties,
@@ -100,7 +102,7 @@ def batch_metrics(
         "completion_tokens": tokens,
         "completion_length": tokens / len(completions),
         # The mean surprise of sampled tokens estimates the entropy, at no cost.
-        "entropy": -sum(sum(completion.logprobs) for completion in completions) / tokens,
+        "entropy": -math.fsum(own) / max(1, tokens),
     }
 
 

@@ -4,6 +4,9 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
+from itertools import islice
+
+import numpy as np
 
 from groupwise.backends.common.packing import shape_of
 from groupwise.config import Config, Trait, options_with
@@ -14,16 +17,45 @@ from groupwise.errors import UsageError
 from groupwise.rewards.golds import are_short
 from groupwise.rewards.metric import Metric
 from groupwise.rollout.rendering import Prompt, conversation
+from groupwise.rollout.unseen import warn_of_unseen
+from groupwise.runs.display import Display
 from groupwise.runs.resolve import resolve
 from groupwise.runs.trackers import require_trackers
 from groupwise.training.engine import Engine
 from groupwise.training.held_out import HeldOutSet
 from groupwise.training.metrics import Aim
-from groupwise.types import Problem, Shape
+from groupwise.types import Problem, Progress, Shape
 
 log = logging.getLogger(__name__)
 
 _REASONING = re.compile(r"step.by.step|\b(?:think|reason|explain)", re.IGNORECASE)
+
+CHECKED_GOLDS = 20_000
+BYTES_PER_TURN = 128
+"""More than a chat template puts around a message."""
+
+
+class _Tally:
+    """What one pass over the training problems finds. It keeps 16 bytes of each."""
+
+    def __init__(
+        self, problems: Sequence[Problem], held_out: Sequence[Problem], progress: Progress
+    ) -> None:
+        self.sizes, hashes = np.empty((2, len(problems)), dtype=np.int64)
+        asked = list(map(wording, held_out))
+        unseen = set(asked)
+        for index, problem in enumerate(problems):
+            prompt = problem.prompt
+            text = f"{problem.system}\n{problem.around}\n{prompt}"
+            turns = 1 if isinstance(prompt, str) else len(prompt)
+            self.sizes[index] = len(text.encode()) + turns * BYTES_PER_TURN
+            hashes[index] = hash(text)
+            if unseen:
+                unseen.discard(wording(problem))
+            if index % 10_000 == 0:
+                progress(index, index / len(problems))
+        self.leaked = sum(each not in unseen for each in asked)
+        self.repeats = len(hashes) - len(np.unique(hashes))
 
 
 class Job:
@@ -32,21 +64,28 @@ class Job:
     def __init__(
         self,
         config: Config,
-        problems: list[Problem],
+        problems: Sequence[Problem],
         held_out: Mapping[str | None, list[Problem]],
         workers: WorkerGroup | None,
+        display: Display,
     ) -> None:
         _refuse_early(config, held_out)
+        display.phase("Loading the model")
         self.engine = engine = Engine(config, workers)
         environment = engine.environment
         self._collector = engine.collector
         self._backend = engine.backend
+        progress = display.phase("Checking the data", "rows")
         problems = environment.build_prompts(environment.trainable(problems), drop=True)
-        self._prompts = self._collector.prompts(problems, drop_long=True)
-        self.problems = [prompt.problem for prompt in self._prompts]
         self.held_out = [HeldOutSet(name, own, engine) for name, own in held_out.items()]
         """The verdict is about the first."""
         self.evaluated = self.held_out[0].problems if self.held_out else []
+        tally = _Tally(problems, self.evaluated, progress)
+        self.problems, self._prompts, self._cramped = self._collector.survey(
+            problems, tally.sizes, config.max_completion_length, display.phase("Tokenising", "rows")
+        )
+        if len(self.problems) < len(problems):
+            tally = _Tally(self.problems, self.evaluated, progress)
         if config.epochs:
             if config.dynamic_sampling:
                 log.warning("dynamic_sampling adds prompts, so the run will exceed its epochs.")
@@ -56,18 +95,19 @@ class Job:
 
         self.curriculum = Curriculum(self.problems, config)
 
-        trained_on = set(map(wording, self.problems))
-        self.leaked = sum(wording(problem) in trained_on for problem in self.evaluated)
+        self.leaked = tally.leaked
         """How many of the held-out problems are in the training data."""
-        if repeats := len(self._prompts) - len({prompt.ids for prompt in self._prompts}):
+        if tally.repeats:
             log.warning(
                 "%d of %d training problems repeat an earlier one, and are drawn that much more "
                 "often. Remove them unless you mean that; use epochs to train for longer.",
-                repeats,
+                tally.repeats,
                 len(self.problems),
             )
-        environment.check_golds([*self.problems, *self.evaluated])
-        golds = [problem.answer for problem in self.problems if problem.answer is not None]
+        checked = list(islice(self.problems, CHECKED_GOLDS))
+        environment.check_golds([*checked, *self.evaluated])
+        warn_of_unseen(self.problems, config, engine.renderer.render)
+        golds = [problem.answer for problem in checked if problem.answer is not None]
         fit = self._golds_fit(golds)
         self._short_answers = fit and are_short(golds) and not self._asks_for_reasoning()
         self._warn_of_limits()
@@ -108,13 +148,12 @@ class Job:
         return bool(first.prefill or _REASONING.search(text))
 
     def _warn_of_limits(self) -> None:
-        config, collector = self.config, self._collector
-        budget = config.max_completion_length
-        if cramped := sum(collector.room(prompt, budget) < budget for prompt in self._prompts):
+        config = self.config
+        if self._cramped:
             log.warning(
                 "%d prompts leave less than max_completion_length of the model's %d-token "
                 "context, so their completions will be cut off sooner.",
-                cramped,
+                self._cramped,
                 self._backend.info.context_length,
             )
         # A preset that makes one update itself says what its ratio would be if there were more.
@@ -156,7 +195,7 @@ class Job:
         reuse = config.updates_per_batch
         return {
             "Model": f"{name}; {backend.info.description}",
-            "Data": f"{len(self._prompts):,} problems to train on, {' and '.join(counts) or 0} to "
+            "Data": f"{len(self.problems):,} problems to train on, {' and '.join(counts) or 0} to "
             "evaluate on",
             "Metric": str(self.metric),
             "Steps": f"{config.steps}, each {count} prompts x {config.group_size} completions of "

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from groupwise.config import Config
-from groupwise.data.problems import to_problem
+from groupwise.data.problems import ProblemReader
 from groupwise.errors import UsageError
 from groupwise.rewards.protocol import Context
 from groupwise.rewards.scores import Score, Scores
@@ -24,7 +25,7 @@ class Trainer:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._engine = Engine(config)
+        self._engine, self._reader = Engine(config), ProblemReader(config)
         self._first_logprobs: dict[tuple[TokenIds, Completion], tuple[float, ...]] = {}
         """For the last update's completions, which may come back in any order."""
 
@@ -38,7 +39,7 @@ class Trainer:
         """Sample `group_size` completions for each prompt: text, a list of messages, or a row."""
         if isinstance(prompts, str | dict):
             raise UsageError("generate takes a list of prompts. Put this one in a list.")
-        problems = [to_problem(prompt, f"Prompt {i}") for i, prompt in enumerate(prompts, 1)]
+        problems = self._reader.problems((f"Prompt {i}", p) for i, p in enumerate(prompts, 1))
         environment = self._engine.environment
         return self._engine.start(environment.build_prompts(problems))(progress)
 
@@ -57,6 +58,7 @@ class Trainer:
         """
         if not groups or any(len(group.completions) < 2 for group in groups):
             raise UsageError("update needs at least one group, each of two or more completions.")
+        _check_completions(groups)
         context = Context(self.step, self.config.steps)
         scores = self._score(groups, context) if rewards is None else _as_scores(groups, rewards)
         keys = {
@@ -80,6 +82,21 @@ class Trainer:
         if all(score.reward is None for group in scores for score in group):
             raise UsageError("No reward judged these prompts. Give them answers, or pass rewards.")
         return scores
+
+
+def _check_completions(groups: Sequence[Group]) -> None:
+    """They may have been built by hand, and a short tuple would only shrink the gradient."""
+    for number, group in enumerate(groups, 1):
+        if not (group.prompt_ids and all(each.ids for each in group.completions)):
+            raise UsageError(
+                f"In group {number}, the prompt or a completion has no ids. Give some."
+            )
+        for each, name in product(group.completions, ("logprobs", "loss_mask", "sampler_logprobs")):
+            if (values := getattr(each, name)) is not None and len(values) != len(each.ids):
+                raise UsageError(
+                    f"A completion in group {number} has {len(each.ids)} ids, but {len(values)} "
+                    f"in {name}. Give one for each id."
+                )
 
 
 def _as_scores(groups: Sequence[Group], rewards: Sequence[Sequence[Any]]) -> Scores:

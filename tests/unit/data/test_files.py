@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import io
 import json
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from pyarrow import feather, parquet
 
 from groupwise import Config, UsageError
 from groupwise.data.formats import limits
-from groupwise.data.problems import training_problems
-from groupwise.system.text import read_text
+from groupwise.data.splits import training_problems
+from groupwise.system.text import text_blocks
 from tests.helpers.rows import PAIRS, ROWS, load
 
 GRID = [["Question ", "Final Answer"], *PAIRS]
@@ -78,8 +79,7 @@ def test_one_column_is_never_split():
     st.sampled_from(["utf-8", "cp1252", "shift_jis"]),
 )
 def test_unicode_is_read_as_it_was_written_whatever_encoding_is_named(text, written, named):
-    Path("text").write_bytes(text.encode(written))
-    assert read_text(Path("text"), named) == text
+    assert "".join(text_blocks(io.BytesIO(text.encode(written)), Path(), named, "")) == text
 
 
 def test_a_windows_encoding_is_named_not_guessed():

@@ -72,11 +72,37 @@ def test_leaving_early_or_faking_a_pass_earns_nothing(row, name):
             "    def test(self):\n        self.assertEqual(f(), 2)",
             "def f():\n    return 2",
         ),
+        ("assert f()\nif __name__ == '__main__':\n    assert f() == 2", "def f():\n    return 2"),
+        ("def check(g):\n    assert g() == 2\ncheck(f)", "def f():\n    return 2"),
+        ("import solution\nassert solution.f() == 2", "def f():\n    return 2"),
+        ("assert max(1, 2) == 1", "def max(a, b):\n    return a"),
+        (
+            "import unittest\nclass T(unittest.TestCase):\n    def test(self):\n"
+            "        assert f() == 2\nunittest.main()",
+            "def f():\n    return 2",
+        ),
+        (
+            "class TestIt:\n    def setup_method(self):\n        self.n = f()\n"
+            "    def test(self):\n        assert self.n == 2",
+            "def f():\n    return 2",
+        ),
+        ("assert isinstance(f(), Box)", "class Box: ...\ndef f():\n    return Box()"),
+        (
+            "import datetime\nassert f().day == datetime.date(2020, 1, 2)",
+            "import collections as c, datetime as d\n"
+            "def f():\n    return c.namedtuple('P', 'day')(d.date(2020, 1, 2))",
+        ),
     ],
 )
 def test_values_objects_and_errors_reach_the_tests(tests, code):
     broken = "def f(*_):\n    return 9"
     assert totals("code_tests", code, broken, row={"prompt": "?", "tests": tests}) == [1, 0]
+
+
+@pytest.mark.parametrize("head", ["def test_it(tmp_path)", "async def test_it()"])
+def test_a_test_that_cannot_run_is_not_skipped(head):
+    row = {"prompt": "?", "tests": f"assert f()\n{head}:\n    assert f() == 2"}
+    assert totals("code_tests", "def f():\n    return 9", row=row) == [None]
 
 
 def test_the_reference_shows_that_a_builtins_name_is_under_test():

@@ -92,3 +92,10 @@ def test_a_ranking_that_cannot_be_read_is_tried_again_and_then_left_out(serve):
     found = score("judge_rank", "a", "b", row=ROW, judge_url=url)
     assert [each.reward for each in found] == [None, None]
     assert len(requests) == 2
+
+
+@pytest.mark.parametrize(
+    "said", ["Score: 3\nMaximum score: 10", "Poor, Score: 3", "Poor; score: 3"]
+)
+def test_the_mark_is_not_the_scale(said):
+    assert read_mark(said) == 0.3

@@ -10,7 +10,8 @@ from tests import ROOT
 from tests.helpers.scoring import score, totals
 
 CASES = [
-    json.loads(line) for line in (ROOT / "tests/data/text-golds.jsonl").read_bytes().splitlines()
+    json.loads(line)
+    for line in (ROOT / "tests/data/cases/text-golds.jsonl").read_bytes().splitlines()
 ]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-99, 99) | st.text("ab 1", max_size=4),
@@ -52,6 +53,21 @@ def test_a_copy_is_right_and_text_is_not_arithmetic(case):
         ("12", "12 Baker Street", 0),
         ('{"a": true}', '{"a": 1}', 0),
         ('{"a": 2, "a": 1}', '{"a": 1}', 0),
+        ("select name from t where a = 1", "SELECT name FROM t WHERE a = 1", 1),
+        ("SELECT age FROM t WHERE b = 1", "SELECT name FROM t WHERE a = 1", 0),
+        ("12 April", "12 March", 0),
+        ("5th Street", "5th Avenue", 0),
+        ("It is 500 g.", "500 mg", 0),
+        ("100 EUR", "100 USD", 0),
+        ("It is 500 milligrams.", "500 mg", 1),
+        ("<answer>06/4048</answer>", "03/2024", 0),
+        ("ne", "en", 0),
+        ('["a", "b"]', ["a", "b"], 1),
+        ('["a", "c"]', ["a", "b"], 0),
+        (r"\boxed{\frac{nRT}{V}}", "nRT/V", 1),
+        (r"\boxed{\mathrm{even}}", "even", 1),
+        (r"\boxed{2 AB}", "2AB", 1),
+        (r"\boxed{2 : 20}", "2:20", 1),
         ("12", "12 apples", 1),
         (r"\boxed{yx}", "xy", 1),
     ],
@@ -70,6 +86,7 @@ def test_exact_match_forgives_nothing_but_outer_space():
     replies = " Paris\n", "<think>x</think><answer>Paris</answer>", "paris", "Paris.", "It is Paris"
     assert [mark("exact_match", reply, "Paris") for reply in replies] == [1, 1, 0, 0, 0]
     assert mark("exact_match", "0.5", "1/2") == 0
+    assert mark("exact_match", '{"a": ["b"]}', {"a": ["b"]}) == 1
 
 
 def test_json_match_pays_by_the_field_and_only_all_of_them_is_right():

@@ -60,7 +60,9 @@ def test_retry_after_is_honoured(serve, monkeypatch, header):
     ]
     url, _ = serve(lambda _: replies.pop())
     monkeypatch.setattr(
-        client, "time", type("Clock", (), {"sleep": waits.append, "time": time.time})
+        client,
+        "time",
+        type("Clock", (), {"sleep": waits.append, "time": time.time, "monotonic": time.monotonic}),
     )
     answered, empty, last = ask(url, problems=3, server_concurrency=1)
     assert 4 < waits[0] <= 8
@@ -136,3 +138,63 @@ def test_a_reward_that_takes_too_long_judges_nothing(caplog):
         (result,) = score(["accuracy", slow], "4", reward_timeout=0.05)
         assert (result.reward, result.correct) == (None, 1)
         assert "took over reward_timeout" in result.failure
+
+
+def chat(content, reason="stop", **more):
+    return (
+        200,
+        {},
+        {"choices": [{"message": {"content": content, **more}, "finish_reason": reason}]},
+    )
+
+
+@pytest.mark.parametrize(
+    ("reply", "text"),
+    [
+        (chat("<answer>4"), "<answer>4</answer>"),
+        (chat("<answer>4</answer> More."), "<answer>4</answer>"),
+        (chat("4", reasoning_content="Hm"), "<think>Hm</think>4"),
+        (chat("4", reasoning="Hm"), "<think>Hm</think>4"),
+        (chat([{"type": "thinking"}, {"type": "text", "text": "4"}]), "4"),
+        (chat(None, "length", reasoning="Hm"), ""),
+        (chat(None), None),
+        *((chat("4", reason), None) for reason in ("error", "abort", "content_filter")),
+    ],
+)
+def test_a_reply_reads_as_it_would_locally_or_is_not_graded(serve, reply, text):
+    (found,) = ask(serve(lambda _: reply)[0], stop="</answer>")
+    assert (None if isinstance(found, GraderError) else found.completions[0].text) == text
+
+
+@pytest.mark.parametrize(
+    ("refusals", "kept"),
+    [
+        (
+            {
+                "max_tokens": "'max_tokens' is not supported. Use 'max_completion_tokens' instead.",
+                "temperature": "'temperature' does not support 0.7 with this model.",
+            },
+            {"max_completion_tokens": 9},
+        ),
+        ({"top_p": "`temperature` and `top_p` cannot both be specified."}, {"temperature": 0.7}),
+    ],
+)
+def test_hosted_models_that_refuse_fields_still_answer(serve, refusals, kept):
+    url, requests = serve(
+        lambda b: next(((400, {}, t) for f, t in refusals.items() if f in b), "4")
+    )
+    assert ask(url)[0].completions[0].text == "4"
+    assert kept.items() <= requests[-1].items()
+
+
+def test_an_overloaded_server_is_retried_and_a_dripping_reply_timed_out(serve):
+    replies = ["4", (529, {}, "Overloaded")]
+    assert ask(serve(lambda _: replies.pop())[0])[0].completions[0].text == "4"
+    url, _ = serve(lambda _: (200, {}, (time.sleep(0.05) or b" " for _ in range(200))))
+    assert "timed out" in str(ask(url, server_timeout=0.2)[0])
+
+
+def test_a_list_of_models_in_another_form_asks_for_a_name(serve, monkeypatch):
+    monkeypatch.setattr(client.OpenAiApi, "request", lambda *_, **__: [{"id": "a"}])
+    with pytest.raises(UsageError, match="Name one"):
+        open_client(Config(), "http://localhost", Config())

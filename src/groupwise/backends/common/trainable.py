@@ -1,6 +1,7 @@
 """Which blocks and layers the tuning options name, in any framework's model."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
 from groupwise.config import TuningOptions
 from groupwise.errors import UsageError, suggestion
@@ -31,11 +32,24 @@ def lora_alpha(options: TuningOptions) -> float:
     return options.lora_alpha or 2 * options.lora_rank
 
 
-def check_continuing(options: TuningOptions, *, is_dora: bool) -> None:
-    """An adapter that the model already has keeps its own shape."""
-    for name in ("lora_rank", "lora_alpha", "lora_layers", "lora_targets"):
-        if getattr(options, name) != TuningOptions.model_fields[name].default:
-            raise UsageError(f"{name} shapes a new adapter, but the model has one. Leave it unset.")
+def check_continuing(
+    options: TuningOptions, layers: Collection[str], rank: int, alpha: float, *, is_dora: bool
+) -> None:
+    """An adapter that the model already has keeps its shape, so the options must agree with it."""
+    blocks = {found[0] for name in layers if (found := re.search(r"\.\d+\.", name))}
+    targets = sorted({name.rpartition(".")[2] for name in layers})
+    pairs = {
+        "lora_rank": (options.lora_rank if "lora_rank" in options.model_fields_set else None, rank),
+        "lora_alpha": (options.lora_alpha, round(alpha, 6)),
+        "lora_layers": (options.lora_layers, len(blocks)),
+        "lora_targets": (options.lora_targets and sorted(options.lora_targets), targets),
+    }
+    for name, (given, own) in pairs.items():
+        if given not in (None, own):
+            raise UsageError(
+                f"{name} is {given}, but the model's adapter has {own}, and keeps its shape. Leave "
+                f"{name} out."
+            )
     if options.tuning == "dora" and not is_dora:
         raise UsageError("tuning is dora, but the model's adapter is plain LoRA. Leave it unset.")
 

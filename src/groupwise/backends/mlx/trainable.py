@@ -43,7 +43,8 @@ def tune(loaded: Loaded, spec: ModelOptions, training: Config | None) -> dict[st
         except UsageError as error:
             raise Unsuited(str(error).rstrip(".")) from error
         if training:
-            check_continuing(training, is_dora=adapter.is_dora)
+            rank, alpha = adapter.rank, adapter.scale * adapter.rank
+            check_continuing(training, adapter.layers, rank, alpha, is_dora=adapter.is_dora)
     elif training:
         adapter = _new_adapter(loaded, training)
     else:

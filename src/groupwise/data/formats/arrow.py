@@ -1,37 +1,58 @@
 """Rows from Parquet and Arrow files."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 from pyarrow import parquet
 
-from groupwise.data.columns import Row, numbered
+from groupwise.data.columns import Row, numbered, with_class_names
 from groupwise.errors import UsageError, first_line
 
+BATCH_ROWS = 1024
 
-def columnar_rows(path: Path) -> Iterator[Row]:
+
+def columnar_rows(file: IO[bytes], path: Path) -> Iterator[Row]:
     try:
-        table = _read_table(path)
-        for index, field in enumerate(table.schema):
-            if field.type == pa.float32():  # Widened as it is, 0.1 would be 0.10000000149.
-                exact = table.column(index).cast(pa.string()).cast(pa.float64())
-                table = table.set_column(index, field.name, exact)
-        rows = table.to_pylist()
+        schema, batches = _open(file)
+        rows = (row for batch in batches for row in _rows(batch))
+        yield from numbered(str(path), with_class_names(rows, _class_names(schema)))
     except (OSError, ValueError, pa.ArrowException) as error:
         raise UsageError(
             f"Cannot read {path} as Parquet or Arrow: {first_line(error)}. Save or download it "
             "again."
         ) from error
-    return numbered(str(path), rows)
 
 
-def _read_table(path: Path) -> Any:
-    with path.open("rb") as file:
-        magic = file.read(6)
-        file.seek(0)
-        if magic.startswith(b"PAR1"):
-            return parquet.ParquetFile(file).read()
-        # The datasets library saves Arrow's stream format under the same suffix.
-        return (pa.ipc.open_file if magic == b"ARROW1" else pa.ipc.open_stream)(file).read_all()
+def _open(file: IO[bytes]) -> tuple[Any, Iterable[Any]]:
+    magic = file.read(6)
+    file.seek(0)
+    if magic.startswith(b"PAR1"):
+        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        return table.schema_arrow, table.iter_batches(BATCH_ROWS, use_threads=False)
+    if magic == b"ARROW1":
+        table = pa.ipc.open_file(file)
+        return table.schema, map(table.get_batch, range(table.num_record_batches))
+    stream = pa.ipc.open_stream(file)  # The datasets library saves this under the same suffix.
+    return stream.schema, stream
+
+
+def _rows(batch: Any) -> Iterator[dict[str, Any]]:
+    for index, field in enumerate(batch.schema):
+        if field.type == pa.float32():  # Widened as it is, 0.1 would be 0.10000000149.
+            exact = batch.column(index).cast(pa.string()).cast(pa.float64())
+            batch = batch.set_column(index, field.name, exact)
+    for start in range(0, len(batch), BATCH_ROWS):
+        yield from batch.slice(start, BATCH_ROWS).to_pylist()
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Of the ClassLabel columns, in a file that the datasets library wrote."""
+    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info") or {}
+    return {
+        name: feature["names"]
+        for name, feature in (info.get("features") or {}).items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }

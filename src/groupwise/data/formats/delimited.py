@@ -4,7 +4,7 @@ import csv
 import io
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -25,10 +25,13 @@ def has_header(text: str, path: Path, names: Collection[str]) -> bool:
     return any(find_header(_top(text, path, each), names)[1] > 1 for each in SEPARATORS)
 
 
-def delimited_rows(text: str, path: Path, names: Collection[str]) -> Iterator[Row]:
-    separator = max(SEPARATORS, key=lambda each: _fit(text, path, each, names))
+def delimited_rows(
+    head: str, lines: Iterable[str], path: Path, names: Collection[str]
+) -> Iterator[Row]:
+    """`head` is the start of the text that `lines` has all of."""
+    separator = max(SEPARATORS, key=lambda each: _fit(head, path, each, names))
     warned = separator != ";"  # Semicolons are how the locales with a decimal comma save.
-    for where, row in table_rows(list(_lines(text, path, separator)), names):
+    for where, row in table_rows(_lines(lines, path, separator), names):
         for name, value in row.items():
             if not warned and fold(name) in names and _DECIMAL_COMMA.fullmatch(str(value)):
                 warned = True
@@ -51,20 +54,21 @@ def _fit(text: str, path: Path, separator: str, names: Collection[str]) -> tuple
         return known, width, 0
     # A single column shows no separator in its header, so take one that splits no line.
     with suppress(UsageError):
-        return known, 1, all(len(cells) == 1 for _, cells in _lines(text, path, separator))
+        lines = _lines(io.StringIO(text), path, separator)
+        return known, 1, all(len(cells) == 1 for _, cells in lines)
     return known, 1, 0
 
 
 def _top(text: str, path: Path, separator: str) -> list[Line]:
     top: list[Line] = []
     with suppress(UsageError):  # Under the wrong separator, quotes stand in the wrong places.
-        for line in islice(_lines(text, path, separator), HEADER_WITHIN):
+        for line in islice(_lines(io.StringIO(text), path, separator), HEADER_WITHIN):
             top.append(line)
     return top
 
 
-def _lines(text: str, path: Path, separator: str) -> Iterator[Line]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+def _lines(lines: Iterable[str], path: Path, separator: str) -> Iterator[Line]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     while True:
         where = f"{path}, line {reader.line_num + 1}"
         previous = csv.field_size_limit(limits.MAX_ROW_CHARACTERS)  # It is the whole process's.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +11,26 @@ from groupwise.data.formats import limits
 from groupwise.errors import UsageError
 
 
-def json_rows(text: str, path: Path, names: Collection[str]) -> Iterator[Row]:
+def json_rows(
+    head: str, lines: Iterable[str], path: Path, suffix: str, names: Collection[str]
+) -> Iterator[Row]:
     """`names` are the known columns, by which a row is told from an object that wraps the rows."""
-    if _is_document(text, path):
-        rows = _unwrap(_parse(text, path, 1), path, names)
-        yield from numbered(str(path), rows)
+    if _is_document(head, suffix):
+        yield from numbered(str(path), _unwrap(_parse("".join(lines), path, 1), path, names))
         return
-    # Not splitlines: JSON strings may hold U+2028 and its kin unescaped.
-    for number, line in enumerate(text.split("\n"), 1):
+    name = str(path)
+    for number, line in enumerate(lines, 1):
         if len(line) > limits.MAX_ROW_CHARACTERS:
-            raise limits.too_large(f"{path}, line {number}")
+            raise limits.too_large(f"{name}, line {number}")
         if line := line.removeprefix("\ufeff").strip():
-            yield f"{path}, line {number}", _parse(line, path, number)
+            yield f"{name}, line {number}", _parse(line, path, number)
 
 
-def _is_document(text: str, path: Path) -> bool:
+def _is_document(text: str, suffix: str) -> bool:
     """Whether the text is one JSON value, rather than one on each line."""
     first, _, rest = text.strip().partition("\n")
     if not rest:
-        return path.suffix.lower() == ".json" or bool(re.match(r"\[\s*[{\]]", first))
+        return suffix == ".json" or bool(re.match(r"\[\s*[{\]]", first))
     # A document's first line leaves a bracket open. A row that is merely broken seldom does so.
     brackets = re.sub(r'"(?:[^"\\]|\\.)*+"', "", first)
     opens = sum(map(brackets.count, "[{")) > sum(map(brackets.count, "]}"))
@@ -38,7 +39,9 @@ def _is_document(text: str, path: Path) -> bool:
 
 def _unwrap(document: Any, path: Path, names: Collection[str]) -> list[Any]:
     if isinstance(document, list):
-        is_chat = document and all(isinstance(x, dict) and "role" in x for x in document)
+        is_chat = document and all(
+            isinstance(x, dict) and {"role", "from"} & x.keys() for x in document
+        )
         return [document] if is_chat and not _is_row(document[0], names) else document
     if not isinstance(document, dict) or _is_row(document, names):
         return [document]

@@ -7,6 +7,8 @@ from groupwise.errors import UsageError
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 100
 
+_FLAT = frozenset({str, int, float, bool, type(None)})
+
 
 def too_large(where: str) -> UsageError:
     return UsageError(
@@ -20,6 +22,10 @@ def too_deep(where: str) -> UsageError:
 
 
 def check_row(where: str, row: Any) -> None:
+    if type(row) is dict and _FLAT.issuperset(map(type, row.values())):  # Most are, so be quick.
+        if sum(len(value) for value in row.values() if type(value) is str) > MAX_ROW_CHARACTERS:
+            raise too_large(where)
+        return
     level, size = [row], 0
     for _ in range(MAX_DEPTH + 1):
         size += sum(len(item) if isinstance(item, str | bytes) else 1 for item in level)

@@ -4,18 +4,24 @@ import ast
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice, pairwise
 from typing import Any
 
-from groupwise.data.columns import PROMPT_COLUMNS, Row, fold
+from groupwise.data.columns import CONVERSATION_COLUMNS, PROMPT_COLUMNS, Row, fold
 from groupwise.errors import UsageError
 
 HEADER_WITHIN = 20
 """Lines that are not blank."""
 
-_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_TOTAL = re.compile(r"\s*(?:(?:grand |sub)?totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
+
+
+class Totals(dict[str, Any]):
+    """A table's last row, where it sums up the others."""
 
 
 @dataclass(frozen=True)
@@ -47,18 +53,19 @@ def find_header(lines: Sequence[Line], names: Collection[str]) -> tuple[int, int
     return counts.index(max(counts)) if counts else 0, most
 
 
-def table_rows(lines: Sequence[Line], names: Collection[str]) -> Iterator[Row]:
+def table_rows(lines: Iterable[Line], names: Collection[str]) -> Iterator[Row]:
     """The rows under the header, from lines that are not blank."""
-    if not lines:
+    rest = iter(lines)
+    if not (top := list(islice(rest, HEADER_WITHIN))):
         return
-    index, _ = find_header(lines, names)
-    header = [str(cell).strip() for cell in lines[index][1]]
+    index, _ = find_header(top, names)
+    header = [str(cell).strip() for cell in top[index][1]]
     for name, copies in Counter(map(fold, filter(None, header))).items():
         if copies > 1:
-            raise UsageError(f"{lines[index][0]} names the column {name} twice. Rename one.")
+            raise UsageError(f"{top[index][0]} names the column {name} twice. Rename one.")
     width = max(place for place, name in enumerate(header, 1) if name)
 
-    for where, cells in lines[index + 1 :]:
+    for (where, cells), (after, _) in pairwise(chain(top[index + 1 :], rest, [("", ())])):
         if not is_blank(cells[width:]):
             raise UsageError(
                 f"{where} has more cells than the header's {width}. Name every column, and put "
@@ -67,14 +74,20 @@ def table_rows(lines: Sequence[Line], names: Collection[str]) -> Iterator[Row]:
         # Joined files repeat the header, each with its byte-order mark.
         if [str(cell).strip().removeprefix("\ufeff") for cell in cells[:width]] != header[:width]:
             pairs = zip(header, [*cells, *[""] * width], strict=False)
-            yield where, {name: _value(cell, name, where, names) for name, cell in pairs if name}
+            if not after and _TOTAL.fullmatch(next(filter(None, map(str, cells)))):
+                yield (
+                    where,
+                    Totals({name: str(cell).strip() or None for name, cell in pairs if name}),
+                )
+            else:
+                yield where, {name: _value(c, name, where, names) for name, c in pairs if name}
 
 
 def _value(cell: Cell, column: str, where: str, names: Collection[str]) -> Any:
     if isinstance(cell, Doubt) and fold(column) in names:
         raise UsageError(f"{where}, column {column}: {cell.reason}")
     text = str(cell).strip()
-    if fold(column) in PROMPT_COLUMNS and _MESSAGES.match(text):
+    if fold(column) in (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS) and _MESSAGES.match(text):
         for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does.
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(text)

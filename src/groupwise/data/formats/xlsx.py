@@ -1,6 +1,7 @@
 """Rows from an xlsx workbook, with each cell as the text that was typed."""
 
 import datetime
+import io
 import re
 import warnings
 from collections.abc import Collection, Iterator
@@ -20,9 +21,9 @@ EXCEL_DIGITS = 15
 _RETYPE = "Format the column as Text, and type it again."
 
 
-def workbook_rows(path: Path, names: Collection[str]) -> Iterator[Row]:
+def workbook_rows(content: bytes, path: Path, names: Collection[str]) -> Iterator[Row]:
     try:
-        sheets = _read_sheets(path)
+        sheets = _read_sheets(content, path)
     except (BadZipFile, KeyError, OSError, SyntaxError, ValueError) as error:
         raise UsageError(
             f"Cannot read {path} as a workbook: {first_line(error)}. Save it again as .xlsx, "
@@ -37,13 +38,13 @@ def workbook_rows(path: Path, names: Collection[str]) -> Iterator[Row]:
     return table_rows(next(filter(None, (tables or sheets).values()), []), names)
 
 
-def _read_sheets(path: Path) -> dict[str, list[Line]]:
+def _read_sheets(content: bytes, path: Path) -> dict[str, list[Line]]:
     """The lines that are not blank, on each visible sheet."""
-    with path.open("rb") as first, path.open("rb") as second, warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # Of styles, which are not needed.
         # Only the second reading tells an empty cell from a formula that has no stored result.
-        results = openpyxl.load_workbook(first, read_only=True, data_only=True)
-        formulas = openpyxl.load_workbook(second, read_only=True)
+        results = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+        formulas = openpyxl.load_workbook(io.BytesIO(content), read_only=True)
         return {
             sheet.title: list(_lines(path, sheet, formulas[sheet.title]))
             for sheet in results.worksheets

@@ -11,7 +11,7 @@ import yaml
 from groupwise.backends.vllm import refuse_unservable
 from groupwise.config import Config, Trait, options_with
 from groupwise.config.recipe import IN_MEMORY, as_recipe
-from groupwise.data.problems import held_out_sets, run_fingerprint, training_problems
+from groupwise.data.splits import held_out_sets, training_problems
 from groupwise.distributed.launching import programs
 from groupwise.distributed.launching.child import Child
 from groupwise.distributed.launching.programs import SERVER_GRACE, TRAINER_GRACE
@@ -19,6 +19,7 @@ from groupwise.distributed.launching.split import Split
 from groupwise.errors import JobFailure, UsageError
 from groupwise.runs.display import Display
 from groupwise.runs.folder import Run
+from groupwise.runs.identity import data_digest
 from groupwise.runs.interrupts import Interrupts
 from groupwise.runs.writer import RunWriter
 from groupwise.system import launched
@@ -37,9 +38,9 @@ def launch(command: str, config: Config, split: Split) -> Run:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="groupwise-")))
         with Display() as display:
             problems, held_out = training_problems(config)  # Mistakes show before vLLM starts.
-            data_hash = run_fingerprint(problems, held_out_sets(config, held_out))
+            data = data_digest(problems, held_out_sets(config, held_out))
             if command == "train":
-                config = config.replace(output=RunWriter(config, data_hash).run.path)
+                config = config.replace(output=RunWriter(config, data).run.path)
             display.facts(Devices=str(split))
             servers = {
                 url: stack.enter_context(Child(each, grace=SERVER_GRACE, log=scratch / f"{i}.log"))
@@ -55,7 +56,8 @@ def launch(command: str, config: Config, split: Split) -> Run:
                 time.sleep(POLL_SECONDS)
         if trainer.status:
             if (error := scratch / launched.ERROR).exists():  # torchrun turns a 2 into 1.
-                raise UsageError(error.read_text("utf-8"))
+                said = error.read_text("utf-8")
+                raise (UsageError if said[0] == "2" else JobFailure)(said[1:])
             raise JobFailure(f"The trainer ended with status {trainer.status}.")
     return Run(config.output or "")
 
@@ -99,6 +101,8 @@ def _death(servers: Mapping[str, Child]) -> str | None:
 def _write_recipe(config: Config, folder: Path) -> Path:
     recipe = as_recipe(config)
     del recipe["steps" if config.epochs else "epochs"]  # A recipe gives only one of them.
+    if "lora_rank" not in config.model_fields_set:  # Then an adapter may have any.
+        del recipe["lora_rank"]
     path = folder / "recipe.yaml"
     path.write_text(yaml.safe_dump(recipe), "utf-8")
     return path

@@ -15,7 +15,7 @@ from groupwise.rewards.answers.quantities import (
 )
 from groupwise.rewards.answers.structured import parse_gold, parse_json, same_value
 from groupwise.rewards.answers.supervisor import Comparison, SymbolicChecker
-from groupwise.rewards.answers.text import is_text, same_text
+from groupwise.rewards.answers.text import are_two_codes, is_text, same_text
 
 __all__ = [
     "DEFAULT_TOLERANCE",
@@ -48,6 +48,8 @@ def compare(answer: str, gold: str, tolerance: float = DEFAULT_TOLERANCE) -> Com
         return "wrong"
     if answer == gold or _same_word(answer, gold):
         return "right"
+    if are_two_codes(answer, gold):
+        return "wrong"
     if (given := read_quantity(answer)) and (wanted := read_quantity(gold)):
         return "right" if same_quantity(given, wanted, tolerance) else "wrong"
     return _compare_symbolically(answer, gold, tolerance)

@@ -4,11 +4,12 @@ import re
 from fractions import Fraction
 
 from groupwise.config import TagOptions
-from groupwise.data.gold import BOX, HASHES, MARKUP, Span, find_boxes, joined_boxes
-from groupwise.rewards.answers.quantities import plain_number
+from groupwise.data.gold import BOX, HASHES, HEADING, MARKUP, Span, find_boxes, joined_boxes
+from groupwise.rewards.answers.choices import LETTER, chosen_letter
+from groupwise.rewards.answers.quantities import plain_number, read_quantity
 from groupwise.rewards.answers.structured import find_json, has_text, parse_gold
 from groupwise.rewards.answers.text import is_text, lookalike, same_text
-from groupwise.rewards.answers.units import SCALES
+from groupwise.rewards.answers.units import SCALES, known_unit
 
 _MOST_ANSWERS = 3  # More different answers than this is guessing, whatever stands between them.
 _NEARBY = 60  # Characters either side of a value in which a word can deny it.
@@ -18,12 +19,13 @@ _NUMBER = rf"(?:(?<![\w)])[-\u2212]\$?)?(?:{_DIGITS}(?:\.\d+)?|(?<!\w)\.\d+)(?:/
 _INSIDE = r"((?:\\\\|\\[^(\[\\]|[^\\])+?)"  # Ends at the next opener, to stay linear in time.
 # Dollars delimit mathematics only if they hug it, so "$5 and $7" is two prices.
 _MATH = rf"\$\$(.+?)\$\$|\\\({_INSIDE}\\\)|\\\[{_INSIDE}\\\]|\$(?!\s)([^$\n]+)(?<!\s)\$(?!\d)"
-_BARE_MATH = r"(?<!\S)[-\d(]*(?:\\(?:d?frac|sqrt|pi)|[√π^])(?:\S*[^\s.,*])?"
+_MATH += r"|\$ (\\[^$\n]+) \$"
+_BARE_MATH = r"(?<!\S)[-\d(]{0,20}(?:\\(?:d?frac|sqrt|pi)|sqrt\(|[√π^])(?:\S*[^\s.,*])?"
+_MIXED = r"(?<![\w.,/])-?\d+ \d+/\d+"
 _VALUE = re.compile(
-    rf"{_MATH}|({_BARE_MATH})|(?<![\^\d])({_NUMBER}(?:%| (?:{'|'.join(SCALES)})\b)?)", re.DOTALL
+    rf"{_MATH}|({_BARE_MATH})|(?<![\^\d])({_MIXED}|{_NUMBER}(?:%| (?:{'|'.join(SCALES)})\b)?)",
+    re.DOTALL,
 )
-# Markdown headings also start with ####, but go on with a word, which may be numbered.
-_HEADING = re.compile(r"\W*(?:\d+[.)] \W*)?[^\W\d]{2}")
 _PHRASE = re.compile(
     rf"\banswer(?: is\b|\**:)[:*\s]*((?:\$\$[^$]+\$\$|\\\[{_INSIDE}\\\]|\S).*)", re.IGNORECASE
 )
@@ -46,6 +48,20 @@ _FORMULA = re.compile(
 _QUOTES = str.maketrans("", "", '`"\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}')
 
 _DENIED = re.compile(rf"(?:\bnot|n't|\bnever|\bcannot)(?: be| equal(?: to)?)?{MARKUP}$", re.I)
+_LARGE, _SMALL = (
+    "(?:hours?|minutes?|feet|foot|pounds?|dollars?)",
+    "(?:minute|second|inch|ounce|cent)",
+)
+# What shows a number to be only a part of the value: a bound, an operand, one of two units.
+_PART_BEFORE = re.compile(
+    rf"(?:\bis (?:more|less|greater|fewer|larger|smaller) than {MARKUP}|[a-zA-Z)]\) ?/|\^[({{]?"
+    rf"|\b(?:sqrt|log|ln|sin|cos|tan) ?\(|\d {_LARGE},? (?:and )?)$"
+)
+_PART_AFTER = re.compile(
+    rf" and (?:a|one|two|three)[ -](?:half|third|quarter)| {_LARGE},? (?:and )?\d+ {_SMALL}"
+)
+_EQUATION = re.compile(r"(?<![\w(])(?:\d*[a-z](?:\^\d)? ?[-+] ?)+\d*[a-z]? ?= ?$")
+_RESTATED = re.compile(r"\b(?:that is|i\.e\.|equivalently|which (?:is|equals))")
 _OR = rf"{MARKUP}\(?\bor(?: maybe| perhaps| possibly)?{MARKUP}"
 _RIVAL_BEFORE = re.compile(rf"(?<![\w^{{/.])({_NUMBER})( [a-z]+)?{_OR}$")
 _RIVAL_AFTER = re.compile(rf"{MARKUP}( [a-z]+)?,?{_OR}({_NUMBER})(?![\d%\\/^])( [a-z]+)?")
@@ -55,7 +71,7 @@ _CORRECTION = re.compile(
     r"|instead|should be|not right|final answer)\b)",
     re.IGNORECASE,
 )
-_ALTERNATIVE = re.compile(r"\b(?:or|alternatively|maybe|perhaps)\b[^.!?]*$", re.IGNORECASE)
+_ALTERNATIVE = re.compile(r"\b(?:or|alternatively|maybe|perhaps)\b", re.IGNORECASE)
 
 
 def read_answer(
@@ -66,9 +82,12 @@ def read_answer(
     if gold is None:
         return found
     whole = whole_answer(text, tags, truncated=truncated)
+    if LETTER.fullmatch(gold) and (said := found if BOX.search(text) else whole):
+        is_marked = bool(BOX.search(text) or answer_blocks(text, tags))
+        return chosen_letter(said, is_marked=is_marked) or found
     if not is_text(gold):
         is_copy = whole is not None and whole.split() == gold.split()
-        return whole if is_copy else found
+        return whole if is_copy else found and _with_unit(found, text, gold)
     if whole is None:  # Cut off, it may still have closed a box.
         return found if truncated else None
     if same_text(whole, gold):
@@ -80,6 +99,16 @@ def read_answer(
     stated = HASHES.findall(whole) or _CAPTION.findall(whole)
     said = _REASON.split(stated[-1])[0] if 0 < len(stated) <= _MOST_ANSWERS else whole
     return lookalike(said, gold) or said
+
+
+def _with_unit(value: str, text: str, gold: str) -> str:
+    """A number from a sentence gets its unit back, where the gold has one to compare it with."""
+    wanted = read_quantity(gold)
+    if not (wanted and known_unit(wanted.unit)):
+        return value
+    after = re.match(r" ?([a-zA-Z]+)\b(?![/^]| per\b)", text.rpartition(value)[2])
+    is_unit = after and after[1] not in ("in", "per", "am", "square") and known_unit(after[1])
+    return f"{value} {after[1]}" if after and is_unit and value[-1].isdigit() else value
 
 
 def whole_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str | None:
@@ -105,6 +134,7 @@ def final_answer(text: str, tags: TagOptions, *, truncated: bool = False) -> str
         return _boxed(text)
     if truncated:
         return None
+    text = re.sub(r"\b[Nn]egative (?=\$?\d)", "-", text)
     if statements := _statements(text):
         return _stated(statements)
     return name[1] if (name := _NAME.fullmatch(text.strip())) else _last_value(text)
@@ -147,23 +177,27 @@ def _boxed(text: str) -> str | None:
     boxes = [box for box in find_boxes(text) if not _DENIED.search(_before(text, box))]
     if not boxes or not boxes[-1].value or _has_rival(text, boxes[-1]):
         return None
-    boxes = [box for box in boxes if box.value]  # A prompt's own empty box is often echoed.
+    # A prompt's own empty box is often echoed.
+    boxes = [box for box in boxes[:-1] if box.value and r"\phantom" not in box.value] + boxes[-1:]
+    if listed := joined_boxes(text, boxes):
+        return listed
     identities = [_identity(box.value) for box in boxes]
     if len(set(identities)) == 1:
         return boxes[-1].value
     if len(set(identities)) > _MOST_ANSWERS:
         return None
-    if listed := joined_boxes(text, boxes):
-        return listed
     replaced = max(i for i, identity in enumerate(identities) if identity != identities[-1])
     between = text[boxes[replaced].end : boxes[replaced + 1].start]
-    is_corrected = _CORRECTION.search(between) and not _ALTERNATIVE.search(between)
+    if len(boxes) == 2 and _RESTATED.search(between) and not _CORRECTION.search(between):
+        return f"{boxes[0].value} or {boxes[1].value}"  # Right only if both are.
+    last_clause = re.split("[.!?]", between)[-1]
+    is_corrected = _CORRECTION.search(between) and not _ALTERNATIVE.search(last_clause)
     return boxes[-1].value if is_corrected else None
 
 
 def _statements(text: str) -> list[str]:
     """What follows each #### or, failing those, each phrase that announces an answer."""
-    if marked := [line for line in HASHES.findall(text) if not _HEADING.match(line)]:
+    if marked := [line for line in HASHES.findall(text) if not HEADING.match(line)]:
         return marked
     has_value = bool(_VALUE.search(text))
     said = [found[1] for found in _PHRASE.finditer(_unlabelled(text))]
@@ -188,6 +222,8 @@ def _stated(statements: list[str]) -> str | None:
 
 def _opening_value(statement: str) -> str | None:
     statement = _REASON.split(statement)[0].translate(_QUOTES)
+    if re.match(r"(?:more|less|greater|fewer|larger|smaller) than\b", statement):
+        return None
     opening = _FORMULA.match(statement)
     formula = opening[0].strip(" *").rstrip(" *,;:(") if opening else ""
     values = _values(formula)
@@ -206,12 +242,16 @@ def _last_value(text: str) -> str | None:
     if not (values := _values(text)):
         return None
     last = values[-1]
+    if equation := _EQUATION.search(_before(text, last)):
+        return equation[0] + last.value if _stands(text, last) else None
     breaks_off = not text[last.end :].strip() and _OPERAND.search(_before(text, last))
     return last.value if _stands(text, last) and not breaks_off else None
 
 
 def _stands(text: str, span: Span) -> bool:
-    return bool(span.value) and not (_DENIED.search(_before(text, span)) or _has_rival(text, span))
+    before = _before(text, span)
+    is_part = _PART_BEFORE.search(before) or _PART_AFTER.match(text, span.end)
+    return bool(span.value) and not (is_part or _DENIED.search(before) or _has_rival(text, span))
 
 
 def _has_rival(text: str, span: Span) -> bool:

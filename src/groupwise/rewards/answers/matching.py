@@ -27,6 +27,7 @@ from groupwise.rewards.answers.values import (
 _DIGITS = 100
 _NOISE = sympy.Rational(1, 10**80)
 _SAMPLES = 8
+_SPREAD = [2, 3, 5, 8, 23, 100, 257, 2026]
 _COUNTERS = {variable(letter) for letter in "kmn"}
 
 
@@ -167,7 +168,11 @@ def _samples(first: Expression, second: Expression) -> Iterator[tuple[Expression
     """Both expressions at the same fixed points, wherever both are defined."""
     letters = sorted(first.free_symbols | second.free_symbols, key=str)
     generator = random.Random(0)
-    counts = {letter: generator.sample(range(2, 2 + _SAMPLES), _SAMPLES) for letter in letters}
+    # A floor may be constant over small numbers. Without one, large ones could overflow.
+    is_stepped = any(each.has(sympy.floor, sympy.ceiling) for each in (first, second))
+    integers = _SPREAD if is_stepped else range(2, 2 + _SAMPLES)
+    counts = {letter: generator.sample(integers, _SAMPLES) for letter in letters}
+    bars_differ = first.has(sympy.Abs) != second.has(sympy.Abs)
     for index in range(_SAMPLES + len(letters) if letters else 1):
         point = {
             letter: sympy.Integer(counts[letter][index % _SAMPLES])
@@ -177,11 +182,13 @@ def _samples(first: Expression, second: Expression) -> Iterator[tuple[Expression
         }
         # Each variable is negative once, to tell |x| from x.
         flipped = letters[index - _SAMPLES] if index >= _SAMPLES else None
-        if flipped is not None and flipped not in _COUNTERS:
+        if flipped is not None and (bars_differ or flipped not in _COUNTERS):
             point[flipped] *= -1
         values = first.xreplace(point), second.xreplace(point)
         numbers = [value.evalf() for value in values]
-        if all(number.is_finite and (flipped is None or number.is_real) for number in numbers):
+        are_real = [bool(number.is_real) for number in numbers]
+        is_comparable = flipped is None or (any if bars_differ else all)(are_real)
+        if is_comparable and all(number.is_finite for number in numbers):
             yield values
 
 

@@ -44,6 +44,11 @@ _MATRIX = re.compile(
 _NAME = re.compile(rf"(?P<name>{VARIABLE}|[A-Z]{{2,3}})(?: ?\((?P<argument>[a-z, ]+)\))?")
 _UNKNOWN = rf" ?{VARIABLE}(?:\([a-z]\))? ?"
 _LABEL = re.compile(rf"\({_UNKNOWN}(?:,{_UNKNOWN})+\)|[a-zA-Z ]{{4,}}|\\angle ?[A-Z]+")
+# What a question asks for by a formula: f(2), |p - q|, sin x, AD/DB, P:Q.
+_QUANTITY = re.compile(
+    r"[a-zA-Z]'* ?\([^()]+\)|\|[^|]+\||\\?(?:sin|cos|tan|cot) ?\(?(?:\\angle )?\\?\w+\)?"
+    r"|\\frac\{[A-Z]{2}\}\{[A-Z]{2}\}|[A-Z]{2}/[A-Z]{2}|[a-zA-Z]{1,2} ?: ?[a-zA-Z]{1,2}"
+)
 _DOUBT = re.compile(r"\b(?:not|never|wrong|incorrect|maybe|perhaps)\b", re.IGNORECASE)
 _REALS = re.compile(r"\\mathbb ?\{?R\}?|(?:all )?real numbers", re.IGNORECASE)
 _EMPTY = re.compile(r"\\emptyset|\\\{ ?\\\}|no (?:real )?solutions?|empty set", re.IGNORECASE)
@@ -96,7 +101,11 @@ def _list(text: str) -> Value | None:
     items = _flattened([read(part) for part in parts])
     conditions = [item for item in items if isinstance(item, Named)]
     regions = [item.value.points for item in conditions if isinstance(item.value, Region)]
-    if len(regions) == len(items) and len({item.name for item in conditions}) == 1:
+    excludes = re.fullmatch(r"([a-zA-Z]) ?≠[^<>≤≥≠=]+", parts[0])
+    if excludes and all(isinstance(item, Scalar) for item in items[1:]):  # "x ≠ 2, 7"
+        return read(", ".join([parts[0], *(f"{excludes[1]} ≠ {part}" for part in parts[1:])]))
+    are_sets = any(part.startswith(r"\{") for part in parts) and "or" not in separators
+    if not are_sets and len(regions) == len(items) and len({item.name for item in conditions}) == 1:
         # "x < 1 and x > 3" is loose talk for a union.
         common = sympy.Intersection(*regions)
         is_union = common.is_empty or any("or" in separator for separator in separators)
@@ -164,6 +173,13 @@ def _equation(sides: list[str], operators: list[str]) -> Value:
             if operators == [r"\in"] and (points := as_points(value)) is not None:
                 value = Region(points)
             return Named(symbol.name, value, name["argument"] or "")
+    if operators[0] == "=" and _QUANTITY.fullmatch(sides[0]):
+        value = read(rest)
+        if isinstance(main := value.main if isinstance(value, Forms) else value, Scalar):
+            left = read(sides[0])
+            is_known = isinstance(left, Scalar) and left.expression.is_number
+            if main.expression.is_number and not is_known:
+                return Named(sides[0].replace(" ", ""), value)
     left, right = read(sides[0]), read(rest)
     if isinstance(left, Words) and len(re.findall(r"\d [a-z]{3}", sides[0])) > 1:
         return right  # Working with nouns in it: "14 pens + 9 pens = 23 pens".
@@ -175,7 +191,11 @@ def _equation(sides: list[str], operators: list[str]) -> Value:
         return right
     if difference.is_number and main.places and abs(difference) * 10**main.places < 1:
         return Forms(left, right)
-    return left if operators[0] == r"\approx" else Relation("=", difference)
+    if operators[0] != r"\approx":
+        return Relation("=", difference)
+    if difference.is_number and abs(difference) > abs(left.expression) / 20:
+        raise UnreadableError(rest)
+    return left
 
 
 def _solved_inequality(terms: list[Expression], operators: list[str]) -> Named | None:

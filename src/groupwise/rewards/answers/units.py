@@ -82,6 +82,11 @@ def same_unit(first: str, second: str) -> bool:
     )
 
 
+def known_unit(text: str) -> str | None:
+    """The standard spelling of a word that names a measure or a currency."""
+    return _KNOWN.get(text.lower()) or _KNOWN.get(text.lower().removesuffix("s"))
+
+
 def _is_unit(suffix: str, value: str) -> bool:
     if _NOT_A_UNIT.search(suffix.strip()):
         return False

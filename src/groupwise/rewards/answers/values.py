@@ -1,6 +1,7 @@
 """The shapes that an answer can have."""
 
 from dataclasses import dataclass
+from itertools import permutations
 from typing import TypeAlias
 
 import sympy
@@ -88,5 +89,7 @@ def as_points(value: Value) -> Expression | None:
                 return sympy.Interval(low, high, ends[0] == "(", ends[1] == ")")
         case Unordered(items):
             parts = [as_points(item) for item in items]
-            return None if None in parts else sympy.Union(*parts)
+            if None in parts or any(a.is_subset(b) for a, b in permutations(parts, 2)):  # type: ignore[union-attr]
+                return None  # The union would lose a member of the list.
+            return sympy.Union(*parts)
     return None

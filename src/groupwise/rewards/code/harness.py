@@ -6,6 +6,8 @@ It is passed as text, so it cannot import Groupwise.
 """
 
 import builtins
+import collections
+import datetime
 import json
 import operator
 import os
@@ -18,10 +20,12 @@ NEVER_CALLED = "The tests never call the reply's code."
 
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _SPELLED = {"Decimal": "decimal", "Fraction": "fractions", "complex": "builtins"}
+_TIMES: dict[str, Any] = {name: getattr(datetime, name) for name in ("date", "time", "datetime")}
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("call", "getitem", "setitem", "contains")},
     **{name: getattr(operator, name) for name in ("eq", "lt", "le", "add", "sub", "mul")},
     **{each.__name__: each for each in (getattr, setattr, iter, next, len, bool, str, repr)},
+    "instancecheck": lambda kind, value: isinstance(value, kind),
 }
 
 
@@ -89,6 +93,12 @@ class Peer:
             return ["bytes", value.hex()]
         if type(value).__name__ in _SPELLED:
             return [type(value).__name__, str(value)]
+        if type(value) in _TIMES.values():
+            return [type(value).__name__, value.isoformat()]
+        if type(value) is datetime.timedelta:
+            return ["timedelta", [value.days, value.seconds, value.microseconds]]
+        if isinstance(value, tuple) and (fields := getattr(value, "_fields", None)):
+            return ["namedtuple", [list(fields), list(map(self._encode, value))]]
         for name, kind in _CONTAINERS.items():
             if isinstance(value, kind):
                 return [name, list(map(self._encode, value))]
@@ -103,6 +113,12 @@ class Peer:
             return Remote(self, content) if tag == "mine" else self._lent[content]
         if tag in _SPELLED:
             return getattr(__import__(_SPELLED[tag]), tag)(content)
+        if tag in _TIMES:
+            return _TIMES[tag].fromisoformat(content)
+        if tag == "timedelta":
+            return datetime.timedelta(*content)
+        if tag == "namedtuple":
+            return collections.namedtuple("Result", content[0])(*map(self._decode, content[1]))
         if tag == "bytes":
             return bytes.fromhex(content)
         return (_CONTAINERS | {"dict": dict})[tag](map(self._decode, content))
@@ -168,6 +184,7 @@ def check(
     peer = Peer(("call", "iter", "next"))  # With an attribute, it could reach this module.
     names, functions, fetch = peer.receive()
     module = sys.modules["solution"] = ModuleType("solution")
+    vars(module)["__getattr__"] = lambda name: fetch(name) if name in names else getattr(0, name)
     scope: dict[str, Any] = {"__name__": "tests"}
     exec(compile(stub, "<prompt>", "exec"), scope)
     for name in [*wanted, *(name for name in missing if name not in scope)]:
@@ -176,10 +193,14 @@ def check(
             scope[name] = vars(module)[name] = fetch(name)
         elif not entry_point and len(functions) == 1:  # The prompt may not have named it.
             scope[name] = vars(module)[name] = fetch(functions[0])
-    peer.requests = 0
+    sole = fetch(functions[0]) if len(functions) == 1 else None
+    if "unittest" in tests:
+        vars(__import__("unittest"))["main"] = lambda *_, **__: None  # They are collected below.
+    peer.requests, scope["__name__"] = 0, "__main__"
     exec(compile(tests, "<tests>", "exec"), scope)
+    entry = scope.get(entry_point) if entry_point else None if peer.requests else sole
     for name, value in list(scope.items()):
-        _run_test(name, value, scope.get(entry_point or ""))
+        _run_test(name, value, entry)
     if not peer.requests:
         print(NEVER_CALLED)
     peer.send("done")
@@ -187,16 +208,25 @@ def check(
 
 def _run_test(name: str, value: Any, entry: Any) -> None:
     """HumanEval's `check`, and what pytest or unittest would collect."""
-    if isinstance(value, FunctionType) and value.__code__.co_filename == "<tests>":
-        if name == "check" and value.__code__.co_argcount == 1:
+    if type(value) is FunctionType and value.__code__.co_filename == "<tests>":
+        needed = value.__code__.co_argcount - len(value.__defaults__ or ())
+        if name == "check" and needed == 1 and entry is not None:
             value(entry)
-        elif name.startswith("test") and not value.__code__.co_argcount:
+        elif name.startswith("test") and not needed:
             value()
-    elif isinstance(value, type) and value.__module__ == "tests":
+    elif isinstance(value, type) and value.__module__ == "__main__":
         import unittest
 
         if issubclass(value, unittest.TestCase):
             unittest.defaultTestLoader.loadTestsFromTestCase(value).debug()
         elif name.startswith("Test"):
-            for method in filter(lambda each: each.startswith("test"), vars(value)):
-                getattr(value(), method)()
+            _run_class(value)
+
+
+def _run_class(kind: type) -> None:
+    getattr(kind, "setup_class", lambda: None)()
+    for name in filter(lambda each: each.startswith("test"), dir(kind)):
+        test = getattr(instance := kind(), name)
+        if setup := getattr(instance, "setup_method", None):
+            setup(*[test][: setup.__code__.co_argcount - 1])
+        test()

@@ -82,7 +82,7 @@ def _unit_tests(tests: str, problem: Problem) -> UnitTests | None:
         return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
 
     source = "\n".join([column("test_imports"), column("test_setup_code"), tests])
-    if not (tree := parsed(source)):
+    if not (tree := parsed(source)) or _cannot_run(tree):
         return None
     entry_point, prompt = column("entry_point") or None, column("prompt")
     stub = prompt if entry_point in defined_in(f"{prompt}\n    pass") else ""
@@ -100,13 +100,33 @@ def _unit_tests(tests: str, problem: Problem) -> UnitTests | None:
     ]
     reference = defined_in(column("code"))
     wanted = [entry_point] if entry_point else [name for name in reference if name in free]
+    missing = sorted({*free, *imported} - {*modules, *wanted, *dir(builtins), "*"})
+    if not (wanted or missing or "solution" in source):
+        wanted = _asserted_builtins(tree)
     return UnitTests(
         "".join(f"import {name}\n" for name in sorted(modules)) + source,
         entry_point,
         stub,
         wanted,
-        sorted({*free, *imported} - {*modules, *wanted, *dir(builtins), "*"}),
+        missing,
     )
+
+
+def _cannot_run(tree: ast.Module) -> bool:
+    """Whether a test needs pytest's fixtures, or an event loop, which the sandbox lacks."""
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    return any(isinstance(node, ast.AsyncFunctionDef) for node in ast.walk(tree)) or any(
+        node.name.startswith("test") and len(node.args.args) > len(node.args.defaults)
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef) and node.name not in used
+    )
+
+
+def _asserted_builtins(tree: ast.Module) -> list[str]:
+    """In `assert max(1, 2) == 2` with nothing else to test, the reply is to write `max`."""
+    sides = [node.left for node in ast.walk(tree) if isinstance(node, ast.Compare)]
+    called = {ast.unparse(side.func) for side in sides if isinstance(side, ast.Call)}
+    return sorted(called & set(dir(builtins))) if len(called) == 1 else []
 
 
 def _free_names(module: symtable.SymbolTable) -> Iterator[str]:

@@ -31,6 +31,8 @@ class Curve:
     lines: list[Line]
     ticks: list[tuple[float, str]]
     steps: int
+    marks: Sequence[float] = ()
+    """How far along it the settings changed."""
 
 
 @dataclass(frozen=True)

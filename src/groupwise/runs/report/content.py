@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, zip_longest
 from operator import itemgetter, methodcaller
 from typing import Any, Self
@@ -22,7 +22,7 @@ from groupwise.runs.evidence import (
 from groupwise.runs.folder import Run, held_out_samples, read_log
 from groupwise.runs.report import charts
 from groupwise.runs.summary import summarize
-from groupwise.runs.wording import rewards_beside_metric
+from groupwise.runs.wording import describe_changes, rewards_beside_metric
 
 BROWSED_STEPS = 12
 BROWSED_GROUPS = 8
@@ -95,6 +95,11 @@ class Story:
     @property
     def recipe(self) -> str:
         return (self.run.path / "config.yaml").read_text("utf-8")
+
+    @property
+    def changes(self) -> list[tuple[int, str]]:
+        made = self.run.record.get("changes", ())
+        return [(each["step"], describe_changes(each["options"])) for each in made]
 
     def rewards(self, colour: int) -> list[RewardView]:
         """Each reward, with a task's components inside its own."""
@@ -209,7 +214,7 @@ def held_out_curves(stories: Sequence[Story]) -> list[charts.Curve]:
         made.append(
             charts.curve(f"Held-out reward {name}", series, steps, intervals=[{}] * len(logs))
         )
-    return [each for each in made if each]
+    return _marked(made, stories)
 
 
 def _metric_curves(
@@ -243,7 +248,12 @@ def curves(stories: Sequence[Story]) -> list[charts.Curve]:
             for story in stories
         ]
         made.append(charts.curve(title, series, steps, share=key in _SHARES))
-    return [each for each in made if each]
+    return _marked(made, stories)
+
+
+def _marked(made: Sequence[charts.Curve | None], stories: Sequence[Story]) -> list[charts.Curve]:
+    steps = sorted({step for story in stories for step, _ in story.changes})
+    return [replace(each, marks=[min(1, s / each.steps) for s in steps]) for each in made if each]
 
 
 def differing_options(stories: Sequence[Story]) -> dict[str, list[str]]:

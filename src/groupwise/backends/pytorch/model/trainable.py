@@ -52,7 +52,9 @@ def _unfreeze(model: Any, options: TuningOptions) -> Any:
 def _continue_adapter(model: PeftModel, options: TuningOptions) -> None:
     if model.active_peft_config.peft_type != PeftType.LORA:
         raise UsageError("Only a LoRA adapter can be trained further. Merge this one first.")
-    check_continuing(options, is_dora=model.active_peft_config.use_dora)
+    own = model.active_peft_config
+    layers = [name for name, module in model.named_modules() if hasattr(module, "lora_A")]
+    check_continuing(options, layers, own.r, own.lora_alpha, is_dora=own.use_dora)
     model.set_adapter(model.active_adapter)  # An adapter that was loaded for inference is frozen.
 
 

@@ -1,0 +1,53 @@
+"""Multiple choice: a row's options as lettered lines, and its answer as one of the letters."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from string import ascii_uppercase
+from typing import Any
+
+from groupwise.data.columns import find_column
+
+CHOICE_COLUMNS = ("choices", "options")
+
+Choices = dict[str, str]
+"""Each option's text, by its letter."""
+
+
+def choices_of(columns: Mapping[str, Any]) -> Choices | None:
+    """From a list as in MMLU, ARC's `label` and `text`, or an object keyed by letters."""
+    _, value = find_column(columns, CHOICE_COLUMNS)
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):  # A list, in a table's cell.
+            value = json.loads(value)
+    if isinstance(value, dict) and all(isinstance(value.get(k), list) for k in ("label", "text")):
+        value = dict(zip(map(str, value["label"]), value["text"], strict=False))
+    if isinstance(value, list) and len(value) <= len(ascii_uppercase):
+        value = dict(zip(ascii_uppercase, value, strict=False))
+    if not isinstance(value, dict):
+        return None
+    given = {str(key): text for key, text in value.items() if text is not None}
+    is_plain = all(len(k) == 1 and isinstance(text, str | int | float) for k, text in given.items())
+    return {key: str(text) for key, text in given.items()} if len(given) > 1 and is_plain else None
+
+
+def listed(choices: Choices) -> str:
+    return "\n".join(f"{letter}. {text}" for letter, text in choices.items())
+
+
+def are_shown(choices: Choices, prompt: str) -> bool:
+    """Whether the prompt lists them itself."""
+    patterns = (re.escape(re.sub(r"^\(?\w[.:)] ?", "", text)) for text in choices.values())
+    return all(re.search(rf"(?:\b\w[.:)]|^[-*])\s*{each}", prompt, re.M) for each in patterns)
+
+
+def letter_of(answer: Any, choices: Choices) -> str | None:
+    """A number counts from 0. Text is a letter, an option, or failing those such a number."""
+    text = str(answer).strip()
+    if isinstance(answer, str | float):
+        by_text = {own: letter for letter, own in choices.items()}
+        if letter := text if text in choices else by_text.get(text):
+            return letter
+    is_index = text.isdecimal() and len(text) < 3 and int(text) < len(choices)
+    return list(choices)[int(text)] if is_index else None

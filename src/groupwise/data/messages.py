@@ -1,0 +1,39 @@
+"""Conversations as they are published: OpenAI's messages, and ShareGPT's turns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from groupwise.errors import UsageError
+from groupwise.types import Message
+
+_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+
+
+def to_messages(items: Sequence[Any], where: str) -> list[Message]:
+    """Each with a role and a content that are text. Its other keys stay, for the chat template."""
+    return [_message(item, where) for item in items or [None]]
+
+
+def _message(item: Any, where: str) -> Message:
+    message = dict(item) if isinstance(item, Mapping) else {}
+    if "role" not in message and isinstance(speaker := message.get("from"), str):
+        message = {"role": _ROLES.get(speaker, speaker), "content": message.get("value")}
+    content = message.get("content")
+    if isinstance(content, list):
+        message["content"] = "".join(_text(part, where) for part in content)
+    elif content is None and message.get("tool_calls"):
+        message["content"] = ""
+    if not (isinstance(message.get("role"), str) and isinstance(message.get("content"), str)):
+        raise UsageError(f'{where}: each message needs a "role" and a "content" that are text.')
+    return message
+
+
+def _text(part: Any, where: str) -> str:
+    text = part.get("text") if isinstance(part, Mapping) else part
+    if not isinstance(text, str):
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+        raise UsageError(
+            f"{where} has a part of the type {kind!r:.40}, but Groupwise trains on text alone. "
+            "Remove that part, or the row."
+        )
+    return text

@@ -1,0 +1,49 @@
+"""Fill a `prompt_template` from a row. Not str.format: templates are full of LaTeX and JSON."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from groupwise.data.columns import ANSWER_COLUMNS, MISSING, fold, lookup
+
+# Braces after a command, an argument, ^ or _ are LaTeX's.
+_FIELD = re.compile(r"(?:\\[a-zA-Z]+|[_^])(?:\{[^{}]*\})+|\{([^\W\d][\w. -]*)\}")
+
+
+@lru_cache(maxsize=64)
+def fields(template: str) -> tuple[str, ...]:
+    """The names that may be columns. {answer} stays as it is: it must not give the gold away."""
+    names = dict.fromkeys(filter(None, _FIELD.findall(template)))
+    hidden = ("prompt", *ANSWER_COLUMNS)
+    return tuple(name for name in names if fold(name.rpartition(".")[2]) not in hidden)
+
+
+def names_columns(template: str | None, columns: Iterable[str]) -> bool:
+    if template is None:
+        return False
+    named = {fold(each) for name in fields(template) for each in (name, name.partition(".")[0])}
+    return "{prompt}" not in template or not named.isdisjoint(map(fold, columns))
+
+
+def values(template: str, columns: Mapping[str, Any]) -> dict[str, str]:
+    """The text of each field that the row has."""
+    found = {name: lookup(columns, name) for name in fields(template)}
+    return {name: _text(value) for name, value in found.items() if value is not MISSING}
+
+
+def filled(template: str, texts: Mapping[str, str]) -> tuple[str, ...]:
+    """The pieces around {prompt}. A column's own braces are never read as a field."""
+    return tuple(
+        _FIELD.sub(lambda field: texts.get(field[1], field[0]), piece)
+        for piece in template.split("{prompt}")
+    )
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return "\n".join(value)
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value)

@@ -1,0 +1,62 @@
+"""Notice the parts of a problem that never reach the model."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from groupwise.config import Config
+from groupwise.data.choices import CHOICE_COLUMNS
+from groupwise.data.columns import fold
+from groupwise.data.order import fixed_subset
+from groupwise.rollout.rendering import conversation, transcript
+from groupwise.types import Problem
+
+log = logging.getLogger(__name__)
+
+SAMPLED = 64
+_PARTS = {
+    *("article", "background", "body", "context", "contexts", "document", "documents", "evidence"),
+    *("facts", "hypothesis", "image", "images", "input", "instruction", "paragraph", "paragraphs"),
+    *("passage", "premise", "question", "schema", "sentence", "sql_context", "starter_code"),
+    *("story", "table", "text", "tools", "endings", "option_a", *CHOICE_COLUMNS),
+}
+
+
+def warn_of_unseen(
+    problems: Sequence[Problem], config: Config, render: Callable[[Problem], str] | None = None
+) -> None:
+    """`render` gives the text that the model reads, where its chat template is at hand."""
+    present, unseen, dropped = Counter[str](), Counter[str](), False
+    for problem in fixed_subset(problems, SAMPLED):
+        plain = transcript(conversation(problem, config), "raw")
+        text = " ".join(plain.split())
+        for name, value in problem.columns.items():
+            is_test = fold(name) == "input" and "code_tests" in config.rewards
+            if fold(name) in _PARTS and not is_test and (parts := list(_texts(value))):
+                present[name] += 1
+                unseen[name] += " ".join(max(parts, key=len).split())[:40] not in text
+        calls = [each["tool_calls"] for each in problem.messages if each.get("tool_calls")]
+        if render and calls:
+            bare = [{"role": m["role"], "content": m["content"]} for m in problem.messages]
+            dropped |= render(Problem(bare)) == render(Problem(problem.messages))
+    for name in (name for name, count in unseen.items() if 2 * count > present[name]):
+        log.warning(
+            "The column %r looks like part of the problem, but the model never sees it. If it "
+            "should, put {%s} in prompt_template, beside {prompt}.",
+            name,
+            name,
+        )
+    if dropped:
+        log.warning(
+            "The chat template leaves out the messages' tool_calls, so the model sees only their "
+            "results. Give a chat_template that writes them."
+        )
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts(inner)
+    elif isinstance(value, str | bytes) and value.strip():
+        yield str(value)

@@ -1,0 +1,86 @@
+"""Whether a command continues the run in a folder, and what it changes about it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from groupwise.config import Config, Trait, options_with
+from groupwise.config.recipe import as_recipe
+from groupwise.errors import UsageError
+from groupwise.runs.folder import Run, is_run
+from groupwise.runs.identity import DataDigest
+
+Changes = dict[str, list[Any]]
+"""Each option's old and new value."""
+
+
+def as_it_began(config: Config) -> Config:
+    """A run goes on in its own number type, and reads its rows by the rules that it began with."""
+    if not (config.resume and config.output and is_run(path := Path(config.output).expanduser())):
+        return config
+    record = Run(path).record
+    # Before the type was recorded, auto always meant float32 on a CPU.
+    return config.with_auto_dtype(record.get("dtype", "float32")).with_reading(
+        record.get("reading", 1)
+    )
+
+
+def check_same_run(
+    run: Run, config: Config, data: DataDigest, files: Mapping[str, str], step: int
+) -> Changes:
+    """Refuse another run. Returns what has changed that bears on learning."""
+    record, old = run.record, run.config
+    before, now = _placeless(as_recipe(old)), _placeless(as_recipe(config))
+    free, tunable = set(options_with(Trait.RESUMABLE)), set(options_with(Trait.TUNABLE))
+    if before["quantization"] != "none" and "mlx" in (before["backend"], now["backend"]):
+        free -= {"backend"}  # Each quantises in its own way, so the base would change.
+    if step % old.updates_per_batch:  # The batch in hand was sampled at the old one.
+        tunable -= {"temperature"}
+    if config.adapter:  # Whatever the options said, the adapter decided.
+        free |= {"lora_rank", "lora_alpha", "lora_layers", "lora_targets"}
+    known = record.get("files", {}).keys() & files.keys()
+    for name in sorted(name for name in known if record["files"][name] != files[name]):
+        raise UsageError(
+            f"{name} {getattr(config, name)} is not the one that the run in {run.path} began with: "
+            "its files differ. Give the original, or start a new run with another --output."
+        )
+
+    changes = {n: [before[n], now[n]] for n in now.keys() - free - known if before[n] != now[n]}
+    if fixed := sorted(changes.keys() - tunable):
+        said = "; ".join(f"{n} was {before[n]!r} and is now {now[n]!r}" for n in fixed)
+        raise UsageError(
+            f"This is not the run in {run.path}: {said}. Resume with the same options, or start "
+            "a new run with another --output."
+        )
+    if old.answer_budget != config.answer_budget and run.evaluations:
+        raise UsageError(
+            f"The run in {run.path} evaluates with {old.answer_budget} tokens, and another number "
+            f"would bias its verdict. Add eval_max_completion_length={old.answer_budget}."
+        )
+    _check_data(run, data)
+    return dict(sorted(changes.items()))
+
+
+def _check_data(run: Run, data: DataDigest) -> None:
+    columns = run.record.get("columns", {})
+    changed = [name for name, digest in columns.items() if data.columns.get(name) != digest]
+    if changed or run.record["data_hash"] != data.problems:
+        where = f", in the column{'s' * (len(changed) > 1)} {', '.join(changed)}" * bool(changed)
+        raise UsageError(
+            f"The data has changed since the run in {run.path} began{where}. Restore it, or start "
+            "a new run with another --output."
+        )
+
+
+def _placeless(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Without the data, which its content stands for, and with each other path's last part."""
+
+    def last_part(value: Any) -> Any:
+        return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
+
+    paths = options_with(Trait.PATH)
+    own = {k: last_part(v) if k in paths else v for k, v in recipe.items()}
+    own |= {"rewards": list(map(last_part, own["rewards"]))} if "rewards" in own else {}
+    own["eval_sets"] = {name: _placeless(each) for name, each in own.get("eval_sets", {}).items()}
+    return {name: value for name, value in own.items() if name not in ("data", "eval_data")}
