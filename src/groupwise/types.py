@@ -150,6 +150,8 @@ class Sample:
 class SampleGroup(NamedTuple):
     prompt_ids: TokenIds
     samples: tuple[Sample, ...]
+    is_supervised: bool = False
+    """Its loss is cross-entropy alone, so it is scored at temperature 1 and with no reference."""
 
     @property
     def tokens(self) -> TokenGroup:

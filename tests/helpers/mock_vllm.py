@@ -25,6 +25,7 @@ class Mock(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.context, self.processed, self.offset, self.dropped = 512, False, 0.0, 0
         self.script, self.errors, self.before = None, {}, lambda body: None
+        self.tokenizer = None
         self.down = 0
         """How many more requests it hangs up on."""
         self.served = []
@@ -52,6 +53,13 @@ class Mock(ThreadingHTTPServer):
                 self.stamp = body["new_version"]
             case "collective_rpc":
                 self.weights = _name_of(body["kwargs"]["weights_path"])
+            case "detokenize":
+                return 200, {
+                    "prompt": self.tokenizer.decode(body["tokens"]) if self.tokenizer else ""
+                }
+            case "completions" if "prompt_logprobs" in body:
+                own = [{token: {"logprob": -math.log(VOCABULARY)}} for token in body["prompt"][1:]]
+                return 200, {"choices": [{"prompt_logprobs": [None, *own]}]}
             case "completions":
                 return self.complete(body)
         return 200, {"success": True, "weight_version": self.stamp}

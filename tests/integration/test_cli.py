@@ -23,9 +23,7 @@ def parse(cli, monkeypatch):
 
     def run(*argv):
         seen = []
-        monkeypatch.setattr(
-            training, "training_problems", lambda c, _: (seen.append(c), sys.exit())
-        )
+        monkeypatch.setattr(training, "read_run_data", lambda c, _: (seen.append(c), sys.exit()))
         with pytest.raises(SystemExit):
             cli("train", *argv)
         return seen[0]
@@ -110,11 +108,11 @@ def test_help_imports_no_tensor_framework(argv):
     assert not imported & {"torch", "transformers", "sympy", "datasets"}
 
 
-@pytest.mark.parametrize("name", ["quickstart", "gsm8k", "svamp", "mix", *TASKS])
+@pytest.mark.parametrize("name", shipped_recipes())
 def test_shipped_recipes_are_valid(name):
-    assert set(shipped_recipes()) == {"quickstart", "gsm8k", "svamp", "mix", *TASKS}
+    assert set(shipped_recipes()) >= {"quickstart", "gsm8k", "svamp", "mix", *TASKS}
     config = Config(**read_recipe(f"recipes/{name}.yaml"))
-    assert set(config.rewards) <= {"accuracy", *TASKS}
+    assert set(config.rewards) <= {"accuracy", "exact_match", *TASKS}
 
 
 def test_a_recipe_pasted_from_a_page():

@@ -35,6 +35,8 @@ CASES = {
     "full": {"tuning": "full", "beta": 0.1, "entropy_bonus": 0.01, "gradient_checkpointing": True},
     # One group for two ranks, and a weight with fewer rows than there are ranks.
     "idle": {"prompts_per_step": 1, "tuning": "dora", "lora_rank": 1, "lora_layers": 1},
+    "warm": {"sft_steps": 2, "sft_batch_size": 1, "beta": 0.1, "temperature": 0.8},
+    "taught": {"teacher_weight": 0.5, "temperature": 0.8},
     "dynamic": {"dynamic_sampling": True, "beta": 0.1, "kl_penalty": "reward"},
 }
 MANY = """
@@ -80,8 +82,9 @@ def test_sharding_in_one_process_says_that_it_does_nothing(train, caplog):
 @pytest.mark.slow
 @each_sharding
 def test_two_ranks_give_what_one_gives_and_each_resumes_the_other(sharding, options):
-    alone = {n: groupwise.train(**options | case, output=f"{n}-1") for n, case in CASES.items()}
-    recipes = [recipe(name, **options | case, sharding=sharding) for name, case in CASES.items()]
+    cases = CASES | {"taught": CASES["taught"] | {"teacher": "flat-1"}}
+    alone = {n: groupwise.train(**options | case, output=f"{n}-1") for n, case in cases.items()}
+    recipes = [recipe(name, **options | case, sharding=sharding) for name, case in cases.items()]
     for name in ("kl", "full"):  # Step 3 is between two updates on one batch.
         settings = options | CASES[name]
         groupwise.train(**settings | {"steps": 3}, output=f"{name}-up")
@@ -103,7 +106,7 @@ def test_two_ranks_give_what_one_gives_and_each_resumes_the_other(sharding, opti
     assert 1 in [step["flat_groups"] for step in Run("idle").metrics]
     # Each rank scored a share, and only one of them logged the second figure.
     assert Run("flat").metrics[0]["custom"] == {"scored": 6, "on_rank_0_alone": 1}
-    assert said.count("Step 1/5") == len(CASES)
+    assert said.count("Step 1/5") + said.count("Step 3/7") == len(CASES)
     assert "A step has no group for 1 of the ranks" in said
     assert {file.name for file in Path("full/checkpoints/step-000005").iterdir()} == {
         file.name for file in Path("full-1/checkpoints/step-000005").iterdir()

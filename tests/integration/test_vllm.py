@@ -235,3 +235,12 @@ def test_the_launcher_starts_trains_and_stops(cli, model, jsonl):
     assert run.config.sampler_devices_fraction == 0.5
     assert "127.0.0.1" not in Path("run/config.yaml").read_text()
     assert psutil.Process().children(recursive=True) == before
+
+
+def test_a_served_teacher_gives_the_gradient_of_a_local_one(server, model):
+    def learned(teacher):
+        trainer = tiny.trainer(tiny.model(**SIZE, initializer_range=0.1), teacher=teacher)
+        metrics = trainer.update(trainer.generate(["Say it", "Say so"]))
+        return metrics["teacher_kl"], metrics["grad_norm"]
+
+    assert learned(server.url) == pytest.approx(learned(model), rel=1e-3)

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, TypeVar
@@ -28,55 +28,62 @@ REGISTRY = {
 
 def load_model(spec: ModelSpec) -> LocalModel:
     """A model that samples and scores, and does not learn."""
-    model: LocalModel = _on_best_framework(spec, None, lambda name: _classes(name)[0](spec, None))
+    model: LocalModel = _on_best_framework(spec, (), lambda name: _classes(name)[0](spec, None))
     return model
 
 
-def load_backend(config: Config, *, among_ranks: bool = False) -> Backend:
-    """The policy, ready to train, with its reference."""
+def load_backend(
+    config: Config, *, among_ranks: bool = False, teacher: ModelSpec | None = None
+) -> Backend:
+    """The policy, ready to train, with its reference and any teacher."""
     if among_ranks:
-        return _join("fsdp" if config.sharding == "fsdp" else "ddp", config)
+        return _join("fsdp" if config.sharding == "fsdp" else "ddp", config, teacher)
     if config.sharding != "none":
         log.warning("sharding has no effect in one process. To start several, use torchrun.")
-    return _on_best_framework(config, config.reference_model, lambda name: _join(name, config))
+    others = [config.reference_model, teacher and teacher.model]
+    return _on_best_framework(config, others, lambda name: _join(name, config, teacher))
 
 
-def _join(name: str, config: Config) -> Backend:
+def _join(name: str, config: Config, teacher: ModelSpec | None) -> Backend:
     model_class, learner_class = _classes(name)
-    # First, so that the policy's memory plan counts it.
-    separate = None if config.reference_model is None else model_class(_reference(config), None)
+    specs = {"reference_model": _reference(config), "teacher": teacher}
+    # First, so that the policy's memory plan counts them.
+    others = {option: model_class(spec, None) for option, spec in specs.items() if spec}
     model = model_class(config, config)
     info = model.info
-    if separate:
-        if separate.info.vocabulary < info.vocabulary:
+    for option, other in others.items():
+        if other.info.vocabulary < info.vocabulary:
             raise UsageError(
-                f"reference_model has {separate.info.vocabulary:,} tokens, but the model can write "
-                f"{info.vocabulary:,}. Give a reference with the model's vocabulary."
+                f"{option} has {other.info.vocabulary:,} tokens, but the model can write "
+                f"{info.vocabulary:,}. Give one with the model's vocabulary."
             )
-        lengths = info.context_length, separate.info.context_length
+        lengths = info.context_length, other.info.context_length
         info = replace(info, context_length=min(filter(None, lengths), default=None))
-        separate.planner = model.planner
-    reference = separate or (StartingWeights(model) if config.uses_reference else None)
-    learner = learner_class(model, reference, config)
-    return Backend(info, model, reference, LocalSampler(model), learner, model.planner)
+        if option == "reference_model":
+            other.planner = model.planner
+    starting = StartingWeights(model) if config.uses_reference else None
+    reference = others.get("reference_model", starting)
+    learner, sampler = learner_class(model, reference, config), LocalSampler(model)
+    return Backend(info, model, reference, sampler, learner, model.planner, others.get("teacher"))
 
 
 def _classes(name: str) -> list[Any]:
     return [resolve_name(f"{__name__}.{path}") for path in REGISTRY[name]]
 
 
-def _reference(config: Config) -> ModelSpec:
-    source = config.reference_model
+def _reference(config: Config) -> ModelSpec | None:
+    if (source := config.reference_model) is None:
+        return None
     if source is config.model and not isinstance(source, str):
         raise UsageError("reference_model is the model that trains. Leave it unset, or copy it.")
     quantization = config.quantization if isinstance(source, str) else "none"
     return ModelSpec.replace(config, model=source, adapter=None, quantization=quantization)
 
 
-def _on_best_framework(spec: ModelSpec, reference: Any, load: Callable[[str], T]) -> T:
+def _on_best_framework(spec: ModelSpec, others: Sequence[Any], load: Callable[[str], T]) -> T:
     if spec.model is None:
         raise UsageError("There is no model. Give model: a Hub name or a folder.")
-    is_named = isinstance(spec.model, str) and isinstance(reference, str | None)
+    is_named = isinstance(spec.model, str) and all(isinstance(m, str | None) for m in others)
     if spec.backend == "mlx" or (spec.backend == "auto" and is_named and prefers_mlx(spec)):
         require("mlx_lm", extra="mlx", purpose="The MLX back end")
         spec.replace(backend="mlx")  # Refuses the options that are PyTorch's.

@@ -48,6 +48,9 @@ class Learner(Protocol):
     def optimizer_step(self, loss: float, learning_rate: float) -> float:
         """Update the weights, if the gradients and the loss are finite. Returns their norm."""
 
+    def restart(self) -> None:
+        """Make the weights as they stand the KL's reference, and start the optimiser afresh."""
+
     def save_state(self, folder: Path) -> None:
         """Write the weights and the optimiser, so that `load_state` continues exactly."""
 
@@ -79,6 +82,7 @@ class Backend:
     sampler: Sampler
     learner: Learner
     planner: MemoryPlanner
+    teacher: Model | None = None
 
 
 class Classifier(Protocol):

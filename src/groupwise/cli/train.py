@@ -30,7 +30,7 @@ def check(argv: Sequence[str]) -> None:
     plan = _read_plan("check", argv)
     if not plan.listing:
         with respelled(plan.spellings):
-            dry_run(plan.config)
+            dry_run(plan.config, argv)
 
 
 def _read_plan(command: str, argv: Sequence[str]) -> Plan:

@@ -27,7 +27,9 @@ from groupwise.config.sections import (
     Section,
     TagOptions,
     TaskOptions,
+    TeacherOptions,
     TuningOptions,
+    WarmUpOptions,
     options_with,
 )
 from groupwise.config.spec import ModelSpec, Need, choices
@@ -56,8 +58,10 @@ __all__ = [
     "Section",
     "TagOptions",
     "TaskOptions",
+    "TeacherOptions",
     "Trait",
     "TuningOptions",
+    "WarmUpOptions",
     "choices",
     "defaults",
     "options_with",
@@ -79,6 +83,8 @@ class Config(
     EvalOptions,
     TuningOptions,
     ObjectiveOptions,
+    TeacherOptions,
+    WarmUpOptions,
     OptimizerOptions,
     CurriculumOptions,
     AssistantOptions,
@@ -95,6 +101,8 @@ class Config(
     def __init__(self, /, **options: Any) -> None:
         if options.get("epochs") is not None and "steps" in options:
             raise UsageError("steps and epochs both set the run's length. Give one of them.")
+        if options.get("teacher") is not None and options.get("rewards") in ([], (), "", "[]"):
+            options |= {"rewards": ["accuracy"], "reward_weights": [0]}  # Measured, but not paid.
         super().__init__(**preset_of(options) | options)
 
     def replace(self, **options: Any) -> "Config":
@@ -164,6 +172,12 @@ class Config(
             )
         for name in self.eval_sets:
             self.for_set(name)
+        if self.sft_steps and self.sft_epochs:
+            raise ValueError("sft_steps and sft_epochs both set the warm-up's length. Give one.")
+        if not (self.steps or self.has_warm_up):
+            raise ValueError("steps cannot be 0 without a warm-up. Raise it, or give sft_epochs.")
+        if self.teacher_url and self.temperature != 1:
+            raise ValueError("A server scores tokens only at temperature 1. Leave that unset.")
         if self.resume and self.output is None:
             raise ValueError("resume needs output: the folder of the run to continue.")
         return self
@@ -186,6 +200,10 @@ class Config(
             (("mlx_adapter",), self.tuning != "full", "tuning to be lora or dora"),
             (("eval_samples",), self.eval_preset != "greedy", "an eval_preset that samples"),
             (("patience",), self.eval_every > 0, "eval_every to be above 0"),
+            (("sft_learning_rate", "sft_batch_size"), self.has_warm_up, "sft_steps or sft_epochs"),
+            (("teacher",), self.steps, "steps to be above 0"),
+            (("teacher",), not self.dynamic_sampling, "dynamic_sampling to be off"),
+            (("teacher_weight",), self.teacher is not None, "teacher"),
             (("wandb_project",), "wandb" in self.trackers, "trackers=wandb"),
         ]
         if self.reference_model is not None and not self.uses_reference:

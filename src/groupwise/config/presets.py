@@ -48,7 +48,6 @@ def overridden(base: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
         stale |= {*preset_of(base), *preset_of(options)}
     if options.get("adapter") is not None:  # It has a shape of its own.
         stale |= {"lora_rank", "lora_alpha", "lora_layers", "lora_targets"}
-    for given, rival in (("steps", "epochs"), ("epochs", "steps")):
-        if options.get(given) is not None:
-            stale.add(rival)
+    for pair in (("steps", "epochs"), ("sft_steps", "sft_epochs")):
+        stale |= {rival for given, rival in (pair, pair[::-1]) if options.get(given) is not None}
     return {name: value for name, value in base.items() if name not in stale} | dict(options)

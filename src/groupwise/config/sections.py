@@ -33,6 +33,7 @@ from groupwise.config.values import (
     named_sets,
     one_or_more,
     pairs,
+    server_url,
 )
 
 PATH, PRIVATE, RESUMABLE, MACHINE = Trait.PATH, Trait.PRIVATE, Trait.RESUMABLE, Trait.MACHINE
@@ -329,7 +330,7 @@ class ObjectiveOptions(Section):
     kl_penalty: Literal["loss", "reward"] = "loss"
     """Add the KL to each token's loss, or take it from each completion's reward."""
     reference_model: Annotated[Any, PathText, PATH, PUBLIC] = None
-    """Given like model, and with its vocabulary. Default: the policy as training found it."""
+    """Given like model, and with its vocabulary. Default: the policy as RL found it."""
     max_kl: Annotated[PositiveFloat | None, RESUMABLE] = None
     """Stop a run whose KL stays above this for three steps. Setting it runs the reference even
     when beta is 0. Default: 10."""
@@ -348,14 +349,15 @@ class OptimizerOptions(Section):
 
     _traits: ClassVar[tuple[Trait, ...]] = (TUNABLE,)
 
-    steps: Annotated[PositiveInt, Field(le=10**9), RESUMABLE] = 100
-    """Optimiser updates, each on prompts_per_step times group_size completions."""
+    steps: Annotated[NonNegativeInt, Field(le=10**9), RESUMABLE] = 100
+    """Optimiser updates, each on prompts_per_step times group_size completions. They follow any
+    warm-up."""
     epochs: Annotated[PositiveFloat | None, Field(le=10**6), RESUMABLE] = None
     """Passes over the data, in place of steps."""
     learning_rate: NonNegativeFloat = 5e-5
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls to zero after the warm-up."""
+    """How the rate falls to zero after warmup_steps."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises to its peak."""
     adam_beta1: Fraction = 0.9
@@ -366,6 +368,42 @@ class OptimizerOptions(Section):
     """AdamW's decoupled weight decay."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Gradients are clipped to this norm. 0 is off."""
+
+
+class WarmUpOptions(Section):
+    """Supervised warm-up"""
+
+    sft_steps: Annotated[PositiveInt | None, Field(le=10**9)] = None
+    """Steps of supervised fine-tuning (SFT) before RL. With steps=0 they are the whole run."""
+    sft_epochs: Annotated[PositiveFloat | None, Field(le=10**6)] = None
+    """Passes over the demonstrations, in place of sft_steps. Default: 1 if sft_data is given."""
+    sft_data: Annotated[Any, PathText, PATH, PUBLIC] = None
+    """Demonstrations, given like data, or an `eval` folder for its right attempts. Default: the
+    reference replies or the answers in data."""
+    sft_learning_rate: Annotated[PositiveFloat | None, TUNABLE] = None
+    """The warm-up's peak rate, from which it falls to zero. Default: 1e-3, or 2e-5 with
+    tuning=full."""
+    sft_batch_size: Count = 16
+    """Demonstrations in a step."""
+
+    @property
+    def has_warm_up(self) -> bool:
+        return bool(self.sft_steps or self.sft_epochs) or self.sft_data is not None
+
+
+class TeacherOptions(Section):
+    """Distillation"""
+
+    teacher: Annotated[Any, PathText, PATH, PUBLIC] = None
+    """A model with the same vocabulary, which gives each sampled token an advantage: a Hub name, a
+    folder, a run, or a vLLM server's URL."""
+    teacher_weight: Annotated[PositiveFloat, TUNABLE] = 1.0
+    """The weight of that advantage beside the rewards'. With reward_weights=0 it teaches alone."""
+
+    @property
+    def teacher_url(self) -> str | None:
+        is_url = isinstance(self.teacher, str) and self.teacher.startswith(("http://", "https://"))
+        return server_url(self.teacher) if is_url else None
 
 
 class RunOptions(Section):
@@ -437,6 +475,8 @@ SECTIONS: tuple[type[Section], ...] = (
     PromptOptions,
     TagOptions,
     OptimizerOptions,
+    WarmUpOptions,
+    TeacherOptions,
     ObjectiveOptions,
     TuningOptions,
     EvalOptions,

@@ -52,6 +52,7 @@ def data_parallel(
         sampler=_Sampler(workers),
         learner=_Learner(workers, is_sharded),
         planner=_Planner(workers),
+        teacher=own.teacher and _Model(workers, "teacher_logprobs"),
     ), partial(_score, workers)
 
 
@@ -120,6 +121,9 @@ class _Learner:
     def optimizer_step(self, loss: float, learning_rate: float) -> float:
         return float(self.workers.broadcast("optimizer_step", loss, learning_rate)[0])
 
+    def restart(self) -> None:
+        self.workers.broadcast("restart")
+
     def save_state(self, folder: Path) -> None:
         self._with_files("save_state", folder)
 
@@ -144,7 +148,9 @@ def _spare(like: SampleGroup) -> SampleGroup:
     """With no weight, but calling for the same passes as a real group."""
     real, zero = like.samples[0], (0.0,)
     old, served = (each and each[:1] for each in (real.old_logprobs, real.sampler_logprobs))
-    return SampleGroup((0,), (Sample((0,), zero, zero, zero, zero, old, served),))
+    return SampleGroup(
+        (0,), (Sample((0,), zero, zero, zero, zero, old, served),), like.is_supervised
+    )
 
 
 @dataclass(frozen=True)

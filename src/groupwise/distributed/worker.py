@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from groupwise.backends import load_backend
-from groupwise.config import Config
+from groupwise.config import Config, ModelSpec
+from groupwise.errors import UsageError
 from groupwise.rewards.protocol import Context
 from groupwise.rewards.scores import Score
-from groupwise.rollout.rendering import Renderer
+from groupwise.rollout.rendering import Renderer, check_vocabulary
+from groupwise.runs.resolve import resolve
 from groupwise.tasks.loading import load_environment
 from groupwise.types import Completion, Group, Progress, Request, Sampling
 
@@ -19,12 +21,16 @@ class Worker:
         self.environment = load_environment(config)
         self.renderer = renderer = Renderer(config)
         loaded = config.replace(tokenizer=renderer.tokenizer)  # The start-up probe reads text.
-        self.backend = backend = load_backend(loaded, among_ranks=among_ranks)
+        self.backend = backend = load_backend(
+            loaded, among_ranks=among_ranks, teacher=_teacher(loaded)
+        )
         self._stop = renderer.stop_rule(backend.info.stop_ids, config.stop)
 
         learner, planner = backend.learner, backend.planner
         self.logprobs = backend.model.logprobs
         self.reference_logprobs = backend.reference and backend.reference.logprobs
+        self.teacher_logprobs = backend.teacher and backend.teacher.logprobs
+        self.restart = learner.restart
         self.forward_backward = learner.forward_backward
         self.optimizer_step = learner.optimizer_step
         self.save_state, self.load_state = learner.save_state, learner.load_state
@@ -52,3 +58,18 @@ class Worker:
 
     def can_see(self, path: Path) -> bool:
         return path.exists()
+
+
+def _teacher(config: Config) -> ModelSpec | None:
+    """One that runs here. It reads the policy's own prompts, at the policy's temperature."""
+    if (source := config.teacher) is None or config.teacher_url:
+        return None
+    if source is config.model and not isinstance(source, str):
+        raise UsageError("teacher is the model that trains. Give a better one.")
+    own = ModelSpec(model=source)
+    if isinstance(source, str):
+        named = resolve(source)
+        own = named.run.config.replace(**named.result()) if named.run else named.spec()
+    check_vocabulary(config.tokenizer, own, "teacher")
+    weights = {name: getattr(own, name) for name in ("model", "adapter", "quantization")}
+    return ModelSpec.replace(config, **weights)

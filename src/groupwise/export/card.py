@@ -66,16 +66,26 @@ def held_out_result(source: Source) -> str:
     result = f"Held out, before export: {describe_evaluation(by_step[source.step])}."
     if source.step and 0 in by_step:
         result += f" Before training: {describe_evaluation(by_step[0])}."
+    for warm in (each for each in by_step.values() if each.get("after_sft")):
+        if warm["step"] < source.step:
+            result += f" After the supervised warm-up: {describe_evaluation(warm)}."
     if Path(source.spec.adapter or source.spec.model).name == "best":
         result += " The step was chosen for this score, so expect a little less on new problems."
     return result
 
 
 def _front_matter(source: Source) -> str:
-    facts: dict[str, Any] = {"tags": ["groupwise", *["grpo"] * bool(source.run)]}
+    facts: dict[str, Any] = {"tags": ["groupwise", *_methods(source.recipe)]}
     if source.start and _public(source.start.model) == source.start.model:
         facts["base_model"] = source.start.model
     return f"---\n{yaml.safe_dump(facts)}---"
+
+
+def _methods(recipe: Config | None) -> list[str]:
+    if recipe is None:
+        return []
+    used = {"sft": recipe.has_warm_up, "grpo": recipe.steps, "distillation": recipe.teacher}
+    return [name for name, is_used in used.items() if is_used]
 
 
 def _recipe(config: Config) -> dict[str, Any]:
@@ -101,6 +111,8 @@ def _public(place: Any) -> Any:
     """A path's last part. A Hub name stays whole."""
     if isinstance(place, list):
         return [_public(each) for each in place]
+    if isinstance(place, str) and "://" in place:
+        return "a server"
     is_path = isinstance(place, str) and (os.path.isabs(place) or os.path.exists(place))
     return os.path.basename(os.path.abspath(place)) if is_path else place
 

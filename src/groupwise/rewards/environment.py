@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from groupwise.config import Config
+from groupwise.data import demonstrations as shown
 from groupwise.data.columns import describe_columns
 from groupwise.data.store import select
 from groupwise.errors import GraderError, UsageError
@@ -29,7 +30,7 @@ from groupwise.rewards.metric import Metric, by_reward, choose_metric
 from groupwise.rewards.protocol import Context, Result, Reward
 from groupwise.rewards.scores import Assessment, Score, Scores
 from groupwise.rollout.rendering import conversation
-from groupwise.types import Completion, Group, Problem
+from groupwise.types import Completion, Group, Message, Problem
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,9 @@ class Environment:
 
     def trainable(self, problems: Sequence[Problem]) -> Sequence[Problem]:
         """Those that some reward can score."""
+        config = self._config
+        if not config.steps or (config.teacher is not None and not any(self.weights.values())):
+            return problems  # No reward trains.
         needs = {name: reward.needs for name, reward in self._rewards.items() if reward.needs}
         met = {name: list(map(need.is_in, problems)) for name, need in needs.items()}
         for name, what in self.unmet_needs(problems).items():
@@ -65,15 +69,18 @@ class Environment:
                 f"The {name} reward needs each row's {what}, but no row has that; the columns are: "
                 f"{', '.join(describe_columns(problems[0].columns))}. Add it, name it with "
                 "--columns, or choose other rewards."
+                + " For the teacher alone, set reward_weights=0."
+                * (config.teacher is not None)
             )
-        fate = "are left out" if len(self._rewards) == 1 else "get only the other rewards"
+        is_alone = len(self._rewards) == 1 and config.teacher is None
+        fate = "are left out" if is_alone else "get only the other rewards"
         for name, need in needs.items():
             if missing := met[name].count(False):
                 total = len(problems)
                 log.warning(
                     "%d of %d problems have no %s, and %s.", missing, total, need.what, fate
                 )
-        if len(needs) < len(self._rewards):
+        if len(needs) < len(self._rewards) or config.teacher is not None:
             return problems
         return select(problems, np.any(list(met.values()), axis=0))
 
@@ -84,6 +91,25 @@ class Environment:
             for name, reward in self._rewards.items()
             if (need := reward.needs) and not any(map(need.is_in, problems))
         }
+
+    def demonstrate(self, problem: Problem) -> list[Message] | None:
+        """The turns that a warm-up is to learn for a problem, in the form that is asked for."""
+        if (given := shown.reference_turns(problem)) or shown.is_attempt(problem):
+            return given
+        decider, answer = self.metric.decider, shown.bare_answer(problem)
+        working = (
+            None if decider in ("exact_match", "json_match") else shown.worked_solution(problem)
+        )
+        if decider == "code_tests":
+            working = working or problem.columns.get("code")
+        elif answer and self.asks_for_format([problem]):
+            think, tag = self._config.reasoning_tag, self._config.answer_tag
+            thought = (
+                f"<{think}>{working.partition('####')[0].strip()}</{think}>\n" if working else ""
+            )
+            is_tagged = working and f"<{tag}>" in working
+            working = working if is_tagged else f"{thought}<{tag}>{answer}</{tag}>"
+        return shown.reply(text) if (text := working or answer) else None
 
     def check_golds(self, problems: Sequence[Problem]) -> None:
         rules = {rule: name for name, reward in self._rewards.items() if (rule := reward.on_gold)}

@@ -15,6 +15,10 @@ _WELL_FORMED = re.compile(
 _TAGS = ("<thinking>", "</thinking>", "<response>", "</response>")
 
 
+def laid_out(thought: str, response: str) -> str:
+    return f"<thinking>{thought}</thinking><response>{response}</response>"
+
+
 def is_well_formed(reply: str) -> bool:
     return all(reply.count(tag) == 1 for tag in _TAGS) and bool(_WELL_FORMED.fullmatch(reply))
 

@@ -43,7 +43,7 @@ class Collector:
         self, spec: ModelSpec, renderer: Renderer, sampler: Sampler, info: ModelInfo
     ) -> None:
         self._spec, self._renderer, self._sampler = spec, renderer, sampler
-        self._stop = renderer.stop_rule(info.stop_ids, spec.stop)
+        self.stop = renderer.stop_rule(info.stop_ids, spec.stop)
         self._context = context = info.context_length
         limits = (spec.max_prompt_length, context and context - 1)
         self._longest_prompt = min(filter(None, limits), default=None)
@@ -118,7 +118,7 @@ class Collector:
 
     def start(self, prompts: Sequence[Prompt], params: SamplingParams) -> PendingGroups:
         """Ask for a group of completions of each prompt."""
-        spec, stop = self._spec, self._stop
+        spec, stop = self._spec, self.stop
         requests = [
             Request(
                 prompt.ids, self.room(prompt, params.max_tokens), (spec.seed, *params.stream, i)

@@ -74,17 +74,18 @@ def load_tokenizer(options: ModelOptions) -> Any:
     return tokenizer
 
 
-def check_vocabulary(tokenizer: Any, reference_model: Any) -> None:
-    """A reference reads the policy's token ids, so they must mean the same to it."""
+def check_vocabulary(tokenizer: Any, other: ModelOptions, option: str) -> None:
+    """A reference or a teacher reads the policy's token ids, so they must mean the same to it."""
     try:
-        theirs = load_tokenizer(ModelOptions(model=reference_model)).get_vocab()
+        theirs = load_tokenizer(other).get_vocab()
     except UsageError:
-        log.warning("reference_model has no tokenizer, so it is taken to share the model's.")
+        log.warning("%s has no tokenizer, so it is taken to share the model's.", option)
         return
     if differing := [text for text, i in tokenizer.get_vocab().items() if theirs.get(text) != i]:
+        name = f" {other.model}" if isinstance(other.model, str) else ""
         raise UsageError(
-            f"reference_model's vocabulary differs from the model's in {len(differing):,} tokens, "
-            f"such as {min(differing)!r}. Give a reference with the same tokenizer."
+            f"{option}{name}'s vocabulary differs from the model's in {len(differing):,} tokens, "
+            f"such as {min(differing)!r}. Give one with the same tokenizer."
         )
 
 
@@ -159,25 +160,28 @@ class Renderer:
 
     def render(self, problem: Problem) -> str:
         """The exact text that the model is given."""
-        messages = conversation(problem, self._options)
-        continues = messages[-1]["role"] == "assistant"
+        if self.format == "chat" and problem.marker and self._is_own(problem.marker):
+            return as_rendered(problem, self._options)
+        return self.write(conversation(problem, self._options))
+
+    def write(self, messages: Sequence[Message], *, closed: bool = False) -> str:
+        """Up to where the model goes on or, if `closed`, to the end of the last turn."""
         if self.format != "chat":
             return transcript(messages, self.format)
-        if problem.marker and self._is_own(problem.marker):
-            return as_rendered(problem, self._options)
+        continues = messages[-1]["role"] == "assistant" and not closed
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
                 chat_template=self._options.chat_template,
                 tokenize=False,
-                add_generation_prompt=not continues,
+                add_generation_prompt=not (continues or closed),
                 continue_final_message=continues,
                 **self._options.chat_template_kwargs,
             )
         except Exception as error:  # A template is a program, and can fail as any does.
             raise UsageError(
-                f"The chat template fails on {str(problem.prompt)[:60]!r}: {first_line(error)}. "
-                "Change the messages, or give another chat_template."
+                f"The chat template fails on {messages[-1]['content'][:60]!r}: "
+                f"{first_line(error)}. Change the messages, or give another chat_template."
             ) from error
         return text
 
@@ -202,11 +206,20 @@ class Renderer:
             encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
             leading = () if self.format == "chat" else self._leading_ids()
             for problem, text, ids in zip(batch, texts, map(tuple, encoded), strict=True):
-                opened = self._opened_reasoning.search(text)
                 whole = ids if ids[: len(leading)] == leading else leading + ids
                 size = max(len(whole), len(text.encode()) + len(leading) + 1)
-                prompts.append(Prompt(problem, whole, opened[0] if opened else "", size))
+                prompts.append(Prompt(problem, whole, self.opened(text), size))
         return prompts
+
+    def ids(self, text: str, *, starts: bool = False) -> TokenIds:
+        """With `starts`, as `encode` gives them for a prompt with this text."""
+        ids = tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        leading = self._leading_ids() if starts and self.format != "chat" else ()
+        return ids if ids[: len(leading)] == leading else leading + ids
+
+    def opened(self, prompt: str) -> str:
+        """The reasoning tag that a prompt's text has opened for the model, if any."""
+        return found[0] if (found := self._opened_reasoning.search(prompt)) else ""
 
     def _leading_ids(self) -> TokenIds:
         """What the tokenizer puts before any text. A chat template writes that itself."""

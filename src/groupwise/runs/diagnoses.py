@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 from groupwise.algorithm.advantages import judged
 from groupwise.algorithm.intervals import Z
-from groupwise.runs.evidence import Record, mean_of, metric_of, paired_change, set_changes
+from groupwise.runs.evidence import (
+    Record,
+    mean_of,
+    metric_of,
+    paired_change,
+    rl_steps,
+    set_changes,
+    since_warm_up,
+)
 from groupwise.runs.wording import describe_change
 
 FEWEST_STEPS = 3
@@ -18,6 +26,7 @@ TREND_STEPS = 5
 MOSTLY_FLAT = 0.95
 MOSTLY_CUT_OFF = 0.5
 SOLVED = 0.8
+HARDLY_EVER = 0.01
 HIGH_KL = 1.0
 FEWEST_OF_A_LABEL = 3
 
@@ -35,31 +44,48 @@ class Diagnosis:
         return f"{self.finding} {self.remedy}"
 
 
-def diagnose(metrics: Sequence[Record], evaluations: Sequence[Record]) -> list[Diagnosis]:
-    """What the logs show as they now stand."""
+def diagnose(
+    metrics: Sequence[Record], evaluations: Sequence[Record], warm_up: str | None = None
+) -> list[Diagnosis]:
+    """What the logs show as they now stand. `warm_up` is a command, if the rows allow one."""
     found = (
         [*leak(evaluations[0].get("leaked", 0), len(evaluations[0]["correct"]))]
         if evaluations
         else []
     )
-    batches = [step for step in metrics if not step.get("reused")]
+    batches = [step for step in rl_steps(metrics) if not step.get("reused")]
     if len(batches) >= FEWEST_STEPS and batches[-1].get("prompts", FEWEST_GROUPS) >= FEWEST_GROUPS:
         recent = batches[-RECENT_STEPS:]
-        found += [*_flat(recent), *_constant_rewards(batches), *_cut_off(recent)]
-        found += _never_right(batches)
+        if "teacher_kl" not in recent[-1]:  # A teacher has something to say of any group.
+            found += [*_flat(recent), *_constant_rewards(batches), *_never_right(batches)]
+            found += _cannot_start(batches, warm_up)
+        found += _cut_off(recent)
     if len(batches) >= 2 * TREND_STEPS:
         first, last = batches[:TREND_STEPS], batches[-TREND_STEPS:]
-        found += [*_collapse(first, last), *_hollow_gain(batches, evaluations)]
+        found += [*_collapse(first, last), *_hollow_gain(batches, since_warm_up(evaluations))]
     if evaluations[1:]:
-        found += [*_never_given(evaluations[-1]), *_forgetting(evaluations[0], evaluations[-1])]
+        found += [*_never_given(evaluations), *_forgetting(evaluations[0], evaluations[-1])]
     found += _skipped(metrics[-FEWEST_STEPS:])
     return [*found, *_high_kl([step for step in metrics if step["kl"] is not None][-FEWEST_STEPS:])]
 
 
-def check_findings(metrics: Record, leaked: int, held_out: int) -> list[Diagnosis]:
+def check_findings(metrics: Record, warm_up: str | None) -> list[Diagnosis]:
     """What one batch shows. A dry run has no more, and a false alarm costs it nothing."""
     steps = [metrics]
-    return [*leak(leaked, held_out), *_flat(steps), *_constant_rewards(steps), *_cut_off(steps)]
+    if "teacher_kl" in metrics:
+        return [*_cut_off(steps)]
+    stuck = [*_flat(steps), *_constant_rewards(steps), *_cannot_start(steps, warm_up)]
+    return [*stuck, *_cut_off(steps)]
+
+
+def _cannot_start(steps: Sequence[Record], command: str | None) -> Iterator[Diagnosis]:
+    accuracy = mean_of(steps, "accuracy") if steps[-1].get("metric") == "accuracy" else None
+    if command and accuracy is not None and accuracy < HARDLY_EVER:
+        yield Diagnosis(
+            "cannot_start",
+            f"{accuracy:.1%} of completions are right, and GRPO only strengthens what it samples.",
+            f"The rows show good replies, so warm the model up on them first: {command}",
+        )
 
 
 def leak(leaked: int, held_out: int) -> Iterator[Diagnosis]:
@@ -118,15 +144,17 @@ def _never_right(steps: Sequence[Record]) -> Iterator[Diagnosis]:
         )
 
 
-def _never_given(evaluation: Record) -> Iterator[Diagnosis]:
-    labels = evaluation.get("by_label", {})
+def _never_given(evaluations: Sequence[Record]) -> Iterator[Diagnosis]:
+    labels = evaluations[-1].get("by_label", {})
     unused = [n for n, own in labels.items() if not own["given"] and own["n"] >= FEWEST_OF_A_LABEL]
     if unused:
         yield Diagnosis(
             "labels_never_given",
             f"The model never gives {len(unused)} of the {len(labels)} labels: "
-            f"{', '.join(unused[:5])}{', ...' * bool(unused[5:])}.",
-            f"It cannot learn one that it never samples: list them all, {_SHOW_HOW}",
+            f"{', '.join(unused[:5])}{' and more' * bool(unused[5:])}.",
+            "Warm it up for longer, on demonstrations that have those labels."
+            if any(each.get("after_sft") for each in evaluations)
+            else f"It cannot learn one that it never samples: list them all, {_SHOW_HOW}",
         )
 
 

@@ -1,6 +1,7 @@
 """What a run shows as it goes: a live panel on a terminal, and plain lines anywhere else."""
 
 import logging
+import math
 import re
 import shlex
 import statistics
@@ -28,6 +29,7 @@ from groupwise.runs.wording import (
 from groupwise.types import Progress
 
 HEARTBEAT_SECONDS = 20.0
+WARM_UP_LINES = 40
 
 
 def duration(seconds: float) -> str:
@@ -44,7 +46,7 @@ class Display(logging.Handler):
         super().__init__(logging.WARNING)
         self._console = Console(stderr=stderr, highlight=False, soft_wrap=True)
         self._live: Live | None = None
-        self._step = self._steps = 0
+        self._step = self._steps = self._sft_steps = 0
         self._step_seconds: deque[float] = deque(maxlen=5)
         self._label, self._tokens, self._fraction = "", 0, 0.0
         self._unit = ""
@@ -78,7 +80,8 @@ class Display(logging.Handler):
         self.say(f"\n{title}", "bold")
         self.say("\n".join(f"  | {line}" for line in text.split("\n")))
 
-    def begin(self, step: int, steps: int) -> None:
+    def begin(self, step: int, steps: int, sft_steps: int = 0) -> None:
+        self._sft_steps = sft_steps
         self._step, self._steps, self._step_began = step, steps, time.monotonic()
         if step:
             self.say(f"Resuming after step {step}.")
@@ -93,6 +96,20 @@ class Display(logging.Handler):
     def step(self, metrics: Mapping[str, Any]) -> None:
         self._step, self._step_began = metrics["step"], time.monotonic()
         self._step_seconds.append(metrics["step_seconds"])
+        self._say_warm_up(metrics) if metrics.get("sft") else self._say_step(metrics)
+        if self._step == self._sft_steps:
+            self._step_seconds.clear()
+
+    def _say_warm_up(self, metrics: Mapping[str, Any]) -> None:
+        """Such steps are many and short, so some go unsaid."""
+        step, last = self._step, self._sft_steps
+        if step in (1, last) or step % math.ceil(last / WARM_UP_LINES) == 0:
+            self.say(
+                f"Warm-up {step:>{len(str(last))}}/{last}  loss {metrics['loss']:.3f}  "
+                f"{metrics['peak_memory'] / 1e9:.1f} GB  {self._time_left()} left"
+            )
+
+    def _say_step(self, metrics: Mapping[str, Any]) -> None:
         formats = {
             "reward": "reward {:.3f}",
             "accuracy": "accuracy {:4.0%}",
@@ -106,11 +123,14 @@ class Display(logging.Handler):
         parts += [f"{metrics['peak_memory'] / 1e9:.1f} GB", f"{self._time_left()} left"]
         if metrics["kl"] is not None:
             parts.append(f"KL {metrics['kl']:.4f}")
+        if metrics.get("teacher_kl") is not None:
+            parts.append(f"KL to the teacher {metrics['teacher_kl']:.3f}")
         self.say(f"Step {self._step:>{len(str(self._steps))}}/{self._steps}  " + "  ".join(parts))
 
     def evaluation(self, metrics: Mapping[str, Any]) -> None:
         self._step_began = time.monotonic()
-        self.say(f"Held out, step {metrics['step']}: {describe_evaluation(metrics)}", "cyan")
+        stage = " (after the warm-up)" * metrics.get("after_sft", False)
+        self.say(f"Held out, step {metrics['step']}{stage}: {describe_evaluation(metrics)}", "cyan")
         sets = [
             f"{name}: {describe_evaluation(own)}" for name, own in metrics.get("sets", {}).items()
         ]
@@ -121,10 +141,10 @@ class Display(logging.Handler):
         self._label, summary = "", run.summary
         self.say("")
         if "before" in summary:
-            self.facts(
-                Before=describe_evaluation(summary["before"]),
-                After=describe_evaluation(summary["after"]),
-            )
+            self.facts(Before=describe_evaluation(summary["before"]))
+            if summary.get("rl_change"):
+                self.facts(**{"Warm-up": describe_evaluation(summary["after_sft"])})
+            self.facts(After=describe_evaluation(summary["after"]))
             for kind, line in describe_comparisons(summary):
                 self.facts(**{kind: line})
             for line in describe_labels(summary["after"], summary["before"]):
@@ -164,9 +184,11 @@ class Display(logging.Handler):
         return f"{status}, about {duration(elapsed * (1 - fraction) / fraction)} to go"
 
     def _time_left(self) -> str:
-        each = statistics.fmean(tuple(self._step_seconds))
+        each = statistics.fmean(tuple(self._step_seconds) or (0,))
         into_step = min(each, time.monotonic() - self._step_began)
-        return duration(max(0, each * (self._steps - self._step) - into_step))
+        is_warming = self._step <= self._sft_steps  # RL's steps will take another time.
+        last = self._sft_steps if is_warming else self._steps
+        return duration(max(0, each * (last - self._step) - into_step))
 
     def _panel(self) -> RenderableType:
         if not self._label:

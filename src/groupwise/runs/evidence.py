@@ -16,6 +16,15 @@ def mean_of(records: Sequence[Record], key: str) -> float | None:
     return mean(record.get(key) for record in records)
 
 
+def rl_steps(metrics: Sequence[Record]) -> list[Record]:
+    return [step for step in metrics if not step.get("sft")]
+
+
+def since_warm_up(evaluations: Sequence[Record]) -> Sequence[Record]:
+    """From the one that RL started at."""
+    return evaluations[next((i for i, e in enumerate(evaluations) if e.get("after_sft")), 0) :]
+
+
 def prompt_text(sample: Record) -> str:
     prompt = sample["prompt"]
     if isinstance(prompt, str):

@@ -143,6 +143,11 @@ def resume_command(run: Run, *, under_torchrun: bool = False) -> str:
     return f"torchrun ... -m {command}" if under_torchrun else command
 
 
+def warm_up_command(run: Run) -> str:
+    words = [str(run.path / "config.yaml"), "sft_epochs=1", f"output={run.path}-warm"]
+    return shlex.join(["groupwise", "train", *words])
+
+
 def read_log(run: Run, log: Log) -> Iterator[dict[str, Any]]:
     path = run._file(f"{log}.jsonl")
     if path.exists():

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,8 +13,9 @@ from types import CodeType
 from typing import Any
 
 from groupwise.config import Config
+from groupwise.data.run_data import RunData
 from groupwise.data.store import batched
-from groupwise.types import Problem, Progress, no_progress
+from groupwise.types import Progress, no_progress
 
 SPANS, SPAN_BYTES = 1024, 2**14
 """A larger file is known by this many evenly spaced parts. Any training changes all of them."""
@@ -24,6 +25,7 @@ _FILES = {
     "model": _WEIGHTS,
     "adapter": _WEIGHTS,
     "reference_model": _WEIGHTS,
+    "teacher": _WEIGHTS,
     "tokenizer": ("tokenizer.json", "tokenizer.model"),
     "rubric": (),
 }
@@ -38,13 +40,10 @@ class DataDigest:
     """Each column's values, since rewards and templates read them."""
 
 
-def data_digest(
-    train: Sequence[Problem],
-    sets: Mapping[str | None, Sequence[Problem]],
-    progress: Progress = no_progress,
-) -> DataDigest:
+def data_digest(data: RunData, progress: Progress = no_progress) -> DataDigest:
     whole, columns, done = hashlib.sha256(), defaultdict[str, Any](hashlib.sha256), 0
-    splits = (train, sets.get(None, ()), *(own for name, own in sets.items() if name))
+    named = (own for name, own in data.held_out.items() if name)
+    splits = (data.train, data.held_out.get(None, ()), *named, *filter(None, [data.demonstrations]))
     for split in splits:
         for batch in batched(split, 1024):
             whole.update("".join([ascii((p.prompt, p.answer, p.system)) for p in batch]).encode())

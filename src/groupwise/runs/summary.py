@@ -10,7 +10,9 @@ from groupwise.runs.evidence import (
     change_between,
     metric_of,
     paired_change,
+    rl_steps,
     set_changes,
+    since_warm_up,
     totals,
 )
 from groupwise.runs.wording import describe_change
@@ -18,7 +20,9 @@ from groupwise.runs.wording import describe_change
 NOTABLE_TRUNCATION = 0.1
 
 
-def summarize(metrics: Sequence[Record], evaluations: Sequence[Record]) -> dict[str, Any]:
+def summarize(
+    metrics: Sequence[Record], evaluations: Sequence[Record], warm_up: str | None = None
+) -> dict[str, Any]:
     """The contents of summary.json."""
     summary: dict[str, Any] = {
         "steps": len(metrics),
@@ -37,8 +41,12 @@ def summarize(metrics: Sequence[Record], evaluations: Sequence[Record]) -> dict[
                 if before.get("comparable", True)
             }
             summary["set_changes"] = set_changes(before, after)
-    summary["verdict"] = " ".join([_verdict(summary), *_caveats(summary, metrics)])
-    summary["diagnoses"] = [asdict(each) for each in diagnose(metrics, evaluations)]
+        if (warm := since_warm_up(evaluations)[0]) is not before:
+            summary["after_sft"], summary["sft_change"] = totals(warm), paired_change(before, warm)
+            summary["rl_change"] = None if warm is after else paired_change(warm, after)
+    credit = _credit(summary, "Distillation" if metrics and "teacher_kl" in metrics[-1] else "RL")
+    summary["verdict"] = " ".join([_verdict(summary), *credit, *_caveats(summary, metrics)])
+    summary["diagnoses"] = [asdict(each) for each in diagnose(metrics, evaluations, warm_up)]
     return summary
 
 
@@ -85,9 +93,25 @@ def _verdict(summary: Record) -> str:
     return f"{lead}: held-out {measure} moved by {describe_change(change, measure)}.{split}"
 
 
+def _credit(summary: Record, later: str) -> list[str]:
+    """What each stage gave, so that RL never takes the warm-up's credit."""
+    if not (warm := summary.get("sft_change")):
+        return []
+    if not (added := summary["rl_change"]):
+        is_all = summary["after"]["step"] == summary["after_sft"]["step"]
+        return ["That is all the supervised warm-up's doing."] * is_all
+    (low, high), measure = added["interval"], added["measure"]
+    did = "added" if low > 0 else "made it worse, by" if high < 0 else "added nothing clear:"
+    return [
+        f"The warm-up gave {describe_change(warm, measure)}.",
+        f"{later} {did} {describe_change(added, measure)}.",
+    ]
+
+
 def _caveats(summary: Record, metrics: Sequence[Record]) -> list[str]:
     caveats = []
-    if metrics and all(step["flat_groups"] == 1 for step in metrics):
+    steps = rl_steps(metrics)
+    if steps and all(step["flat_groups"] == 1 and "teacher_kl" not in step for step in steps):
         caveats.append(
             "In every group all completions had the same reward, so there was nothing to learn "
             "from: read samples.jsonl to see whether the rewards fit the data."

@@ -46,6 +46,7 @@ class RunWriter:
 
     def __init__(self, config: Config, data: DataDigest) -> None:
         self._config, self._data, self._files = config, data, file_digests(config)
+        self._sft_steps = 0
         self.changes: Changes = {}
         """What this resume does otherwise than the run has so far."""
         self.run = Run(Path(config.output).expanduser() if config.output else _unused_name())
@@ -77,13 +78,15 @@ class RunWriter:
                 f"The run in {self._path} has finished, and has no checkpoint left to continue "
                 "from. Give a new --output."
             )
-        if step > self._config.steps and not self._config.epochs:
+        last = self._config.steps + self.run.record.get("sft_steps", 0)
+        if step > last and not self._config.epochs:
             raise UsageError(f"The run in {self._path} is at step {step}. Raise steps past it.")
 
     @contextmanager
-    def open(self, config: Config, dtype: str) -> Iterator[Run]:
+    def open(self, config: Config, dtype: str, sft_steps: int = 0) -> Iterator[Run]:
         """Take the folder. `config` is the first one with its epochs turned into steps."""
         self._config, self._files = config, file_digests(config)  # It may just have downloaded.
+        self._sft_steps = sft_steps
         try:
             with atomic.locked(self._path, "training"):
                 self._check()  # Another run may have come and gone while the model loaded.
@@ -109,6 +112,7 @@ class RunWriter:
             "groupwise": __version__,
             "data_hash": self._data.problems,
             "dtype": dtype,
+            "sft_steps": self._sft_steps,
             "reading": self._config.reading,
             "columns": self._data.columns,
             "files": earlier.get("files", {}) | self._files,
@@ -161,7 +165,7 @@ class RunWriter:
                     f"{self._log(log)} is shorter than it was at step {step}. Restore it from a "
                     "copy, or start a new run with another --output."
                 )
-        if step < self._config.steps:
+        if step < self._sft_steps + self._config.steps:
             (self._path / "summary.json").unlink(missing_ok=True)
         for log in get_args(Log):
             with self._log(log).open("a+b") as file:

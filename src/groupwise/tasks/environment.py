@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from groupwise.config import Config
+from groupwise.data.demonstrations import is_attempt, reference_turns, reply
 from groupwise.data.store import Store
 from groupwise.errors import UsageError
 from groupwise.rewards.builtin import Attempt
@@ -16,7 +17,7 @@ from groupwise.rewards.scores import Assessment, Score
 from groupwise.tasks.math import TASKS, WITHOUT_ANSWERS, WRITING_SOLUTIONS
 from groupwise.tasks.suite import Suite
 from groupwise.tasks.task import Example, Task, guarded
-from groupwise.types import Completion, Group, Problem
+from groupwise.types import Completion, Group, Message, Problem
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,12 @@ class TaskEnvironment(Environment):
 
     def assess(self, groups: Sequence[Group], attempts: Sequence[Attempt]) -> list[Assessment]:
         return self._suite.assess(groups)
+
+    def demonstrate(self, problem: Problem) -> list[Message] | None:
+        if is_attempt(problem) or "completion" in problem.columns:
+            return reference_turns(problem)
+        text = guarded(self._suite.tasks[problem.task or ""].demonstrate, Example.of(problem))
+        return reply(text) if text else reference_turns(problem)
 
     def asks_for_format(self, problems: Sequence[Problem]) -> bool:
         return self._suite.asks_for_format or super().asks_for_format(problems)

@@ -123,6 +123,10 @@ class Task(ABC):
     def prompt(self, example: Example) -> str:
         return example.problem
 
+    def demonstrate(self, example: Example) -> str | None:
+        """A good reply, for a supervised warm-up, if one can be made from the row."""
+        return None
+
     def consult(self, case: Case) -> str | None:
         """What to ask the auxiliary model before `grade`, if anything."""
         return None

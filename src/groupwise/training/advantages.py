@@ -1,6 +1,7 @@
 """From a batch's scores to its advantages, with the penalties and the credit for single steps."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 from groupwise.algorithm.advantages import group_advantages, mean
 from groupwise.algorithm.samples import per_token
@@ -80,3 +81,27 @@ def compute_advantages(
                 parts = per_token(each, values[index]), credit_to_go(placed, len(each.ids))
                 values[index] = tuple(a + weight * b for a, b in zip(*parts, strict=True))
     return advantages, metrics
+
+
+def with_teacher(
+    groups: Sequence[Group],
+    advantages: Sequence[Sequence[Advantage]],
+    teacher: Model,
+    config: Config,
+) -> tuple[list[list[Advantage]], float | None]:
+    """On-policy distillation: a token gains by how much likelier the teacher finds it.
+
+    Also returns the mean of the opposite, which estimates the KL from the policy to the teacher.
+    """
+    tokens = [TokenGroup(g.prompt_ids, tuple(c.ids for c in g.completions)) for g in groups]
+    taught: list[list[Advantage]] = []
+    gaps: list[float] = []
+    for group, values, scored in zip(groups, advantages, teacher.logprobs(tokens), strict=True):
+        taught.append([])
+        for each, value, theirs in zip(group.completions, values, scored, strict=True):
+            terms = zip(theirs, each.logprobs, each.loss_mask, strict=True)
+            gains = [a - b if trains else 0.0 for a, b, trains in terms]
+            pairs = zip(per_token(each, value), gains, strict=True)
+            taught[-1].append(tuple(own + config.teacher_weight * gain for own, gain in pairs))
+            gaps += (-gain for gain in compress(gains, each.loss_mask))
+    return taught, mean(gaps)

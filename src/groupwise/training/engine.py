@@ -1,15 +1,20 @@
-"""A GRPO step: collect, build a batch, update. The loop, `check` and `Trainer` all call these."""
+"""A GRPO step: collect, build a batch, update. The loop, `check` and `Trainer` all call these.
+
+A supervised step has only the last part, `imitate`.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from groupwise.algorithm.samples import build_samples
 from groupwise.algorithm.schedule import learning_rate
 from groupwise.backends.common.model_config import add_older_terms
-from groupwise.config import Config
+from groupwise.backends.protocols import Backend
+from groupwise.config import Config, ModelOptions
 from groupwise.data.curriculum import Curriculum, Cursor
 from groupwise.distributed.data_parallel import data_parallel
 from groupwise.distributed.group import WorkerGroup
@@ -22,17 +27,19 @@ from groupwise.rollout import SamplingParams
 from groupwise.rollout.collector import Collector, PendingGroups
 from groupwise.rollout.rendering import check_vocabulary
 from groupwise.runs.display import Display
-from groupwise.training.advantages import compute_advantages, log_ratios
+from groupwise.training.advantages import compute_advantages, log_ratios, with_teacher
 from groupwise.training.metrics import (
     BatchMetrics,
+    SftMetrics,
     Timer,
     UpdateMetrics,
     batch_metrics,
     server_metrics,
+    sft_metrics,
     update_metrics,
 )
 from groupwise.training.state import Batch, TrainState
-from groupwise.types import Advantage, Group, Index, Problem, Progress
+from groupwise.types import Advantage, Group, Index, Problem, Progress, SampleGroup
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +63,8 @@ class Engine:
         self.config, self.state = config, TrainState()
         self.is_consistent = True
         """False while the weights are ahead of `state`, when a checkpoint would be wrong."""
+        self.sft_steps = 0
+        """The steps of a warm-up, which come first and count in `state.step`."""
         self._draws = 0
         self._ahead: tuple[PendingGroups, Cursor] | None = None
 
@@ -69,14 +78,26 @@ class Engine:
         backend = worker.backend
         self.score: ScoreGroups = self.environment.score
         if config.reference_model is not None:
-            check_vocabulary(self.renderer.tokenizer, config.reference_model)
+            reference = ModelOptions(model=config.reference_model)
+            check_vocabulary(self.renderer.tokenizer, reference, "reference_model")
         if workers:
             workers.worker = worker
             backend, self.score = data_parallel(backend, workers, config)
+        if url := config.teacher_url:
+            backend = _with_served_teacher(backend, url, config, self.renderer.tokenizer)
         self.backend = backend = (
             served(backend, servers, config) if config.uses_servers else backend
         )
         self.collector = Collector(config, self.renderer, backend.sampler, backend.info)
+
+    @property
+    def rl_step(self) -> int:
+        """The updates made since the warm-up. It is negative within that."""
+        return self.state.step - self.sft_steps
+
+    @property
+    def last_step(self) -> int:
+        return self.sft_steps + self.config.steps
 
     def collect(self, curriculum: Curriculum, display: Display, timer: Timer) -> Rollouts:
         """Draw problems, sample a group for each, and score them."""
@@ -103,7 +124,7 @@ class Engine:
         rollouts.cursor = cursor
 
         # The policy that samples the next batch will lack this one's updates, and no others.
-        is_last = self.state.step + config.updates_per_batch >= config.steps
+        is_last = self.rl_step + config.updates_per_batch >= config.steps
         with timer.phase("sample"):
             overlaps = config.overlap_sampling and not is_last
             self._ahead = self._request(curriculum, cursor, display) if overlaps else None
@@ -127,6 +148,11 @@ class Engine:
         found, penalties = compute_advantages(
             list(kept.values()), [scores[number] for number in kept], ratios, self.renderer, config
         )
+        if backend.teacher:
+            with timer.phase("reference"):
+                found, penalties["teacher_kl"] = with_teacher(
+                    groups, found, backend.teacher, config
+                )
         advantages: list[list[Advantage]] = [[0.0] * len(group.completions) for group in groups]
         for number, values in zip(kept, found, strict=True):
             advantages[number] = values
@@ -142,7 +168,7 @@ class Engine:
         config, learner, step = self.config, self.backend.learner, self.state.step
         kept = {number: g for number, g in enumerate(batch.groups) if number not in batch.dropped}
         old = self._old_logprobs(kept, batch.first_logprobs)
-        limit, rate = config.max_completion_length, learning_rate(step, config)
+        limit, rate = config.max_completion_length, learning_rate(self.rl_step, config)
         samples, indices = build_samples(kept, batch.advantages, old, config, limit)
 
         found = learner.forward_backward(samples, step, progress)
@@ -160,11 +186,24 @@ class Engine:
             lasting, samples, found, config, step=step + 1, grad_norm=norm, learning_rate=rate
         )
         state = self.state.after_update(metrics["kl"], metrics["skipped"])
-        has_more = state.step % config.updates_per_batch
+        has_more = (state.step - self.sft_steps) % config.updates_per_batch
         self.state = replace(state, cursor=batch.cursor, batch=batch if has_more else None)
         self.is_consistent, self._draws = True, 0
-        _warn_of_wasted_step(metrics, config)
+        _warn_of_wasted_step(metrics, config, self.last_step)
         return metrics, batch
+
+    def imitate(
+        self, samples: Sequence[SampleGroup], rate: float, progress: Progress
+    ) -> SftMetrics:
+        """Make one supervised step. RL starts afresh from the last."""
+        learner, step = self.backend.learner, self.state.step
+        loss = learner.forward_backward(samples, step, progress).sums.loss
+        self.is_consistent = False
+        norm = learner.optimizer_step(loss, rate)
+        if step + 1 == self.sft_steps:
+            learner.restart()
+        self.state, self.is_consistent = replace(self.state, step=step + 1), True
+        return sft_metrics(samples, step=step + 1, loss=loss, grad_norm=norm, learning_rate=rate)
 
     def start(self, problems: Sequence[Problem]) -> PendingGroups:
         """Ask for a group of completions on each problem."""
@@ -183,7 +222,7 @@ class Engine:
     def context(self, curriculum: Curriculum) -> Context:
         """What a reward may know of the run as it now stands."""
         state = self.state
-        return Context(state.step, self.config.steps, state.cursor.prompts / curriculum.size)
+        return Context(state.step, self.last_step, state.cursor.prompts / curriculum.size)
 
     def save(self, folder: Path) -> None:
         learner = self.backend.learner
@@ -194,7 +233,7 @@ class Engine:
     def _request(
         self, curriculum: Curriculum, before: Cursor, display: Display
     ) -> tuple[PendingGroups, Cursor]:
-        cursor = curriculum.advance(before, self.state.step)
+        cursor = curriculum.advance(before, self.rl_step)
         if cursor.stage != before.stage:
             display.say(curriculum.describe(cursor.stage), "cyan")
         problems, cursor = curriculum.draw(cursor, self.config.groups_per_step)
@@ -217,9 +256,17 @@ class Engine:
         return stale | dict(first)
 
 
-def _warn_of_wasted_step(metrics: UpdateMetrics, config: Config) -> None:
+def _with_served_teacher(backend: Backend, url: str, config: Config, tokenizer: Any) -> Backend:
+    from groupwise.backends.vllm.teacher import ServedTeacher  # httpx is slow to import.
+
+    teacher = ServedTeacher(url, config, tokenizer)
+    length = min(filter(None, (backend.info.context_length, teacher.context_length)))
+    return replace(backend, teacher=teacher, info=replace(backend.info, context_length=length))
+
+
+def _warn_of_wasted_step(metrics: UpdateMetrics, config: Config, last_step: int) -> None:
     step = metrics["step"]
-    if step == config.steps + 1 and config.schedule != "constant":
+    if step == last_step + 1 and config.schedule != "constant":
         log.warning("The %s schedule has reached zero. Raise steps to learn on.", config.schedule)
     if config.mask_truncated and metrics["truncated"] == 1:
         log.warning(

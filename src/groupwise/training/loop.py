@@ -10,7 +10,7 @@ from typing import Any
 
 from groupwise.config import Config
 from groupwise.config.recipe import configure
-from groupwise.data.splits import held_out_sets, training_problems
+from groupwise.data.run_data import read_run_data
 from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.joining import check_shared, on_all_ranks
 from groupwise.distributed.launching import launch, split_for
@@ -20,7 +20,7 @@ from groupwise.rewards.scores import Scores
 from groupwise.runs.diagnoses import Diagnosis, diagnose, leak
 from groupwise.runs.display import Display
 from groupwise.runs.evidence import Record, held_out_score, totals
-from groupwise.runs.folder import Run, resume_command
+from groupwise.runs.folder import Run, resume_command, warm_up_command
 from groupwise.runs.identity import data_digest
 from groupwise.runs.interrupts import Interrupts
 from groupwise.runs.report import write_report
@@ -32,7 +32,7 @@ from groupwise.runs.writer import RunWriter
 from groupwise.system import launched
 from groupwise.training import stopping
 from groupwise.training.callbacks import Callbacks
-from groupwise.training.metrics import Timer, step_metrics
+from groupwise.training.metrics import Timer, sft_step_metrics, step_metrics
 from groupwise.training.monitor import Monitor
 from groupwise.training.preflight import Job
 from groupwise.training.state import from_files, to_files
@@ -70,13 +70,13 @@ def train(
 
 def _lead(config: Config, callbacks: Callbacks, workers: WorkerGroup | None) -> Path:
     with Display() as display:
-        problems, held_out = training_problems(config, display.phase("Reading the data", "rows"))
-        sets = held_out_sets(config, held_out)
-        writer = RunWriter(config, data_digest(problems, sets, display.phase("Hashing", "rows")))
-        job = Job(config, problems, sets, workers, display)
+        data = read_run_data(config, display.phase("Reading the data", "rows"))
+        writer = RunWriter(config, data_digest(data, display.phase("Hashing the data", "rows")))
+        job, held_out = Job(config, data, workers, display), data.held_out.get(None)
         display.facts(**job.facts, Output=str(writer.run.path))
         engine, backend = job.engine, job.engine.backend
-        with writer.open(job.config, backend.info.dtype) as run, closing(backend.sampler):
+        opened = writer.open(job.config, backend.info.dtype, engine.sft_steps)
+        with opened as run, closing(backend.sampler):
             if workers and config.sharding == "fsdp":
                 check_shared(workers, run.path / "run.json")
             source = config.data if config.eval_data is None else config.eval_data
@@ -113,12 +113,15 @@ class Loop:
         for last in self._evaluations[len(state.held_out) :]:  # A finished run's.
             state = state.after_evaluation(held_out_score(last))
         self._engine.state, self._ungraded = state, 0
+        if job.warm_up and self._engine.rl_step == 0:  # A reference may be wanted only now.
+            self._backend.learner.restart()
+        self._warm_up_command = warm_up_command(run) if job.could_warm_up else None
         self._trackers = Trackers(job.config, run.path, state.step)
         self._said: set[str] = set()
 
     def run(self) -> None:
         engine, writer = self._engine, self._writer
-        self._display.begin(engine.state.step, self._config.steps)
+        self._display.begin(engine.state.step, engine.last_step, engine.sft_steps)
         if writer.changes:
             self._display.facts(Changed=describe_changes(writer.changes))
         self._warn(leak(self._job.leaked, len(self._job.evaluated)))
@@ -140,7 +143,7 @@ class Loop:
                 if any(each.environment.runs_users_code for each in self._job.held_out):
                     self._monitor.grade_again()  # It may depend on the step, or on a file.
                 self._evaluate()
-            summary = summarize(self._metrics, self._evaluations)
+            summary = summarize(self._metrics, self._evaluations, self._warm_up_command)
             summary |= {"stopped": stopped, "best": writer.best()}
             writer.save_summary(summary)
             write_report([writer.run], writer.run.path / "report.html")
@@ -149,10 +152,13 @@ class Loop:
     def _train(self) -> str | None:
         """Returns why it stopped short of the last step, if it did."""
         config, engine, stopped = self._config, self._engine, None
-        while (step := engine.state.step) < config.steps:
-            if step == 0 or _due(step, config.eval_every):
+        while (step := engine.state.step) < engine.last_step:
+            # A warm-up before RL is evaluated only at its ends.
+            counted = engine.rl_step if config.steps else step
+            if 0 in (step, counted) or (counted > 0 and _due(counted, config.eval_every)):
                 self._evaluate()
-            self._warn(diagnose(self._metrics, self._evaluations))
+            if step % (1 + step // 100) == 0:  # They read all the steps, so they come less often.
+                self._warn(diagnose(self._metrics, self._evaluations, self._warm_up_command))
             if (
                 stopped := stopping.reason(engine.state, config, self._metrics)
                 or self._callbacks.stopped
@@ -161,7 +167,7 @@ class Loop:
             if step and _due(step, config.save_every):
                 with self._interrupts.deferred():
                     self._checkpoint()
-            self._step()
+            self._step() if engine.rl_step >= 0 else self._supervised_step()
         with self._interrupts.deferred():
             self._checkpoint()
         return stopped
@@ -171,7 +177,7 @@ class Loop:
         display = self._display
         planner = self._backend.planner
         timer = Timer()
-        batch, rows = engine.state.batch, []
+        batch, rows, reused = engine.state.batch, [], engine.state.batch is not None
         if batch is None:
             rollouts = engine.collect(self._job.curriculum, display, timer)
             self._check_graded(rollouts.scores)
@@ -184,13 +190,38 @@ class Loop:
         with self._interrupts.deferred():  # The weights and the logs move on together.
             update, _ = engine.update(batch, progress)
             metrics = step_metrics(
-                update, self._job.aim, batch.cursor, timer, planner.peak_memory(), self._config
+                update,
+                self._job.aim,
+                batch.cursor,
+                timer,
+                planner.peak_memory(),
+                self._config,
+                reused=reused,
             )
-            self._writer.append("samples", rows)
-            self._writer.append("metrics", [dict(metrics)])
-            self._metrics.append(metrics)
-        self._trackers.log("train", metrics, rows)
-        display.step(metrics)
+            self._log(metrics, rows)
+        self._announce(metrics, rows)
+
+    def _supervised_step(self) -> None:
+        engine, warm_up, timer = self._engine, self._job.warm_up, Timer()
+        assert warm_up
+        samples, rate = warm_up.samples(engine.state.step), warm_up.learning_rate(engine.state.step)
+        progress = self._interrupts.yielding(self._display.phase("Warming up"))
+        with self._interrupts.deferred():
+            update = engine.imitate(samples, rate, progress)
+            peak = self._backend.planner.peak_memory()
+            metrics = dict(sft_step_metrics(update, self._job.aim, timer, peak))
+            metrics |= {"tasks": {}} if warm_up.problems[0].task else {}
+            self._log(metrics, [])
+        self._announce(metrics, [])
+
+    def _log(self, metrics: Record, rows: list[dict[str, Any]]) -> None:
+        self._writer.append("samples", rows)
+        self._writer.append("metrics", [dict(metrics)])
+        self._metrics.append(metrics)
+
+    def _announce(self, metrics: Record, rows: list[dict[str, Any]]) -> None:
+        self._trackers.log("sft" if metrics.get("sft") else "train", metrics, rows)
+        self._display.step(metrics)
         self._callbacks.call("on_step", metrics)
 
     def _check_graded(self, scores: Scores) -> None:

@@ -19,6 +19,7 @@ from groupwise.types import Backward, Group, SampleGroup
 class PenaltyMetrics(TypedDict, total=False):
     overlong_penalty: float | None
     kl: float | None
+    teacher_kl: float | None
 
 
 class ServerMetrics(TypedDict, total=False):
@@ -65,6 +66,23 @@ class StepMetrics(UpdateMetrics, StageMetrics, Aim):
     sample_seconds: float
     score_seconds: float
     update_seconds: float
+    step_seconds: float
+    tokens_per_second: float
+    peak_memory: int
+
+
+class SftMetrics(TypedDict):
+    step: int
+    sft: bool
+    loss: float
+    kl: None
+    grad_norm: float
+    learning_rate: float
+    skipped: bool
+    completion_tokens: int
+
+
+class SftStepMetrics(SftMetrics, Aim):
     step_seconds: float
     tokens_per_second: float
     peak_memory: int
@@ -150,7 +168,14 @@ def update_metrics(
 
 
 def step_metrics(
-    update: UpdateMetrics, aim: Aim, cursor: Cursor, timer: Timer, peak_memory: int, config: Config
+    update: UpdateMetrics,
+    aim: Aim,
+    cursor: Cursor,
+    timer: Timer,
+    peak_memory: int,
+    config: Config,
+    *,
+    reused: bool,
 ) -> StepMetrics:
     total, seconds = timer.total, timer.seconds
     reference = update["reference_seconds"] + seconds["reference"]
@@ -162,12 +187,45 @@ def step_metrics(
         **stage,
         **aim,
         "prompts": cursor.prompts,
-        "reused": (update["step"] - 1) % config.updates_per_batch > 0,
+        "reused": reused,
         "sample_seconds": seconds["sample"],
         "score_seconds": seconds["score"],
         "reference_seconds": reference,
         "update_seconds": total - seconds["sample"] - seconds["score"] - reference,
         "step_seconds": total,
+        "tokens_per_second": update["completion_tokens"] / total,
+        "peak_memory": peak_memory,
+    }
+
+
+def sft_metrics(
+    samples: Sequence[SampleGroup],
+    *,
+    step: int,
+    loss: float,
+    grad_norm: float,
+    learning_rate: float,
+) -> SftMetrics:
+    weights = (w for group in samples for each in group.samples for w in each.cross_entropy_weights)
+    return {
+        "step": step,
+        "sft": True,
+        "loss": loss,
+        "kl": None,
+        "grad_norm": grad_norm,
+        "learning_rate": learning_rate,
+        "skipped": not math.isfinite(grad_norm + loss),
+        "completion_tokens": sum(map(bool, weights)),
+    }
+
+
+def sft_step_metrics(
+    update: SftMetrics, aim: Aim, timer: Timer, peak_memory: int
+) -> SftStepMetrics:
+    return {
+        **update,
+        **aim,
+        "step_seconds": (total := timer.total),
         "tokens_per_second": update["completion_tokens"] / total,
         "peak_memory": peak_memory,
     }

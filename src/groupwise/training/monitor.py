@@ -114,6 +114,8 @@ class Monitor:
     def _record(self, step: int, results: Sequence[Evaluation], seconds: float) -> dict[str, Any]:
         first, *others = (each.record(own) for each, own in zip(self._sets, results, strict=True))
         record = {"step": step, **first, "leaked": self._job.leaked, "seconds": seconds}
+        if step and step == self._engine.sft_steps:
+            record["after_sft"] = True
         sets = {self._name(index): own for index, own in enumerate(others, 1)}
         return record | ({"sets": sets} if sets else {})
 

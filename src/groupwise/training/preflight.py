@@ -8,27 +8,39 @@ from itertools import islice
 
 import numpy as np
 
-from groupwise.backends.common.packing import shape_of
+from groupwise.backends.common.packing import shape_of, shape_of_groups
 from groupwise.config import Config, Trait, options_with
 from groupwise.data.curriculum import Curriculum
+from groupwise.data.order import fixed_subset
 from groupwise.data.problems import wording
+from groupwise.data.run_data import RunData
 from groupwise.distributed.group import WorkerGroup
 from groupwise.errors import UsageError
 from groupwise.rewards.golds import are_short
 from groupwise.rewards.metric import Metric
 from groupwise.rollout.rendering import Prompt, conversation
-from groupwise.rollout.unseen import warn_of_unseen
+from groupwise.rollout.unseen import SAMPLED, warn_of_unseen
 from groupwise.runs.display import Display
 from groupwise.runs.resolve import resolve
 from groupwise.runs.trackers import require_trackers
 from groupwise.training.engine import Engine
 from groupwise.training.held_out import HeldOutSet
 from groupwise.training.metrics import Aim
+from groupwise.training.warm_up import WarmUp
 from groupwise.types import Problem, Progress, Shape
 
 log = logging.getLogger(__name__)
 
 _REASONING = re.compile(r"step.by.step|\b(?:think|reason|explain)", re.IGNORECASE)
+
+_FOR_RL_ALONE = (
+    "learning_rate",
+    "schedule",
+    "warmup_steps",
+    "group_size",
+    "prompts_per_step",
+    "beta",
+)
 
 CHECKED_GOLDS = 20_000
 BYTES_PER_TURN = 128
@@ -54,7 +66,7 @@ class _Tally:
                 unseen.discard(wording(problem))
             if index % 10_000 == 0:
                 progress(index, index / len(problems))
-        self.leaked = sum(each not in unseen for each in asked)
+        self.leaks = np.array([each not in unseen for each in asked], dtype=bool)
         self.repeats = len(hashes) - len(np.unique(hashes))
 
 
@@ -64,11 +76,11 @@ class Job:
     def __init__(
         self,
         config: Config,
-        problems: Sequence[Problem],
-        held_out: Mapping[str | None, list[Problem]],
+        data: RunData,
         workers: WorkerGroup | None,
         display: Display,
     ) -> None:
+        problems, held_out = data.train, data.held_out
         _refuse_early(config, held_out)
         display.phase("Loading the model")
         self.engine = engine = Engine(config, workers)
@@ -95,9 +107,20 @@ class Job:
 
         self.curriculum = Curriculum(self.problems, config)
 
-        self.leaked = tally.leaked
+        self.warm_up, leaks = None, tally.leaks
+        if config.has_warm_up:
+            shown = data.demonstrations
+            shown = environment.build_prompts(shown, drop=True) if shown else self.problems
+            self.warm_up = WarmUp(shown, engine)
+            engine.sft_steps = self.warm_up.steps
+            if data.demonstrations:
+                leaks = leaks * bool(config.steps) | _Tally(shown, self.evaluated, progress).leaks
+        self.could_warm_up = not config.has_warm_up and any(
+            map(environment.demonstrate, fixed_subset(self.problems, SAMPLED))
+        )
+        self.leaked = int(leaks.sum())
         """How many of the held-out problems are in the training data."""
-        if tally.repeats:
+        if tally.repeats and config.steps:
             log.warning(
                 "%d of %d training problems repeat an earlier one, and are drawn that much more "
                 "often. Remove them unless you mean that; use epochs to train for longer.",
@@ -156,6 +179,7 @@ class Job:
                 self._cramped,
                 self._backend.info.context_length,
             )
+        steps = config.steps or self.engine.sft_steps
         # A preset that makes one update itself says what its ratio would be if there were more.
         preset = Config(algorithm=config.algorithm)
         usual = preset if preset.updates_per_batch == 1 else Config()
@@ -166,11 +190,15 @@ class Job:
                     "updates_per_batch.",
                     name,
                 )
-        if config.patience and config.patience > (config.steps - 1) // config.eval_every:
+        if config.patience and config.patience > (steps - 1) // config.eval_every:
             log.warning("The run will end before patience can stop it. Lower eval_every.")
-        if not (config.uses_servers or config.judge_url or config.auxiliary_url):
+        if not (
+            config.uses_servers or config.judge_url or config.auxiliary_url or config.teacher_url
+        ):
             for name in config.differing(*options_with(Trait.SERVER)):
                 log.warning("%s has no effect: this run uses no server.", name)
+        for name in () if config.steps else config.differing(*_FOR_RL_ALONE):
+            log.warning("%s has no effect: with steps=0 there is no RL.", name)
         if not self.held_out:
             log.warning("Without eval_data, this run cannot tell whether the model improves.")
 
@@ -178,6 +206,8 @@ class Job:
         config, backend = self.config, self._backend
         budget, count = config.max_completion_length, config.groups_per_step
         step = self._shape(self._prompts, count, config.group_size, budget)
+        if self.warm_up and not config.steps and (groups := self.warm_up.samples(0)):
+            step = shape_of_groups([group.tokens for group in groups])
         evaluation = max(
             (
                 self._shape(
@@ -193,15 +223,25 @@ class Job:
         ]
         name = config.model if isinstance(config.model, str) else type(config.model).__name__
         reuse = config.updates_per_batch
-        return {
+        facts = {
             "Model": f"{name}; {backend.info.description}",
             "Data": f"{len(self.problems):,} problems to train on, {' and '.join(counts) or 0} to "
             "evaluate on",
             "Metric": str(self.metric),
+            "Warm-up": self._describe_warm_up(),
+            "Teacher": str(getattr(config.teacher, "name_or_path", config.teacher) or ""),
             "Steps": f"{config.steps}, each {count} prompts x {config.group_size} completions of "
             f"up to {budget} tokens" + f", sampled once for {reuse} steps" * (reuse > 1),
             "Memory": backend.planner.describe(step, evaluation, samples=not config.uses_servers),
         }
+        return {k: text for k, text in facts.items() if text and (config.steps or k != "Steps")}
+
+    def _describe_warm_up(self) -> str:
+        if not (own := self.warm_up):
+            return ""
+        size, count = self.config.sft_batch_size, len(own.problems)
+        passes = f"{own.steps * size / count:.2g} times through {count:,}"
+        return f"{own.steps} supervised steps, each {size} demonstrations: {passes}"
 
     def _shape(self, prompts: Sequence[Prompt], count: int, size: int, budget: int) -> Shape:
         """The largest batch of `count` prompts that `prompts` can give."""

@@ -24,6 +24,10 @@ class Trainer:
     """
 
     def __init__(self, config: Config) -> None:
+        if config.has_warm_up:
+            raise UsageError(
+                "Only `train` runs a warm-up. Run one, and give its result as adapter."
+            )
         self.config = config
         self._engine, self._reader = Engine(config), ProblemReader(config)
         self._first_logprobs: dict[tuple[TokenIds, Completion], tuple[float, ...]] = {}
@@ -79,7 +83,8 @@ class Trainer:
 
     def _score(self, groups: Sequence[Group], context: Context) -> Scores:
         scores = self._engine.score(groups, context)
-        if all(score.reward is None for group in scores for score in group):
+        is_taught = self.config.teacher is not None
+        if not is_taught and all(score.reward is None for group in scores for score in group):
             raise UsageError("No reward judged these prompts. Give them answers, or pass rewards.")
         return scores
 

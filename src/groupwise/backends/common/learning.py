@@ -65,6 +65,10 @@ class StepInputs:
     """The policy's own, where the pass that takes the gradient has dropout."""
 
     @property
+    def is_supervised(self) -> bool:
+        return self.samples[0].is_supervised
+
+    @property
     def token_count(self) -> int:
         return sum(len(ids) for group in self.groups for ids in group.completions)
 
@@ -139,12 +143,13 @@ class BaseLearner(ABC):
             self.optimizer.zero()
             return Backward(LossSums(), 0.0, [])
         tokens, reference, exact, seconds = [group.tokens for group in groups], None, None, 0.0
-        if config.kl_in_loss and self._reference:
+        has_kl = config.kl_in_loss and not groups[0].is_supervised
+        if has_kl and self._reference:
             started = time.perf_counter()
             reference = self._reference.logprobs(tokens)
             seconds = time.perf_counter() - started
         has_ratio = any(s.old_logprobs or s.sampler_logprobs for g in groups for s in g.samples)
-        if config.lora_dropout and (config.kl_in_loss or has_ratio):
+        if config.lora_dropout and (has_kl or has_ratio):
             exact = self._model.logprobs(tokens)
 
         backward = partial(

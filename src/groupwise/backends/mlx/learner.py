@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -76,11 +77,12 @@ class MlxLearner(BaseLearner):
         """
         policy, frozen = self._policy, self._policy.frozen_blocks
         config, group = self._config, inputs.groups[number]
+        scorer = replace(self._scorer, temperature=1.0) if inputs.is_supervised else self._scorer
         *earlier, last = micro_batches(group, number, plan)
 
         def loss_of(prompt: list[Pair], part: MicroBatch) -> tuple[mx.array, Measured]:
-            wanted = config.entropy_bonus > 0
-            outputs = self._scorer.outputs(group.prompt_ids, prompt, part, plan, entropies=wanted)
+            wanted = config.entropy_bonus > 0 and not inputs.is_supervised
+            outputs = scorer.outputs(group.prompt_ids, prompt, part, plan, entropies=wanted)
             tokens = inputs.tokens(list(part), outputs, config, _floats, mx.stop_gradient)
             loss = grpo_loss(tokens, config, mx, mx.stop_gradient)
             terms = mx.stack([loss.total, loss.policy, loss.kl, loss.clipped.astype(mx.float32)])
@@ -123,6 +125,10 @@ class MlxLearner(BaseLearner):
         del gradients
         mx.eval(self.optimizer.gradients, measured)
         yield last, measured
+
+    def restart(self) -> None:
+        self._policy.reference |= self._policy.weights(list(self._policy.reference))
+        self.optimizer.forget()
 
     def save_state(self, folder: Path) -> None:
         reference = {

@@ -55,6 +55,9 @@ class Optimizer:
             self._policy.assign({name: (rounded := master.astype(weight.dtype))})
             mx.async_eval(mean, square, master, rounded)
 
+    def forget(self) -> None:
+        self._steps, self._means, self._squares = 0, self._zeros(), self._zeros()
+
     def state(self) -> dict[str, Array]:
         """Under the names that the PyTorch back end uses."""
         tensors = {f"policy/{name}": np.asarray(value) for name, value in self._masters.items()}

@@ -113,7 +113,10 @@ class TorchModel(LocalModel):
         )
         if policy.device.type not in device.DEVICE_LIMITS:
             raise UsageError(f"The model is on {policy.device}. Move it to the CPU, CUDA or MPS.")
-        return Linears(policy)
+        linears = Linears(policy)
+        if self._training and self._training.has_warm_up:  # The reference will not stay at zero.
+            linears.reference = {}
+        return linears
 
     def _load(self, spec: ModelSpec, compact: Compact | None = None) -> Any:
         model = load_model(spec, compact)

@@ -11,7 +11,7 @@ import yaml
 from groupwise.backends.vllm import refuse_unservable
 from groupwise.config import Config, Trait, options_with
 from groupwise.config.recipe import IN_MEMORY, as_recipe
-from groupwise.data.splits import held_out_sets, training_problems
+from groupwise.data.run_data import read_run_data
 from groupwise.distributed.launching import programs
 from groupwise.distributed.launching.child import Child
 from groupwise.distributed.launching.programs import SERVER_GRACE, TRAINER_GRACE
@@ -37,8 +37,7 @@ def launch(command: str, config: Config, split: Split) -> Run:
         stack.enter_context(Interrupts().taken())
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="groupwise-")))
         with Display() as display:
-            problems, held_out = training_problems(config)  # Mistakes show before vLLM starts.
-            data = data_digest(problems, held_out_sets(config, held_out))
+            data = data_digest(read_run_data(config))  # Mistakes show before vLLM starts.
             if command == "train":
                 config = config.replace(output=RunWriter(config, data).run.path)
             display.facts(Devices=str(split))

@@ -18,6 +18,7 @@ from groupwise.runs.evidence import (
     metric_of,
     paired_change,
     per_problem,
+    rl_steps,
 )
 from groupwise.runs.folder import Run, held_out_samples, read_log
 from groupwise.runs.report import charts
@@ -45,6 +46,7 @@ _AMOUNTS = {
     "completion_length": "Tokens in a completion",
     "entropy": "Entropy",
     "kl": "KL to the reference",
+    "teacher_kl": "KL to the teacher",
     "grad_norm": "Gradient norm",
     "stage": "Stage of the curriculum",
 }
@@ -161,7 +163,7 @@ class Story:
 
     def groups(self) -> dict[int, list[list[Record]]]:
         """Some evenly spaced steps, each with its first groups, each with its best first."""
-        sampled = [step["step"] for step in self.metrics if not step.get("reused")]
+        sampled = [step["step"] for step in rl_steps(self.metrics) if not step.get("reused")]
         places = np.linspace(0, len(sampled) - 1, min(len(sampled), BROWSED_STEPS))
         shown: dict[int, list[list[Record]]] = {sampled[round(at)]: [] for at in places}
         log = read_log(self.run, "samples")
@@ -240,6 +242,10 @@ def _metric_curves(
 
 def curves(stories: Sequence[Story]) -> list[charts.Curve]:
     steps, made = max(1, *(len(story.metrics) for story in stories)), []
+    losses = [
+        {m["step"]: m["loss"] for m in s.metrics if m.get("sft") and m["loss"]} for s in stories
+    ]
+    made.append(charts.curve("Loss of the warm-up", losses, steps))
     for key, title in (_SHARES | _AMOUNTS).items():
         series = [
             _series(story.metrics, methodcaller("get", key))
@@ -252,7 +258,8 @@ def curves(stories: Sequence[Story]) -> list[charts.Curve]:
 
 
 def _marked(made: Sequence[charts.Curve | None], stories: Sequence[Story]) -> list[charts.Curve]:
-    steps = sorted({step for story in stories for step, _ in story.changes})
+    steps = [step for story in stories for step, _ in story.changes]
+    steps += [s.summary["after_sft"]["step"] for s in stories if s.summary.get("rl_change")]
     return [replace(each, marks=[min(1, s / each.steps) for s in steps]) for each in made if each]
 
 

@@ -46,6 +46,10 @@ class Finalization(Task):
     def prompt(self, example: Example) -> str:
         return f"{example.problem}\n\nThe solution so far:\n{steps.show_steps(_given(example))}"
 
+    def demonstrate(self, example: Example) -> str | None:
+        whole = example.columns.get("full_solution") or example.columns.get("solution")
+        return steps.demonstration(whole, example.answer, len(_given(example)))
+
     def grade(self, case: Case) -> Grade:
         given = _given(case.example)
         new = case.response.replace(steps.show_steps(given), "")

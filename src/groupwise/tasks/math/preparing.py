@@ -30,7 +30,7 @@ def prepare(problem: Problem, task: Task, seed: int) -> Iterator[dict[str, Any]]
         return
     if roles[0] == "system":
         plain["system"] = problem.messages[0]["content"]
-    if solution := _solution(example):
+    if solution := reference_solution(example):
         plain["solution"] = solution
     plain |= kept
     rng = random.Random(f"{seed} {task.name} {digest}")
@@ -40,7 +40,7 @@ def prepare(problem: Problem, task: Task, seed: int) -> Iterator[dict[str, Any]]
             yield row
 
 
-def _solution(example: Example) -> Any:
+def reference_solution(example: Example) -> Any:
     """The reference's working: in its own column, before ####, in a reply or a right attempt."""
     columns = example.columns
     worked = columns.get("answer") if "####" in str(columns.get("answer")).strip()[1:] else None

@@ -1,8 +1,9 @@
 """programming: Python that prints the answer."""
 
-from groupwise.rewards.markup import LAYOUT
+from groupwise.rewards.markup import LAYOUT, laid_out
 from groupwise.tasks.math import programs
-from groupwise.tasks.task import Case, Component, Grade, Task
+from groupwise.tasks.math.preparing import reference_solution
+from groupwise.tasks.task import Case, Component, Example, Grade, Task
 from groupwise.tasks.weights import TIDINESS
 
 PRINTING = "It must print the answer alone, on one line. It may import numpy and sympy."
@@ -24,6 +25,12 @@ class Programming(Task):
         **TIDINESS,
     }
     runs_code = True
+
+    def demonstrate(self, example: Example) -> str | None:
+        code = example.columns.get("program") or programs.from_calculator_notes(
+            str(reference_solution(example)), example.answer
+        )
+        return laid_out("Step by step.", f"```python\n{code}\n```") if code else None
 
     def grade(self, case: Case) -> Grade:
         code = programs.find_program(case.response)

@@ -5,7 +5,10 @@ import re
 import textwrap
 import threading
 import warnings
+from fractions import Fraction
 
+from groupwise.rewards.answers.equivalence import plain_number
+from groupwise.tasks.math.arithmetic import calculations
 from groupwise.tasks.task import Case
 
 LONGEST_PROGRAM = 50_000
@@ -29,6 +32,23 @@ def find_program(text: str) -> str | None:
     found = {body for language, body in fenced if language in ("py", "python", "python3")}
     found = found or {body for language, body in fenced if not language}
     return textwrap.dedent(found.pop()).strip() or None if len(found) == 1 else None
+
+
+def from_calculator_notes(solution: str, answer: str | None) -> str | None:
+    """A program that repeats GSM8K's <<48/2=24>> notes, if they hold and end with the answer."""
+    names: dict[Fraction | None, str] = {}
+    lines, result = [], None
+    for number, note in enumerate(re.findall(r"<<([^<>]*=[^<>]*)>>", solution), 1):
+        if not any(each.value == each.stated for each in calculations(note)):
+            return None
+        left, _, right = note.partition("=")
+        if not re.fullmatch(r"[\d.+*/() -]+", left) or re.search(r"(?<![\d.])0\d", left):
+            return None
+        formula = re.sub(r"[\d.]+", lambda n: names.get(plain_number(n[0]), n[0]), left)
+        lines.append(f"step{number} = " + re.sub(r" *(?<=[\w) ])([-+*/]) *", r" \1 ", formula))
+        names[result := plain_number(right)] = f"step{number}"
+    is_whole = result is not None and result == plain_number(answer or "")
+    return "\n".join([*lines, f"print({names[result]})"]) if is_whole else None
 
 
 def parse(code: str | None) -> ast.Module | None:

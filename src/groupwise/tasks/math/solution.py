@@ -3,7 +3,8 @@
 from groupwise.rewards.markup import LAYOUT
 from groupwise.tasks.math import steps
 from groupwise.tasks.math.arithmetic import soundness
-from groupwise.tasks.task import Case, Component, Grade, Task
+from groupwise.tasks.math.preparing import reference_solution
+from groupwise.tasks.task import Case, Component, Example, Grade, Task
 from groupwise.tasks.weights import TIDINESS
 
 
@@ -21,6 +22,9 @@ class Solution(Task):
         ),
         **TIDINESS,
     }
+
+    def demonstrate(self, example: Example) -> str | None:
+        return steps.demonstration(reference_solution(example), example.answer)
 
     def grade(self, case: Case) -> Grade:
         answer = case.final_answer()

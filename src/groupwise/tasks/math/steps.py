@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from groupwise.rewards.answers.extraction import blocks
-from groupwise.rewards.markup import words
+from groupwise.rewards.markup import laid_out, words
 
 STEP_LAYOUT = "Write each step as <step>Step N: ...</step>, and the final answer in \\boxed{}."
 
@@ -46,8 +46,17 @@ def worked_steps(solution: Any) -> list[str]:
     return steps
 
 
-def show_steps(steps: Sequence[str]) -> str:
-    return "\n".join(f"<step>Step {n}: {step}</step>" for n, step in enumerate(steps, 1))
+def show_steps(steps: Sequence[str], first: int = 1) -> str:
+    return "\n".join(f"<step>Step {n}: {step}</step>" for n, step in enumerate(steps, first))
+
+
+def demonstration(solution: Any, answer: str | None, given: int = 0) -> str | None:
+    """A reply with a solution's steps after the first `given`, and its answer in a box."""
+    if not (rest := worked_steps(solution)[given:]):
+        return None
+    if not any("\\boxed" in step for step in rest):
+        rest[-1] += f" The answer is \\boxed{{{answer}}}."
+    return laid_out("Step by step.", show_steps(rest, given + 1))
 
 
 def numbering(response: str, first: int, fewest: int) -> float:

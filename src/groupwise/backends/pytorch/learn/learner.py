@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -24,6 +26,7 @@ from groupwise.backends.protocols import Model
 from groupwise.backends.pytorch.backend import TorchModel
 from groupwise.backends.pytorch.learn.dropout import adapter_dropout
 from groupwise.backends.pytorch.learn.optimizer import Optimizer
+from groupwise.backends.pytorch.learn.scoring import Wanted
 from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.types import Backward, Index, LossSums, Progress
@@ -60,9 +63,17 @@ class TorchLearner(BaseLearner):
 
         policy.switch_off_dropout()
         dropout = adapter_dropout(policy, config.lora_dropout, config.seed, inputs.step)
+        scorer: Any = self._scorer
+        if inputs.is_supervised:
+            scorer = replace(scorer, temperature=1.0, wanted=Wanted())
         with self.optimizer.accumulating(), dropout, torch.enable_grad():
-            seconds = self._scorer.score(inputs.groups, plan, consume)
+            seconds = scorer.score(inputs.groups, plan, consume)
         return Backward(LossSums(*sums.tolist()), seconds, in_order(inputs.groups, logprobs))
+
+    def restart(self) -> None:
+        for name, value in self._policy.reference.items():
+            value.copy_(self._policy.trainable[name].detach())
+        self.optimizer.forget()
 
     def save_state(self, folder: Path) -> None:
         with plain_errors():

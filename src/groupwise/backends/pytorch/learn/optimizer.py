@@ -75,6 +75,9 @@ class Optimizer:
         self._adamw.step()
         self._round()
 
+    def forget(self) -> None:
+        self._adamw.state.clear()
+
     def state(self) -> dict[str, Tensor]:
         tensors = {}
         for name, master in self._masters.items():

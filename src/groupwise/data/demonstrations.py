@@ -1,0 +1,73 @@
+"""What a row shows of a good reply: a reference, a right attempt, a solution, or its answer."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from groupwise.config import Config, defaults
+from groupwise.data.columns import CONVERSATION_COLUMNS, PROMPT_COLUMNS, answer_column, find_column
+from groupwise.data.messages import to_messages
+from groupwise.data.sources import open_source
+from groupwise.data.splits import train_split
+from groupwise.types import Message, Problem
+
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*=[^<>]*>>")
+
+
+def warm_up_problems(config: Config) -> Sequence[Problem] | None:
+    """The rows of `sft_data`, if it is given."""
+    if (source := config.sft_data) is None:
+        return None
+    if isinstance(source, str) and Path(source, "eval.json").expanduser().is_file():
+        source, config = str(Path(source, "attempts.jsonl")), config.replace(**defaults("columns"))
+    splits = open_source(source, config)
+    return train_split(
+        splits, config.replace(**defaults("train_split")) if None in splits else config
+    )
+
+
+def is_attempt(problem: Problem) -> bool:
+    """Whether it is a row of an evaluation, which is a demonstration only if it was right."""
+    return {"completion", "correct", "finish_reason"} <= problem.columns.keys()
+
+
+def is_conversation(problem: Problem) -> bool:
+    """Whether the row is a whole one, of which every assistant turn is to be learned."""
+    name, _ = find_column(problem.columns, (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS))
+    return name in ("messages", *CONVERSATION_COLUMNS) and not is_attempt(problem)
+
+
+def reference_turns(problem: Problem) -> list[Message] | None:
+    """What follows the prompt, where the row has that word for word."""
+    columns = problem.columns
+    _, given = find_column(columns, ("completion", "response"))
+    if is_attempt(problem):
+        is_right = columns["correct"] in (1, "1.0") and columns["finish_reason"] == "stop"
+        return reply(f"{columns.get('prefill') or ''}{given}") if is_right else None
+    if isinstance(given, list) and given:
+        return to_messages(given, "A row's completion")
+    if isinstance(given, str) and given.strip():
+        return reply(given)
+    _, whole = find_column(columns, ("messages", *CONVERSATION_COLUMNS))
+    if is_conversation(problem) and isinstance(whole, list | tuple):
+        return to_messages(whole, "A row")[len(problem.messages) :] or None
+    return None
+
+
+def worked_solution(problem: Problem) -> str | None:
+    """The working that leads to the answer, without GSM8K's calculator notes."""
+    _, text = find_column(problem.columns, ("solution", "canonical_solution"))
+    text = answer_column(problem.columns)[1] if text is None and not problem.also else text
+    is_working = isinstance(text, str) and text.strip() not in ("", problem.answer)
+    return _CALCULATOR_NOTE.sub("", text).rstrip() if is_working else None
+
+
+def bare_answer(problem: Problem) -> str | None:
+    _, value = answer_column(problem.columns)
+    is_json = isinstance(value, dict | list)
+    return json.dumps(value, ensure_ascii=False, default=str) if is_json else problem.answer
+
+
+def reply(text: str) -> list[Message]:
+    return [{"role": "assistant", "content": text}]

@@ -1,0 +1,86 @@
+"""Demonstrations as token ids, with a mask on all but what the assistant writes.
+
+No template needs generation markers. A turn is what the template adds to the prompt that the model
+would have been given for it, up to the stop token.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from groupwise.config import ModelSpec
+from groupwise.errors import UsageError
+from groupwise.rollout.rendering import Renderer, conversation
+from groupwise.types import Message, Problem, TokenIds
+
+_PLACEHOLDER = "Hello"
+
+
+@dataclass(frozen=True)
+class Target:
+    prompt_ids: TokenIds
+    ids: TokenIds
+    mask: tuple[bool, ...]
+
+
+class Supervision:
+    def __init__(self, spec: ModelSpec, renderer: Renderer, stop_ids: frozenset[int]) -> None:
+        self._spec, self._renderer, self._stop_ids = spec, renderer, stop_ids
+        ending = ""
+        if renderer.format == "chat":
+            turns = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
+            ending = renderer.write(turns, closed=True).rpartition(_PLACEHOLDER)[2]
+        candidates = [*renderer.ids(ending), renderer.tokenizer.eos_token_id, *sorted(stop_ids)]
+        if (stop := next((each for each in candidates if each in stop_ids), None)) is None:
+            raise UsageError("The model has no stop token to end a demonstration. Give tokenizer.")
+        self._stop: int = stop
+
+    def targets(self, problem: Problem, turns: Sequence[Message], *, whole: bool) -> list[Target]:
+        """`turns` follow the prompt. With `whole`, its own assistant turns are learned too.
+
+        There is one target, and a further one each time that the template rewrites earlier turns.
+        """
+        before = conversation(problem, self._spec)
+        messages, targets = [*before, *turns], list[Target]()
+        for index in range(1 if whole else len(before), len(messages)):
+            if messages[index]["role"] != "assistant":
+                continue
+            is_own = index == len(before)
+            text = (
+                self._renderer.render(problem) if is_own else self._renderer.write(messages[:index])
+            )
+            prompt = self._renderer.ids(text, starts=True)
+            ids = self._reply(text, prompt, messages[: index + 1])
+            last = targets[-1] if targets else None
+            done = last.prompt_ids + last.ids if last else ()
+            if last and prompt[: len(done)] == done:
+                between = prompt[len(done) :]
+                mask = last.mask + (False,) * len(between) + (True,) * len(ids)
+                targets[-1] = Target(last.prompt_ids, last.ids + between + ids, mask)
+            else:
+                targets.append(Target(prompt, ids, (True,) * len(ids)))
+        return targets
+
+    def _reply(self, prompt: str, prompt_ids: TokenIds, messages: Sequence[Message]) -> TokenIds:
+        renderer, content = self._renderer, messages[-1]["content"]
+        if renderer.format == "chat" and messages[-2]["role"] != "assistant":
+            written = renderer.write(messages, closed=True)
+            # A template may drop the reasoning, or a tool call, which is then no demonstration.
+            keeps_it = (
+                content.partition("</")[0].rpartition(">")[2].strip() in written[len(prompt) :]
+            )
+            if written.startswith(prompt) and keeps_it:
+                ids = self._following(prompt, prompt_ids, written[len(prompt) :])
+                if ends := [at for at, token in enumerate(ids) if token in self._stop_ids]:
+                    return ids[: ends[-1] + 1]
+        if opened := renderer.opened(prompt):
+            tag = opened.strip()
+            closing = "" if (end := f"</{tag[1:]}") in content else f"{end}\n\n"
+            content = closing + content.lstrip().removeprefix(tag).lstrip()
+        space = " " * (renderer.format == "plain" and not content[:1].isspace())
+        return (*self._following(prompt, prompt_ids, space + content), self._stop)
+
+    def _following(self, prompt: str, prompt_ids: TokenIds, text: str) -> TokenIds:
+        """In its place, since some tokenizers put a space before any text that stands alone."""
+        both = self._renderer.ids(prompt + text, starts=True)
+        is_clean = both[: len(prompt_ids)] == prompt_ids
+        return both[len(prompt_ids) :] if is_clean else self._renderer.ids(text)
