@@ -18,8 +18,7 @@ from benchmarks.job import isolated
 from groupwise.config.recipe import read_recipe
 from groupwise.data.splits import training_problems
 from groupwise.rewards.protocol import Context
-from groupwise.rollout import SamplingParams
-from groupwise.rollout.collector import Collector
+from groupwise.rollout import SamplingParams, load_collector
 from groupwise.tasks.loading import load_environment
 from groupwise.types import no_progress
 
@@ -29,7 +28,7 @@ Curve = list[tuple[int, float, float]]
 
 def accuracy_of(adapter: str | None) -> dict[str, float]:
     config = groupwise.Config(**read_recipe("quickstart"), adapter=adapter)
-    client, problems = Collector.load(config), training_problems(config)[1]
+    client, problems = load_collector(config), training_problems(config)[1]
     pending = client.start(client.prompts(problems), SamplingParams(config.answer_budget))
     scores = load_environment(config).score(pending(no_progress), Context())
     return {"accuracy": sum(score.correct for (score,) in scores) / len(scores)}

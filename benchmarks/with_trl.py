@@ -57,6 +57,7 @@ def build(
     micro_batch: int,
     folder: str,
     dtype: str,
+    for_trainer: dict[str, Any] | None = None,
     **extra: Any,
 ) -> TimedTrainer:
     """A trainer with the recipe's algorithm settings, and TRL's slow defaults switched off."""
@@ -89,7 +90,12 @@ def build(
         r=recipe["lora_rank"], lora_alpha=recipe["lora_alpha"], target_modules="all-linear"
     )
     return TimedTrainer(
-        recipe["model"], rewards, arguments, Dataset.from_list(rows), peft_config=lora
+        recipe["model"],
+        rewards,
+        arguments,
+        Dataset.from_list(rows),
+        peft_config=lora,
+        **for_trainer or {},
     )
 
 

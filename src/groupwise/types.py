@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 TokenIds = tuple[int, ...]
 Message = dict[str, Any]
+Schema = dict[str, Any]
+"""A tool, as a chat template takes it."""
 FinishReason = Literal["stop", "length"]
+Ending = Literal["answer", "environment", "max_turns", "length", "malformed_call", "failure"]
 Steps = tuple[tuple[int, float], ...]
 """A completion's steps: where each ends, and its score."""
 Index = tuple[int, int]
@@ -52,6 +55,29 @@ class Problem:
 
 
 @dataclass(frozen=True, slots=True)
+class Transcript:
+    """What happened in an episode."""
+
+    messages: Sequence[Message]
+    """All that follow the prompt."""
+    ending: Ending
+    calls: Mapping[str, int] = field(default_factory=dict)
+    """How often each of the tools on offer was called."""
+    errors: int = 0
+    """Calls whose result was an error."""
+    reward: float | None = None
+    """The environment's own."""
+    failure: str | None = None
+    """How the environment broke, through no fault of the model's."""
+    environment: Any = None
+    """The instance, which is the episode's until the next batch begins."""
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     """One sampled continuation of a prompt. Its tuples have an entry per token."""
 
@@ -67,6 +93,8 @@ class Completion:
     text: str = ""
     sampler_logprobs: tuple[float, ...] | None = None
     """A server's, whose model is only a copy of the learner's. `logprobs` are the same."""
+    transcript: Transcript | None = field(default=None, compare=False)
+    """An episode's. Its `ids` span all the turns, and its `text` is the last turn's alone."""
 
     def is_on_policy(self, version: int) -> bool:
         """Whether the ratio starts from the policy of that version.
@@ -101,6 +129,23 @@ class Request:
     seed: tuple[int, ...]
 
 
+class Interlude(Protocol):
+    """The time between two of the model's turns, in which its tools run."""
+
+    ids: TokenIds
+    """Once it is over: what the model reads next. With none, the completion has ended."""
+
+    is_instant: bool
+    """Whether it had nothing to wait for."""
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether it is over."""
+
+
+OnTurn = Callable[[Index, Sequence[int], int], Interlude]
+"""Given a completion's place, its ids so far, and how many more it may have."""
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """How to draw `count` completions for each request. Temperature 0 is greedy."""
@@ -118,6 +163,8 @@ class Sampling:
     """With `stop_ids`, what `is_finished` looks for: a server cannot call it."""
     policy_version: int = 0
     """How many updates the policy has had. A server is sent the weights when this changes."""
+    on_turn: OnTurn | None = None
+    """With it, what `is_finished` finds ends only a turn. That needs `ModelInfo.pauses`."""
 
 
 class TokenGroup(NamedTuple):
@@ -186,6 +233,8 @@ class ModelInfo:
     context_length: int | None
     stop_ids: frozenset[int]
     """Every end-of-sequence id that the model's configuration names."""
+    pauses: bool = False
+    """Whether its sampler can hold a completion's keys and values between turns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,3 +247,5 @@ class Shape:
     completion_length: int
     shared_length: int = 0
     """How much of `prompt_length` every prompt starts with."""
+    pauses: bool = False
+    """Whether completions wait for tools, and hold their keys and values meanwhile."""

@@ -112,7 +112,7 @@ def test_help_imports_no_tensor_framework(argv):
 def test_shipped_recipes_are_valid(name):
     assert set(shipped_recipes()) >= {"quickstart", "gsm8k", "svamp", "mix", *TASKS}
     config = Config(**read_recipe(f"recipes/{name}.yaml"))
-    assert set(config.rewards) <= {"accuracy", "exact_match", *TASKS}
+    assert set(config.rewards) <= {"accuracy", "exact_match", "environment", *TASKS}
 
 
 def test_a_recipe_pasted_from_a_page():

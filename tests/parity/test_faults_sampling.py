@@ -11,7 +11,7 @@ import groupwise
 from groupwise import UsageError
 from groupwise.backends.common.planner import LearningPlan
 from groupwise.rewards.protocol import Context
-from groupwise.rollout.collector import Collector
+from groupwise.rollout import load_collector
 from groupwise.tasks.loading import load_environment
 from groupwise.types import SampleGroup
 from tests.helpers import tiny
@@ -28,7 +28,7 @@ def test_one_bos_in_training_and_evaluation(prompt_format, text):
     (group,) = tiny.trainer(prompt_format=prompt_format).generate([text])
     assert group.prompt_ids[0] == BOS
     assert group.prompt_ids.count(BOS) == 1
-    evaluating = Collector.load(tiny.config(prompt_format=prompt_format))
+    evaluating = load_collector(tiny.config(prompt_format=prompt_format))
     assert evaluating.prompts([group.problem])[0].ids == group.prompt_ids
 
 

@@ -14,6 +14,7 @@ from groupwise.config.sections import (
     AssistantOptions,
     CurriculumOptions,
     DataOptions,
+    EpisodeOptions,
     EvalOptions,
     MemoryOptions,
     ModelOptions,
@@ -44,6 +45,7 @@ __all__ = [
     "Config",
     "CurriculumOptions",
     "DataOptions",
+    "EpisodeOptions",
     "EvalOptions",
     "MemoryOptions",
     "ModelOptions",
@@ -89,6 +91,7 @@ class Config(
     CurriculumOptions,
     AssistantOptions,
     TaskOptions,
+    EpisodeOptions,
     RewardOptions,
     RunOptions,
     DataOptions,
@@ -101,9 +104,7 @@ class Config(
     def __init__(self, /, **options: Any) -> None:
         if options.get("epochs") is not None and "steps" in options:
             raise UsageError("steps and epochs both set the run's length. Give one of them.")
-        if options.get("teacher") is not None and options.get("rewards") in ([], (), "", "[]"):
-            options |= {"rewards": ["accuracy"], "reward_weights": [0]}  # Measured, but not paid.
-        super().__init__(**preset_of(options) | options)
+        super().__init__(**preset_of(options) | _implied(options))
 
     def replace(self, **options: Any) -> "Config":
         """A copy with some options changed."""
@@ -141,6 +142,10 @@ class Config(
         # On a CPU, vLLM and full tuning run in float32, and a separate reference has to match.
         is_bound = self.uses_servers or self.tuning == "full"
         return self._auto_dtype or ("float32" if is_bound else None)
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.mcp_server) or self.environment is not None
 
     def differing(self, *names: str) -> list[str]:
         """Those of the named options that are neither at their defaults nor the preset's."""
@@ -186,6 +191,7 @@ class Config(
     def _options_take_effect(self) -> Self:
         adapter = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "adapter")
         stages = ("curriculum_difficulties", "curriculum_steps", "curriculum_pass_rate")
+        limits = ("max_turns", "tool_timeout", "max_tool_output")
         needs: list[Need] = [
             (stages, self.curriculum, "curriculum"),
             (("curriculum_steps",), not self.curriculum_pass_rate, "curriculum_pass_rate unset"),
@@ -204,12 +210,28 @@ class Config(
             (("teacher",), self.steps, "steps to be above 0"),
             (("teacher",), not self.dynamic_sampling, "dynamic_sampling to be off"),
             (("teacher_weight",), self.teacher is not None, "teacher"),
+            (limits, self.has_episodes, "tools, an environment or mcp_server"),
+            (("overlap_sampling",), not self.has_episodes, "a run without tools or an environment"),
             (("wandb_project",), "wandb" in self.trackers, "trackers=wandb"),
         ]
         if self.reference_model is not None and not self.uses_reference:
             raise ValueError("reference_model would never run. Set beta above 0, or max_kl.")
         self._require(needs)
         return self
+
+
+def _implied(options: dict[str, Any]) -> dict[str, Any]:
+    """With the data and the rewards that some options bring along."""
+    if (factory := options.pop("environment_factory", None)) is not None:
+        options["environment"] = factory
+    if options.get("teacher") is not None and options.get("rewards") in ([], (), "", "[]"):
+        options |= {"rewards": ["accuracy"], "reward_weights": [0]}  # Measured, but not paid.
+    if isinstance(data := options.get("data"), str) and data.startswith("reasoning-gym:"):
+        options.setdefault("rewards", ["reasoning_gym"])
+    if options.get("environment") is not None:
+        options.setdefault("rewards", ["environment"])
+        options["data"] = "generated:episodes" if data is None else data
+    return options
 
 
 def defaults(*names: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -103,11 +103,9 @@ def _relocated(options: dict[str, Any], folder: str) -> dict[str, Any]:
         if not isinstance(own, dict):
             return own
         found = {name: moved(own[name]) for name in own.keys() & options_with(Trait.PATH)}
-        if isinstance(own.get("rewards"), list):
-            found["rewards"] = list(map(moved, own["rewards"]))
         if isinstance(own.get("eval_sets"), dict):
             found["eval_sets"] = {name: within(each) for name, each in own["eval_sets"].items()}
-        return own | found
+        return with_code_changed(own | found, moved)
 
     # A run's recipe has every default too, and this one says nothing of an adapter's own rank.
     if options.get("lora_rank") == Config.model_fields["lora_rank"].default:
@@ -153,7 +151,7 @@ def as_recipe(config: Config) -> dict[str, Any]:
         if value is not None and not isinstance(value, str):
             value = getattr(value, "name_or_path", None) or IN_MEMORY
         options[name] = value and _anchored(value)
-    options["rewards"] = [_reward_reference(reward) for reward in config.rewards]
+    options = with_code_changed(options, _code_reference)
     options["eval_sets"] = {name: _set_recipe(config, name) for name in config.eval_sets}
     return options
 
@@ -168,7 +166,19 @@ def _anchored(name: str) -> str:
     return os.path.abspath(name) if os.path.exists(name) else name
 
 
-def _reward_reference(reward: str | Callable[..., Any]) -> str:
+def _each(change: Callable[[Any], Any], code: Any) -> Any:
+    """For an option that names code: once, in a list, or in a mapping."""
+    if isinstance(code, Mapping):
+        return {name: change(each) for name, each in code.items()}
+    return list(map(change, code)) if isinstance(code, list) else code and change(code)
+
+
+def with_code_changed(options: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    names = options.keys() & {"rewards", "tools", "environment"}
+    return {**options, **{name: _each(change, options[name]) for name in names}}
+
+
+def _code_reference(reward: str | Callable[..., Any]) -> str:
     if isinstance(reward, str):
         if os.path.isfile(os.path.join(reward, "config.json")):  # A reward model's folder.
             return os.path.abspath(reward)

@@ -206,6 +206,27 @@ class SamplingOptions(Section):
     """Decides the adapter's start, the order of the data and every sample."""
 
 
+class EpisodeOptions(Section):
+    """Tools and environments"""
+
+    _traits: ClassVar[tuple[Trait, ...]] = (LOCAL,)
+
+    tools: Annotated[list[str | Callable[..., Any]], Commas] = []
+    """What the model may call: calculator, python, and path/to/file.py:function. In Python, also
+    functions."""
+    environment: Any = None
+    """path/to/file.py:Class, whose public methods are tools. Each episode has an instance. In
+    Python, also a class or a mapping of them, and it may be called environment_factory."""
+    mcp_server: Annotated[Text | None, PRIVATE, RESUMABLE] = None
+    """The URL of an MCP server, or the command that starts one. Needs the mcp extra."""
+    max_turns: Annotated[Count, TUNABLE] = 8
+    """The most turns that the model has in an episode. max_completion_length covers them all."""
+    tool_timeout: Annotated[Seconds, RESUMABLE] = 60.0
+    """Seconds that a call may take."""
+    max_tool_output: Annotated[Length, TUNABLE] = 4000
+    """Characters of a result. A longer one loses its middle."""
+
+
 class RewardOptions(Section):
     """Rewards"""
 
@@ -471,6 +492,7 @@ SECTIONS: tuple[type[Section], ...] = (
     TaskOptions,
     AssistantOptions,
     CurriculumOptions,
+    EpisodeOptions,
     SamplingOptions,
     PromptOptions,
     TagOptions,

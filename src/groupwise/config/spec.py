@@ -51,6 +51,10 @@ class ModelSpec(MemoryOptions, TagOptions, PromptOptions, SamplingOptions, Model
         """What `dtype=auto` has to mean on a CPU, if the CPU may not decide."""
         return self._auto_dtype
 
+    @property
+    def has_episodes(self) -> bool:
+        return False
+
     def with_auto_dtype(self, dtype: str | None) -> Self:
         pinned = self.model_copy()
         pinned._auto_dtype = dtype

@@ -44,6 +44,8 @@ def reference_turns(problem: Problem) -> list[Message] | None:
     _, given = find_column(columns, ("completion", "response"))
     if is_attempt(problem):
         is_right = columns["correct"] in (1, "1.0") and columns["finish_reason"] == "stop"
+        if is_right and "turns" in columns:
+            return to_messages(columns["messages"], "An attempt")
         return reply(f"{columns.get('prefill') or ''}{given}") if is_right else None
     if isinstance(given, list) and given:
         return to_messages(given, "A row's completion")

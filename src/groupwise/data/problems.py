@@ -42,6 +42,8 @@ class ProblemReader:
         self._template = (config.prompt_template if config else None) or "{prompt}"
         self._fields = templates.fields(self._template)
         self._is_first_reading = config is not None and config.reading == 1
+        has_own = config is not None and config.environment is not None
+        self._needs_prompt = "{prompt}" in self._template and not has_own
         self._warned: set[str] = set()
 
     def problems(self, rows: Iterable[Row]) -> list[Problem]:
@@ -63,7 +65,7 @@ class ProblemReader:
                 reply = prompt.pop()["content"]
                 answer = reply if answer is None else answer
         elif not isinstance(prompt, str) or not prompt.strip():
-            if needs_prompt and "{prompt}" in self._template:
+            if needs_prompt and self._needs_prompt:
                 raise UsageError(
                     f"{where} has no prompt; its columns are: "
                     f"{', '.join(describe_columns(columns))}. Put text or a list of messages in "

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.config import Config
-from groupwise.data import word_problems
+from groupwise.data import directory, reasoning_gym, word_problems
 from groupwise.data.columns import Row, numbered, remap, with_class_names
 from groupwise.data.files import OTHER_SUFFIXES, SUFFIXES, read_file
 from groupwise.errors import UsageError, first_line, suggestion
+from groupwise.types import Problem
 
 Reader = Callable[[], Iterable[Row]]
 Splits = Mapping[str | None, Reader]
@@ -21,7 +22,15 @@ HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "test")
 MOST_STREAMED = 2_000_000
 """Rows from an iterable that has no length."""
 
-_GENERATORS = {"word-problems": word_problems.generate}
+_GENERATORS: dict[str, Callable[[], Any]] = {
+    "word-problems": word_problems.generate,
+    "directory": directory.demonstrations,
+    # For an environment that draws its own problems.
+    "episodes": lambda: {
+        "train": [Problem("")],
+        "test": [Problem("", columns={"seed": seed}) for seed in range(1000)],
+    },
+}
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w.-]+)(?::([\w.-]+))?")
 
 
@@ -59,6 +68,8 @@ def _given(name: str, rows: Any) -> Iterator[Row]:
 def _named(source: str, options: Config) -> Splits:
     if source.startswith("generated:"):
         return _generated(source.removeprefix("generated:"))
+    if source.startswith("reasoning-gym:"):
+        return _in_memory(reasoning_gym.generate(source.removeprefix("reasoning-gym:")))
     path = Path(source).expanduser()
     if path.is_dir():
         files = _split_files(path, options.train_split)

@@ -46,7 +46,9 @@ def data_parallel(
         workers.broadcast("copy_leader")  # A model that was passed in may be random.
     how = "sharded with FSDP2" if is_sharded else "data parallel"
     return Backend(
-        info=replace(own.info, description=f"{own.info.description}; {size} ranks, {how}"),
+        info=replace(
+            own.info, description=f"{own.info.description}; {size} ranks, {how}", pauses=False
+        ),
         model=_Model(workers, "logprobs"),
         reference=own.reference and _Model(workers, "reference_logprobs"),
         sampler=_Sampler(workers),

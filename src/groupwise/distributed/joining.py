@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.config import Config, MemoryOptions, Trait, options_with
-from groupwise.config.recipe import as_recipe
+from groupwise.config.recipe import as_recipe, with_code_changed
 from groupwise.distributed.follower import Follower
 from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.links import connect
@@ -69,7 +69,7 @@ def _settings(config: Config) -> dict[str, Any]:
     """What decides the result. Paths may differ between hosts, so only their presence counts."""
     recipe = as_recipe(config)
     recipe |= {name: recipe[name] and "set" for name in options_with(Trait.PATH)}
-    recipe["rewards"] = [os.path.basename(reward) for reward in recipe["rewards"]]
+    recipe = with_code_changed(recipe, os.path.basename)
     return {name: value for name, value in recipe.items() if name not in MemoryOptions.model_fields}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from groupwise.algorithm.advantages import mean
 from groupwise.errors import GraderError
+from groupwise.rewards.metrics import episode_columns, own_tokens
 from groupwise.rewards.protocol import Context, ScoreGroups
 from groupwise.rewards.scores import Score, Scores
 from groupwise.rollout import InferenceClient, SamplingParams
@@ -58,10 +59,29 @@ def evaluate(
     display: Display,
     label: str = "Evaluating",
 ) -> Evaluation:
+    size = max(1, client.most_at_once // params.count) if client.most_at_once else len(problems)
+    if size < len(problems):
+        parts = [
+            evaluate(
+                client,
+                score,
+                problems[start : start + size],
+                replace(params, stream=(params.stream[0], params.stream[1] + start)),
+                context,
+                display,
+                label,
+            )
+            for start in range(0, len(problems), size)
+        ]
+        return Evaluation(
+            [each for part in parts for each in part.groups],
+            [each for part in parts for each in part.scores],
+            [each for part in parts for each in part.failures],
+        )
     answers = client.generate(problems, params, display.phase(label))
     written = [each for each in answers if isinstance(each, Group)]
     display.phase("Grading")
-    graded = iter(score(written, replace(context, evaluating=True)) if written else ())
+    graded = iter(score(written, replace(context, evaluating=True, columns={})) if written else ())
     groups, scores = [], []
     for problem, each in zip(problems, answers, strict=True):
         if isinstance(each, Group):
@@ -82,7 +102,7 @@ def _row(group: Group, completion: Completion, score: Score) -> Row:
         "completion": completion.text,
         "prefill": group.prefill,
         "finish_reason": completion.finish_reason,
-        "tokens": len(completion.ids) or None,
+        "tokens": own_tokens(completion) or None,
         "gold": group.problem.answer,
         "extracted": score.answer,
         "correct": score.correct,
@@ -92,4 +112,5 @@ def _row(group: Group, completion: Completion, score: Score) -> Row:
         "components": score.components,
         "failure": score.failure,
         "timed_out": score.timed_out,
+        **episode_columns(completion),
     }

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.algorithm.advantages import mean
-from groupwise.config import Config, ModelSpec, RewardOptions, Trait, options_with
-from groupwise.config.recipe import as_recipe
+from groupwise.config import Config, EpisodeOptions, ModelSpec, RewardOptions, Trait, options_with
+from groupwise.config.recipe import as_recipe, with_code_changed
 from groupwise.data.selecting import whole_row
 from groupwise.errors import UsageError
 from groupwise.eval.cache import ResultCache
@@ -32,6 +32,7 @@ FEWEST_PROBLEMS = 2
 _DECIDING = {
     *ModelSpec.model_fields.keys() - {"eval_max_completion_length"},
     *RewardOptions.model_fields,
+    *EpisodeOptions.model_fields,
     *options_with(Trait.TASK),
 } - {*options_with(Trait.RESUMABLE)} | {"judge_url", "auxiliary_url"}
 """The options that decide the rows. A URL may be all that names a judge."""
@@ -56,7 +57,10 @@ class Evaluator:
         recipe = as_recipe(self.config)
         settings = {name: recipe[name] for name in sorted(_DECIDING)}
         settings["rubric"] = from_option(self.config.rubric)  # Its text, even if it is in a file.
-        settings["reward_code"] = [code_digest(reward) for reward in self.config.rewards]
+        settings["reward_code"] = list(map(code_digest, self.config.rewards))
+        settings["tool_code"] = with_code_changed(
+            {name: getattr(self.config, name) for name in ("tools", "environment")}, code_digest
+        )
         own: dict[str, Any] = {"kind": kind, "samples": self.samples, "url": self.url}
         own["weights"] = _weights(self.config)
         return ResultCache(
@@ -101,7 +105,10 @@ class Evaluator:
                 own = {**problems[index].columns, "problem_index": index}
                 own["pass_rate"] = mean(score.correct for score in scores)
                 rows += [
-                    own | row | self.environment.training_columns(group, completion, score)
+                    own
+                    | row
+                    | _kept_prompt(own, row)
+                    | self.environment.training_columns(group, completion, score)
                     for row, completion, score in zip(
                         attempts, group.completions, scores, strict=True
                     )
@@ -125,6 +132,11 @@ class Evaluator:
             row | {"reward": score.reward, "rewards": score.rewards, "failure": score.failure}
             for row, (score,) in zip(rows, environment.compare(ours, scores, theirs), strict=True)
         ]
+
+
+def _kept_prompt(columns: Row, row: Row) -> Row:
+    """An episode's `messages` must not take the place of a prompt that has the same name."""
+    return {"prompt": columns["messages"]} if "turns" in row and "messages" in columns else {}
 
 
 def _group(problems: Sequence[Problem], row: Row) -> Group:

@@ -5,10 +5,11 @@ from typing import Any
 
 from groupwise.data.columns import MISSING, Row, lookup, numbered, remap
 from groupwise.data.problems import ProblemReader
-from groupwise.rollout import SamplingParams
+from groupwise.rollout import SamplingParams, load_collector
 from groupwise.rollout.collector import Collector
 from groupwise.runs.display import Display
 from groupwise.runs.settings import SAMPLING, model_name, refuse_others, run_of, sampling_config
+from groupwise.runs.wording import describe_transcript
 from groupwise.tasks.loading import task_instruction
 from groupwise.types import Group, Problem
 
@@ -58,7 +59,7 @@ class Answerer:
     def load(self, display: Display) -> Collector:
         if self._collector is None:
             display.phase("Loading the model")
-            self._collector = Collector.load(self.config)
+            self._collector = load_collector(self.config)
         return self._collector
 
     def answer(self, problems: Sequence[Problem], display: Display) -> list[Group]:
@@ -70,6 +71,14 @@ class Answerer:
         )
         self._turn += 1
         groups = collector.start(collector.prompts(problems), params)(display.phase("Writing"))
+        for transcript in filter(
+            None, (g.completions[0].transcript for g in groups if not groups[1:])
+        ):
+            display.say(describe_transcript(transcript.messages[:-1], transcript.ending), "dim")
+        for failure in {
+            t.failure for g in groups if (t := g.completions[0].transcript) and t.failure
+        }:
+            display.say(f"Warning: {failure}", "yellow")
         if cut := [g.completions[0] for g in groups if g.completions[0].truncated]:
             some = f"{len(cut)} of {len(groups)} replies were cut" if groups[1:] else "Cut"
             display.say(f"{some} off at {len(cut[0].ids)} tokens: see --max-completion-length.")

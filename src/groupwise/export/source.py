@@ -11,6 +11,8 @@ from groupwise.config import Config, ModelSpec, TuningOptions
 from groupwise.config.recipe import IN_MEMORY
 from groupwise.data.templates import names_columns
 from groupwise.errors import UsageError
+from groupwise.rollout.episodes.protocol import ToolProtocol
+from groupwise.rollout.rendering import Renderer
 from groupwise.runs.checkpoints import Checkpoints
 from groupwise.runs.folder import Run, result_name
 from groupwise.runs.manifest import CARRIED
@@ -101,6 +103,9 @@ def _of_run(run: Run, checkpoint: str, base: str | None, task: str | None) -> So
     if in_checkpoint:
         tokenizer = None if start.tokenizer == IN_MEMORY else start.tokenizer
         start = start.replace(tokenizer=tokenizer)
+        if recipe.has_episodes:  # A result's tokenizer has the template that writes calls.
+            ToolProtocol(renderer := Renderer(start), frozenset())
+            start = start.replace(chat_template=renderer.template)
         return Source(start, start, run, recipe, _step(run, checkpoint), in_checkpoint=True)
     if checkpoint == "best":
         folder, step = run.best, json.loads((run.best / "best.json").read_text())["step"]

@@ -45,8 +45,8 @@ class Environment:
         self, config: Config, rewards: Mapping[str, Reward], *, tasks: bool = False
     ) -> None:
         self._config, self._rewards = config, rewards
-        weights = config.reward_weights or [1.0] * len(rewards)
-        self.weights = dict(zip(rewards, weights, strict=True))
+        given = dict(zip(rewards, config.reward_weights or (), strict=False))
+        self.weights = dict.fromkeys(rewards, 1.0) | given
         self.metric = choose_metric(config.metric, rewards, self.weights, tasks=tasks)
         self.side_by_side = [name for name, reward in rewards.items() if reward.compare]
         self.runs_users_code = any(reward.is_users for reward in rewards.values())
@@ -131,6 +131,7 @@ class Environment:
                     f"log_extra({name!r}) got {len(column)} values for {len(attempts)} "
                     "completions. Give one each."
                 )
+        assessments = list(map(_with_failure, assessments, attempts))
         scores = [
             Score(
                 values={},
@@ -187,14 +188,15 @@ class Environment:
     def _with_results(
         self, groups: Sequence[Group], scores: list[Score], results: Mapping[str, Sequence[Result]]
     ) -> Scores:
-        failures = []
+        failures, has_episodes = [], self._config.has_episodes
         for index, score in enumerate(scores):
             own = {name: column[index] for name, column in results.items()}
             errors = [str(each) for each in own.values() if isinstance(each, GraderError)]
             values = {n: None if isinstance(v, GraderError) else v for n, v in own.items()}
             failure = score.failure or next(iter(errors), None)
             score = replace(score, values={**score.values, **values}, failure=failure)
-            if (mark := score.rewards.get(self.metric.decider or "")) is not None:
+            mark = score.rewards.get(self.metric.decider or "")
+            if mark is not None and not (has_episodes and failure):
                 score = replace(score, correct=float(mark >= 1))
             scores[index] = score
             failures += [failure] if failure else []
@@ -233,6 +235,12 @@ class Environment:
             return {}
         solution = response_of(Attempt(group, each, self._config).reply, self._config.reasoning_tag)
         return {"model_solution": solution, "is_correct": bool(score.correct)}
+
+
+def _with_failure(found: Assessment, attempt: Attempt) -> Assessment:
+    """An episode whose environment broke says nothing of the model."""
+    failure = (transcript := attempt.completion.transcript) and transcript.failure
+    return replace(found, failure=failure, correct=None) if failure else found
 
 
 def _may_be_misread(attempt: Attempt) -> bool:

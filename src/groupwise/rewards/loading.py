@@ -8,21 +8,30 @@ from typing import Any
 
 from groupwise.backends import load_classifier
 from groupwise.backends.protocols import Classifier
+from groupwise.config import Config
 from groupwise.errors import UsageError, suggestion
 from groupwise.rewards import maxtext, r1
 from groupwise.rewards.answers.structured import NOT_JSON
 from groupwise.rewards.builtin import BUILT_IN, Attempt, Rule, accuracy, exact_match, json_gold
 from groupwise.rewards.code.reward import code_tests
-from groupwise.rewards.custom import load_function, start_reward
+from groupwise.rewards.custom import start_reward
 from groupwise.rewards.judging.judge import judge, judge_rank
 from groupwise.rewards.protocol import Context, Finish, Need, Reward
+from groupwise.rewards.reasoning_gym import reasoning_gym
 from groupwise.rewards.resources import Resources
 from groupwise.rewards.values import check_values
+from groupwise.rollout.episodes.environments import has_own_reward
+from groupwise.system.user_code import load_function
 
 RULES = BUILT_IN | r1.REWARDS | maxtext.REWARDS
 FORMAT_REWARDS = frozenset({"format", "tag_count", *r1.REWARDS, *maxtext.REWARDS})
 """Those that want the reasoning and answer tags."""
-_SERVICES = {"code_tests": code_tests, "judge": judge, "judge_rank": judge_rank}
+_SERVICES = {
+    "code_tests": code_tests,
+    "judge": judge,
+    "judge_rank": judge_rank,
+    "reasoning_gym": reasoning_gym,
+}
 _ANSWER = Need("answer", lambda problem: problem.answer is not None)
 _JSON = Need("JSON answer", lambda problem: json_gold(problem) is not NOT_JSON)
 _CHECKED: dict[str, Any] = {"checks_answer": True, "on_gold": accuracy}
@@ -50,6 +59,8 @@ def load_reward(
         )
     if entry in RULES:
         return entry, Reward(partial(_apply_rule, RULES[entry]), **_FACTS.get(entry, {}))
+    if entry == "environment":
+        return entry, environment_reward(options)
     source, member = split_entry(entry)
     # A reward model's folder may be called judge.
     if entry in _SERVICES and (resources.has_judge or not is_model(source)):
@@ -65,6 +76,21 @@ def load_reward(
             "name a reward model as OWNER/NAME."
         )
     return users(member, load_function(entry))
+
+
+def environment_reward(config: Config) -> Reward:
+    """What each episode's `get_reward` gave. With metric=accuracy, 1 means right."""
+    if not has_own_reward(config):
+        raise UsageError(
+            "The reward environment needs an environment with get_reward. Define that, or give "
+            "other rewards."
+        )
+
+    def start(attempts: Sequence[Attempt], _: Context) -> Finish:
+        values = [(own := each.completion.transcript) and own.reward for each in attempts]
+        return lambda _: check_values(values, [""] * len(values), "get_reward returned")
+
+    return Reward(start, decides=config.metric == "accuracy", is_users=True)
 
 
 def split_entry(reward: str) -> tuple[str, str]:

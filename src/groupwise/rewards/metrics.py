@@ -2,19 +2,20 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict, get_args
 
 from groupwise.algorithm.advantages import is_flat, judged, mean
 from groupwise.algorithm.samples import per_token
 from groupwise.rewards.protocol import Context
 from groupwise.rewards.scores import Score, Scores, has_zero_variance
-from groupwise.types import Advantage, Group
+from groupwise.types import Advantage, Completion, Ending, Group, Transcript
 
 
 class GradingMetrics(TypedDict):
     grader_failures: int
     grader_timeouts: int
     tasks: NotRequired[dict[str, dict[str, Any]]]
+    episodes: NotRequired[dict[str, Any]]
 
 
 class RewardMetrics(GradingMetrics):
@@ -61,7 +62,30 @@ def grading_metrics(groups: Sequence[Group], scores: Scores) -> GradingMetrics:
     )
     if by_task:
         metrics["tasks"] = {task: _task_metrics(own) for task, own in by_task.items()}
+    if transcripts := [c.transcript for g in groups for c in g.completions if c.transcript]:
+        metrics["episodes"] = _episode_metrics(transcripts)
     return metrics
+
+
+def _episode_metrics(transcripts: Sequence[Transcript]) -> dict[str, Any]:
+    """Means over the episodes."""
+    names = dict.fromkeys(name for each in transcripts for name in each.calls)
+    return {
+        "turns": mean(each.turns for each in transcripts),
+        "errors": mean(each.errors for each in transcripts),
+        "calls": {name: mean(each.calls.get(name) for each in transcripts) for name in names},
+        "endings": {e: mean(each.ending == e for each in transcripts) for e in get_args(Ending)},
+    }
+
+
+def own_tokens(completion: Completion) -> int:
+    return len(completion.ids) - completion.loss_mask.count(False)
+
+
+def episode_columns(completion: Completion) -> dict[str, Any]:
+    if (own := completion.transcript) is None:
+        return {}
+    return {"messages": list(own.messages), "turns": own.turns, "ending": own.ending}
 
 
 def _task_metrics(scores: Sequence[Score]) -> dict[str, Any]:
@@ -94,9 +118,10 @@ def sample_rows(
                 "gold": group.problem.answer,
                 "reward": score.reward,
                 "rewards": score.rewards,
-                "tokens": len(completion.ids),
+                "tokens": own_tokens(completion),
                 "finish_reason": completion.finish_reason,
                 "custom": score.extra,
+                **episode_columns(completion),
             }
             if group.problem.task:
                 row |= {"task": group.problem.task, "components": score.components}

@@ -2,11 +2,12 @@
 
 import sys
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from groupwise.config import Config, ModelSpec
 from groupwise.errors import UsageError
 from groupwise.rollout import InferenceClient, open_client
+from groupwise.rollout.episodes.builtin import NAMES
 
 if TYPE_CHECKING:
     from groupwise.sandbox import Sandbox
@@ -32,10 +33,14 @@ class Resources:
     def __init__(self, config: Config) -> None:
         self.config = config
         self._clients: dict[tuple[str | None, str | None], InferenceClient] = {}
-        self._used: set[str] = set()
+        self._used: set[str] = {"sandbox"} if any(each in NAMES for each in config.tools) else set()
 
     @cached_property
     def sandbox(self) -> "Sandbox":
+        return self.sandbox_with()
+
+    def sandbox_with(self, **limits: Any) -> "Sandbox":
+        """`limits` are a reward's own, where the user has set none."""
         if sys.platform == "win32":
             raise UsageError(
                 "These rewards run programs in a sandbox, which Windows lacks. Train in WSL."
@@ -44,8 +49,11 @@ class Resources:
 
         config = self.config
         self._used.add("sandbox")
-        seconds, memory = config.program_seconds, config.program_memory
-        return Sandbox(config.sandbox, seconds=seconds, memory=memory, scratch=0)
+        usual: dict[str, Any] = {"seconds": config.program_seconds, "memory": config.program_memory}
+        given = {
+            name: value for name, value in usual.items() if config.differing(f"program_{name}")
+        }
+        return Sandbox(config.sandbox, **usual | {"scratch": 0} | limits | given)
 
     @property
     def has_judge(self) -> bool:

@@ -1,16 +1,49 @@
 """From problems to completions: prompts, the collector, and clients for models that only answer."""
 
-from groupwise.config import AssistantOptions, ModelSpec
-from groupwise.rollout.collector import Collector
+from groupwise.backends.common.model import LocalSampler
+from groupwise.backends.protocols import Sampler
+from groupwise.config import AssistantOptions, Config, ModelSpec
+from groupwise.errors import UsageError
+from groupwise.rollout.collector import Collector, load_with_renderer
+from groupwise.rollout.episodes.collector import EpisodeCollector
+from groupwise.rollout.episodes.toolbox import Toolbox
 from groupwise.rollout.inference import InferenceClient, SamplingParams
+from groupwise.rollout.rendering import Renderer
+from groupwise.types import ModelInfo
 
-__all__ = ["InferenceClient", "SamplingParams", "open_client"]
+__all__ = [
+    "InferenceClient",
+    "SamplingParams",
+    "load_collector",
+    "make_collector",
+    "open_client",
+    "open_toolbox",
+]
 
 
 def open_client(spec: ModelSpec, url: str | None, options: AssistantOptions) -> InferenceClient:
     """`spec.model`, loaded here or, with `url`, as that server's name for a model."""
     if url is None:
-        return Collector.load(spec)
+        return load_collector(spec)
+    if spec.has_episodes:
+        raise UsageError("Episodes need the model in this process. Leave --url out.")
     from groupwise.rollout.served import ServedModel  # httpx takes a while to import.
 
     return ServedModel(spec, url, options)
+
+
+def open_toolbox(spec: ModelSpec) -> Toolbox | None:
+    return Toolbox(spec) if isinstance(spec, Config) and spec.has_episodes else None
+
+
+def load_collector(spec: ModelSpec) -> Collector:
+    toolbox, (model, renderer) = open_toolbox(spec), load_with_renderer(spec)
+    return make_collector(spec, renderer, LocalSampler(model), model.info, toolbox)
+
+
+def make_collector(
+    spec: ModelSpec, renderer: Renderer, sampler: Sampler, info: ModelInfo, toolbox: Toolbox | None
+) -> Collector:
+    if toolbox and isinstance(spec, Config):
+        return EpisodeCollector(spec, renderer, sampler, info, toolbox)
+    return Collector(spec, renderer, sampler, info)

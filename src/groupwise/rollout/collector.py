@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from groupwise.backends import load_model
-from groupwise.backends.common.model import LocalModel, LocalSampler
+from groupwise.backends.common.model import LocalModel
 from groupwise.backends.protocols import Sampler
 from groupwise.config import ModelSpec
 from groupwise.data.order import fixed_subset
@@ -39,6 +39,8 @@ def load_with_renderer(spec: ModelSpec) -> tuple[LocalModel, Renderer]:
 class Collector:
     """Also the `InferenceClient` of a model in this process."""
 
+    most_at_once: int | None = None
+
     def __init__(
         self, spec: ModelSpec, renderer: Renderer, sampler: Sampler, info: ModelInfo
     ) -> None:
@@ -47,11 +49,6 @@ class Collector:
         self._context = context = info.context_length
         limits = (spec.max_prompt_length, context and context - 1)
         self._longest_prompt = min(filter(None, limits), default=None)
-
-    @classmethod
-    def load(cls, spec: ModelSpec) -> "Collector":
-        model, renderer = load_with_renderer(spec)
-        return cls(spec, renderer, LocalSampler(model), model.info)
 
     def prompts(self, problems: Sequence[Problem], *, drop_long: bool = False) -> list[Prompt]:
         """Encode problems. One that is too long is refused or dropped, and never cut."""
@@ -118,6 +115,20 @@ class Collector:
 
     def start(self, prompts: Sequence[Prompt], params: SamplingParams) -> PendingGroups:
         """Ask for a group of completions of each prompt."""
+        pending = self._sampler.start(*self.requests(prompts, params))
+        return lambda progress: [
+            Group(
+                prompt.problem,
+                prompt.ids,
+                tuple(replace(each, text=self._renderer.reply(each.ids)) for each in completions),
+                prompt.prefill,
+            )
+            for prompt, completions in zip(prompts, pending(progress), strict=True)
+        ]
+
+    def requests(
+        self, prompts: Sequence[Prompt], params: SamplingParams
+    ) -> tuple[list[Request], Sampling]:
         spec, stop = self._spec, self.stop
         requests = [
             Request(
@@ -125,7 +136,7 @@ class Collector:
             )
             for i, prompt in enumerate(prompts)
         ]
-        sampling = Sampling(
+        return requests, Sampling(
             params.count,
             params.temperature,
             is_finished=stop,
@@ -136,16 +147,6 @@ class Collector:
             stop_strings=stop.strings,
             policy_version=params.policy_version,
         )
-        pending = self._sampler.start(requests, sampling)
-        return lambda progress: [
-            Group(
-                prompt.problem,
-                prompt.ids,
-                tuple(replace(each, text=self._renderer.reply(each.ids)) for each in completions),
-                prompt.prefill,
-            )
-            for prompt, completions in zip(prompts, pending(progress), strict=True)
-        ]
 
     def generate(
         self, problems: Sequence[Problem], params: SamplingParams, progress: Progress = no_progress

@@ -20,9 +20,14 @@ class SamplingParams:
     """Calls with the same stream draw the same random numbers."""
     policy_version: int = 0
     to_learn: bool = False
+    is_training: bool = False
+    """Then an environment draws a new problem, and otherwise the row's own."""
 
 
 class InferenceClient(Protocol):
+    most_at_once: int | None
+    """Completions in one call, if there is a limit. Grade them before the next call."""
+
     def usable(self, problems: Sequence[Problem]) -> list[Problem]:
         """Those that are not known to be too long. Any others are counted in a warning."""
 

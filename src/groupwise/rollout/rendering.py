@@ -11,7 +11,7 @@ from typing import Any
 
 from groupwise.config import ModelOptions, ModelSpec, PromptOptions
 from groupwise.errors import UsageError, first_line
-from groupwise.types import Message, Problem, TokenIds
+from groupwise.types import Message, Problem, Schema, TokenIds
 
 log = logging.getLogger(__name__)
 
@@ -128,6 +128,9 @@ class Renderer:
     def __init__(self, options: ModelSpec) -> None:
         self.tokenizer = tokenizer = load_tokenizer(options)
         self._options = options
+        self.template = options.chat_template
+        """Where it is not the tokenizer's own."""
+        self.tools_for: Callable[[Problem], Sequence[Schema]] = lambda _: ()
         self._markers: dict[str, bool] = {}
         has_template = bool(options.chat_template or tokenizer.chat_template)
         self.format: str = options.prompt_format
@@ -155,16 +158,18 @@ class Renderer:
     def save_tokenizer(self, folder: Path) -> None:
         """Write the tokenizer with the chat template that is in use."""
         tokenizer = copy.copy(self.tokenizer)
-        tokenizer.chat_template = self._options.chat_template or tokenizer.chat_template
+        tokenizer.chat_template = self.template or tokenizer.chat_template
         tokenizer.save_pretrained(folder)
 
     def render(self, problem: Problem) -> str:
         """The exact text that the model is given."""
         if self.format == "chat" and problem.marker and self._is_own(problem.marker):
             return as_rendered(problem, self._options)
-        return self.write(conversation(problem, self._options))
+        return self.write(conversation(problem, self._options), self.tools_for(problem))
 
-    def write(self, messages: Sequence[Message], *, closed: bool = False) -> str:
+    def write(
+        self, messages: Sequence[Message], tools: Sequence[Schema] = (), *, closed: bool = False
+    ) -> str:
         """Up to where the model goes on or, if `closed`, to the end of the last turn."""
         if self.format != "chat":
             return transcript(messages, self.format)
@@ -172,7 +177,8 @@ class Renderer:
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
-                chat_template=self._options.chat_template,
+                chat_template=self.template,
+                tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=not (continues or closed),
                 continue_final_message=continues,

@@ -28,6 +28,8 @@ class _Unanswered(GraderError):
 class ServedModel:
     """Each completion is a request of its own, since servers ignore `n`, cap it, or count seeds."""
 
+    most_at_once: int | None = None
+
     def __init__(self, spec: ModelSpec, url: str, options: AssistantOptions) -> None:
         self._spec, self._url, self._client = spec, url, OpenAiApi(url, options)
         self._concurrency = options.server_concurrency

@@ -4,13 +4,17 @@ No template needs generation markers. A turn is what the template adds to the pr
 would have been given for it, up to the stop token.
 """
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 
+from groupwise.backends.common.packing import common_length
 from groupwise.config import ModelSpec
 from groupwise.errors import UsageError
 from groupwise.rollout.rendering import Renderer, conversation
-from groupwise.types import Message, Problem, TokenIds
+from groupwise.types import Message, Problem, Schema, TokenIds
 
 _PLACEHOLDER = "Hello"
 
@@ -40,16 +44,19 @@ class Supervision:
         There is one target, and a further one each time that the template rewrites earlier turns.
         """
         before = conversation(problem, self._spec)
-        messages, targets = [*before, *turns], list[Target]()
+        messages, targets = list(map(_with_arguments, [*before, *turns])), list[Target]()
+        tools = self._renderer.tools_for(problem)
         for index in range(1 if whole else len(before), len(messages)):
             if messages[index]["role"] != "assistant":
                 continue
             is_own = index == len(before)
             text = (
-                self._renderer.render(problem) if is_own else self._renderer.write(messages[:index])
+                self._renderer.render(problem)
+                if is_own
+                else self._renderer.write(messages[:index], tools)
             )
             prompt = self._renderer.ids(text, starts=True)
-            ids = self._reply(text, prompt, messages[: index + 1])
+            ids = self._reply(text, prompt, messages[: index + 1], tools)
             last = targets[-1] if targets else None
             done = last.prompt_ids + last.ids if last else ()
             if last and prompt[: len(done)] == done:
@@ -60,16 +67,24 @@ class Supervision:
                 targets.append(Target(prompt, ids, (True,) * len(ids)))
         return targets
 
-    def _reply(self, prompt: str, prompt_ids: TokenIds, messages: Sequence[Message]) -> TokenIds:
+    def _reply(
+        self,
+        prompt: str,
+        prompt_ids: TokenIds,
+        messages: Sequence[Message],
+        tools: Sequence[Schema],
+    ) -> TokenIds:
         renderer, content = self._renderer, messages[-1]["content"]
         if renderer.format == "chat" and messages[-2]["role"] != "assistant":
-            written = renderer.write(messages, closed=True)
-            # A template may drop the reasoning, or a tool call, which is then no demonstration.
+            written = renderer.write(messages, tools, closed=True)
+            # A template may drop the reasoning, or start the turn in another way.
             keeps_it = (
                 content.partition("</")[0].rpartition(">")[2].strip() in written[len(prompt) :]
             )
-            if written.startswith(prompt) and keeps_it:
-                ids = self._following(prompt, prompt_ids, written[len(prompt) :])
+            shared = common_length(prompt, written)
+            _check_calls(messages[-1], written[shared:])
+            if messages[-1].get("tool_calls") or (shared == len(prompt) and keeps_it):
+                ids = self._following(prompt, prompt_ids, written[shared:])
                 if ends := [at for at, token in enumerate(ids) if token in self._stop_ids]:
                     return ids[: ends[-1] + 1]
         if opened := renderer.opened(prompt):
@@ -84,3 +99,21 @@ class Supervision:
         both = self._renderer.ids(prompt + text, starts=True)
         is_clean = both[: len(prompt_ids)] == prompt_ids
         return both[len(prompt_ids) :] if is_clean else self._renderer.ids(text)
+
+
+def _with_arguments(message: Message) -> Message:
+    """OpenAI's layout has them as JSON text, and templates want the object."""
+    message = deepcopy(message)
+    for call in message.get("tool_calls") or ():
+        with suppress(TypeError, ValueError, KeyError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message
+
+
+def _check_calls(message: Message, written: str) -> None:
+    for call in message.get("tool_calls") or ():
+        if (name := call.get("function", call).get("name", "")) not in written:
+            raise UsageError(
+                f"A demonstration calls {name}, but the chat template does not write that call. "
+                "Give the run its tools, and it gets a template that does."
+            )

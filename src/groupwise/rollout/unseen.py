@@ -32,8 +32,9 @@ def warn_of_unseen(
         plain = transcript(conversation(problem, config), "raw")
         text = " ".join(plain.split())
         for name, value in problem.columns.items():
-            is_test = fold(name) == "input" and "code_tests" in config.rewards
-            if fold(name) in _PARTS and not is_test and (parts := list(_texts(value))):
+            is_used = fold(name) == "input" and "code_tests" in config.rewards
+            is_used |= config.environment is not None  # It gets every column.
+            if fold(name) in _PARTS and not is_used and (parts := list(_texts(value))):
                 present[name] += 1
                 unseen[name] += " ".join(max(parts, key=len).split())[:40] not in text
         calls = [each["tool_calls"] for each in problem.messages if each.get("tool_calls")]

@@ -27,6 +27,7 @@ MOSTLY_FLAT = 0.95
 MOSTLY_CUT_OFF = 0.5
 SOLVED = 0.8
 HARDLY_EVER = 0.01
+OFTEN = 0.25
 HIGH_KL = 1.0
 FEWEST_OF_A_LABEL = 3
 
@@ -59,7 +60,7 @@ def diagnose(
         if "teacher_kl" not in recent[-1]:  # A teacher has something to say of any group.
             found += [*_flat(recent), *_constant_rewards(batches), *_never_right(batches)]
             found += _cannot_start(batches, warm_up)
-        found += _cut_off(recent)
+        found += [*_cut_off(recent), *_episodes(batches)]
     if len(batches) >= 2 * TREND_STEPS:
         first, last = batches[:TREND_STEPS], batches[-TREND_STEPS:]
         found += [*_collapse(first, last), *_hollow_gain(batches, since_warm_up(evaluations))]
@@ -75,7 +76,33 @@ def check_findings(metrics: Record, warm_up: str | None) -> list[Diagnosis]:
     if "teacher_kl" in metrics:
         return [*_cut_off(steps)]
     stuck = [*_flat(steps), *_constant_rewards(steps), *_cannot_start(steps, warm_up)]
-    return [*stuck, *_cut_off(steps)]
+    return [*stuck, *_cut_off(steps), *_episodes(steps)]
+
+
+def _episodes(steps: Sequence[Record]) -> Iterator[Diagnosis]:
+    if not (every := [step["episodes"] for step in steps if "episodes" in step]):
+        return
+    endings = [each["endings"] for each in every[-RECENT_STEPS:]]
+    show = "Warm it up on demonstrations with tool turns (sft_data)"
+    names = dict.fromkeys(name for each in every for name in each["calls"])
+    if idle := [name for name in names if not any(each["calls"].get(name) for each in every)]:
+        yield Diagnosis(
+            "tools_never_called",
+            f"The model has never called {', '.join(idle)}, so it cannot learn to.",
+            f"{show}, say in the prompt when to call, or remove what it does not need.",
+        )
+    if (share := mean_of(endings, "malformed_call") or 0) > OFTEN:
+        yield Diagnosis(
+            "malformed_calls",
+            f"{share:.0%} of episodes end at a call that cannot be parsed.",
+            f"{show}, or lower temperature.",
+        )
+    if (share := mean_of(endings, "max_turns") or 0) > OFTEN:
+        yield Diagnosis(
+            "turn_limit",
+            f"{share:.0%} of episodes are ended by max_turns, before the model has answered.",
+            "Read their transcripts: raise max_turns, unless the model is going round in circles.",
+        )
 
 
 def _cannot_start(steps: Sequence[Record], command: str | None) -> Iterator[Diagnosis]:

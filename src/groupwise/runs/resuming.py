@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.config import Config, Trait, options_with
-from groupwise.config.recipe import as_recipe
+from groupwise.config.recipe import as_recipe, with_code_changed
 from groupwise.errors import UsageError
 from groupwise.runs.folder import Run, is_run
 from groupwise.runs.identity import DataDigest
@@ -89,7 +89,7 @@ def _placeless(recipe: dict[str, Any]) -> dict[str, Any]:
 
     paths = options_with(Trait.PATH)
     own = {k: last_part(v) if k in paths else v for k, v in recipe.items()}
-    own |= {"rewards": list(map(last_part, own["rewards"]))} if "rewards" in own else {}
+    own = with_code_changed(own, last_part)
     own["eval_sets"] = {name: _placeless(each) for name, each in own.get("eval_sets", {}).items()}
     return {
         name: value for name, value in own.items() if name not in ("data", "eval_data", "sft_data")

@@ -7,6 +7,7 @@ from typing import Any
 
 from groupwise.config import (
     Config,
+    EpisodeOptions,
     ModelOptions,
     PromptOptions,
     RewardOptions,
@@ -32,6 +33,7 @@ SAMPLING = (
     *ModelOptions.model_fields,
     *PromptOptions.model_fields,
     *SamplingOptions.model_fields,
+    *EpisodeOptions.model_fields,
     "memory_limit",
 )
 READING = ("columns", "data_encoding")
@@ -57,7 +59,7 @@ def run_of(model: Any) -> Run | None:
 
 
 def refuse_others(caller: str, options: Mapping[str, Any], known: Collection[str]) -> None:
-    for name in options.keys() - set(known):
+    for name in options.keys() - {*known, "environment_factory"}:
         raise UsageError(f"{caller} has no option {name!r}.{suggestion(name, known)}")
 
 
@@ -66,6 +68,8 @@ def sampling_config(options: Mapping[str, Any], *, greedy: bool) -> Config:
     given, base = dict(options), Config()
     if "max_completion_length" in given:
         given["eval_max_completion_length"] = given["max_completion_length"]
+    if given.get("environment_factory") is not None:
+        given["environment"] = given.pop("environment_factory")
     if "rewards" in given:
         names = re.findall(r"\w+", str(given["rewards"]))
         used = {option for name in names for option in _USED_BY.get(name, ())}
@@ -85,6 +89,10 @@ def sampling_config(options: Mapping[str, Any], *, greedy: bool) -> Config:
                 )
         else:
             base = Config(**dict(named.spec()))
+    if base.data is None:  # With no run behind it, these bring their own rewards, as in training.
+        bringers = {name: given[name] for name in ("data", "environment") if name in given}
+        implied = Config(**bringers)
+        base = base.replace(rewards=implied.rewards, data=implied.data)
     config = base.replace(**({"temperature": 0} if greedy else {}) | given)
     if config.temperature == 0 and {"top_k", "top_p"} & given.keys():
         raise UsageError("--top-k and --top-p do nothing when greedy. Give --temperature too.")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from groupwise.runs.evidence import Record, held_out_score, metric_of
+from groupwise.types import Message
 
 LABELS_SHOWN = 12
 CONFUSIONS_SHOWN = 3
@@ -148,3 +149,22 @@ def describe_change(change: Record, measure: str = "accuracy") -> str:
 
 def describe_changes(changes: Mapping[str, Sequence[Any]]) -> str:
     return "; ".join(f"{name} from {old} to {new}" for name, (old, new) in changes.items())
+
+
+def describe_transcript(messages: Sequence[Message], ending: str | None) -> str:
+    def lines(message: Message) -> Iterator[str]:
+        said = " ".join(filter(None, [message.get("reasoning_content"), message["content"]]))
+        if said or "tool_calls" not in message:
+            yield f"{message.get('name', message['role'])}: {said}"
+        for call in (each["function"] for each in message.get("tool_calls", ())):
+            arguments = ", ".join(f"{name}={value!r}" for name, value in call["arguments"].items())
+            yield f"assistant calls {call['name']}({arguments})"
+
+    return "\n".join([*(line for each in messages for line in lines(each)), f"(ending: {ending})"])
+
+
+def describe_reply(sample: Record) -> str:
+    """A row of samples.jsonl: its text or, for an episode, all its turns."""
+    if "messages" in sample:
+        return describe_transcript(sample["messages"], sample.get("ending"))
+    return str(sample["prefill"] + sample["completion"])

@@ -129,7 +129,8 @@ class RunWriter:
 
     def _reward_code(self) -> list[str | None]:
         """Of those in files. One from Python may come back as another object, or in a file."""
-        return list(map(code_digest, as_recipe(self._config)["rewards"]))
+        recipe = as_recipe(self._config)
+        return list(map(code_digest, [*recipe["rewards"], *filter(None, [recipe["environment"]])]))
 
     def append(self, log: Log, records: Iterable[dict[str, Any]]) -> None:
         with self._log(log).open("a", encoding="utf-8") as file:

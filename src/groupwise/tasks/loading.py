@@ -5,12 +5,13 @@ from typing import Any
 
 from groupwise.config import Config
 from groupwise.errors import UsageError, first_line
-from groupwise.rewards.custom import load_function
 from groupwise.rewards.environment import Environment
-from groupwise.rewards.loading import is_model, load_reward, split_entry
+from groupwise.rewards.loading import environment_reward, is_model, load_reward, split_entry
 from groupwise.rewards.protocol import Reward
 from groupwise.rewards.resources import Resources
+from groupwise.rollout.episodes.environments import has_own_reward
 from groupwise.runs.folder import Run, read_log
+from groupwise.system.user_code import load_function
 from groupwise.tasks.environment import TaskEnvironment, task_reward
 from groupwise.tasks.math import TASKS
 from groupwise.tasks.suite import Suite
@@ -31,6 +32,8 @@ def load_environment(config: Config, *, inherits: bool = False) -> Environment:
         )
         names = [name, *(f"{name}_{copy}" for copy in range(2, len(rewards) + 2))]
         rewards[next(each for each in names if each not in rewards)] = reward
+    if "environment" not in rewards and has_own_reward(config):  # With weight 1, as in TRL.
+        rewards["environment"] = environment_reward(config)
     suite = Suite(tasks, resources)
     if not inherits:
         resources.refuse_idle_options()

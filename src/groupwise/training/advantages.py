@@ -8,6 +8,7 @@ from groupwise.algorithm.samples import per_token
 from groupwise.algorithm.shaping import credit_to_go, overlong_penalty, step_advantages
 from groupwise.backends.protocols import Model
 from groupwise.config import Config
+from groupwise.errors import UsageError
 from groupwise.rewards.scores import Scores
 from groupwise.rollout.rendering import Renderer
 from groupwise.training.metrics import PenaltyMetrics
@@ -72,6 +73,8 @@ def compute_advantages(
 
     weights = {name: s.weights[name] for group in scores for s in group for name in s.steps}
     for name, weight in weights.items():
+        if config.has_episodes:
+            raise UsageError(f"{name} scores steps, but an episode takes one number. Return that.")
         steps = step_advantages(
             [[s.steps.get(name, ()) for s in group] for group in scores], config
         )

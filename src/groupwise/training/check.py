@@ -15,7 +15,7 @@ from groupwise.distributed.launching import launch, split_for
 from groupwise.rewards.metrics import sample_rows
 from groupwise.runs.diagnoses import check_findings, leak
 from groupwise.runs.display import Display, duration
-from groupwise.runs.wording import describe_rewards
+from groupwise.runs.wording import describe_reply, describe_rewards
 from groupwise.system import launched
 from groupwise.training.metrics import BatchMetrics, Timer
 from groupwise.training.preflight import Job
@@ -89,9 +89,7 @@ def _try_step(job: Job, display: Display, timer: Timer) -> BatchMetrics:
     for number, group in enumerate(batch.groups[:SHOWN_GROUPS]):
         display.block(f"Problem {number + 1}", group.problem.messages[-1]["content"])
         for row in [row for row in rows if row["group"] == number][:SHOWN_COMPLETIONS]:
-            display.block(
-                describe_rewards(row, job.metric.name), row["prefill"] + row["completion"]
-            )
+            display.block(describe_rewards(row, job.metric.name), describe_reply(row))
 
     # As if no group were flat: those are skipped, but may not stay flat.
     groups = batch.groups[: config.groups_per_step]
@@ -105,10 +103,9 @@ def _try_step(job: Job, display: Display, timer: Timer) -> BatchMetrics:
 def _describe_samples(metrics: BatchMetrics, metric: str, config: Config) -> str:
     accuracy = metrics["accuracy"] if metric == "accuracy" else None
     right = "" if accuracy is None else f"{accuracy:.0%} right, "
-    groups = round(metrics["completion_tokens"] / metrics["completion_length"] / config.group_size)
     return (
         f"{right}{metrics['truncated']:.0%} cut off, {metrics['completion_length']:.0f} tokens on "
-        f"average; {metrics['flat_groups']:.0%} of {groups} groups are flat"
+        f"average; {metrics['flat_groups']:.0%} of groups are flat"
     ) + ", before the warm-up" * config.has_warm_up
 
 

@@ -23,8 +23,8 @@ from groupwise.errors import UsageError
 from groupwise.rewards.metrics import reward_metrics
 from groupwise.rewards.protocol import Context, ScoreGroups
 from groupwise.rewards.scores import Score, has_zero_variance
-from groupwise.rollout import SamplingParams
-from groupwise.rollout.collector import Collector, PendingGroups
+from groupwise.rollout import SamplingParams, make_collector, open_toolbox
+from groupwise.rollout.collector import PendingGroups
 from groupwise.rollout.rendering import check_vocabulary
 from groupwise.runs.display import Display
 from groupwise.training.advantages import compute_advantages, log_ratios, with_teacher
@@ -72,6 +72,7 @@ class Engine:
             from groupwise.backends.vllm.backend import connect, served  # httpx is slow to import.
 
             servers = connect(config)
+        self.toolbox = open_toolbox(config)
         worker = Worker(config, among_ranks=bool(workers))
         self.environment = worker.environment
         self.renderer = worker.renderer
@@ -82,13 +83,16 @@ class Engine:
             check_vocabulary(self.renderer.tokenizer, reference, "reference_model")
         if workers:
             workers.worker = worker
-            backend, self.score = data_parallel(backend, workers, config)
+            backend, shared = data_parallel(backend, workers, config)
+            self.score = self.score if self.toolbox else shared  # Environments live on rank 0.
         if url := config.teacher_url:
             backend = _with_served_teacher(backend, url, config, self.renderer.tokenizer)
         self.backend = backend = (
             served(backend, servers, config) if config.uses_servers else backend
         )
-        self.collector = Collector(config, self.renderer, backend.sampler, backend.info)
+        self.collector = make_collector(
+            config, self.renderer, backend.sampler, backend.info, self.toolbox
+        )
 
     @property
     def rl_step(self) -> int:
@@ -215,6 +219,7 @@ class Engine:
             config.temperature,
             stream=(step, self._draws),
             policy_version=step,
+            is_training=True,
             to_learn=not config.lora_dropout,  # The learner's pass would not be the sampler's.
         )
         return self.collector.start(self.collector.prompts(problems), params)

@@ -12,14 +12,13 @@ from groupwise.eval.evaluate import Evaluation, evaluate
 from groupwise.eval.metrics import main_metrics
 from groupwise.rewards.metrics import grading_metrics
 from groupwise.rewards.protocol import Context, ScoreGroups
-from groupwise.rollout import SamplingParams
-from groupwise.rollout.collector import Collector
+from groupwise.rollout import SamplingParams, make_collector
 from groupwise.rollout.rendering import Renderer
 from groupwise.runs.display import Display
 from groupwise.runs.evidence import Record
 from groupwise.tasks.loading import load_environment
 from groupwise.training.engine import Engine
-from groupwise.types import Completion, Group, Problem
+from groupwise.types import Completion, Group, Problem, Transcript
 
 
 class HeldOutSet:
@@ -39,7 +38,9 @@ class HeldOutSet:
             if name
             else engine.renderer
         )
-        self._collector = Collector(config, self._renderer, backend.sampler, backend.info)
+        self._collector = make_collector(
+            config, self._renderer, backend.sampler, backend.info, engine.toolbox
+        )
         try:
             built = self.environment.build_prompts(problems, drop=True)
             chosen = fixed_subset(built, config.eval_size)
@@ -107,4 +108,7 @@ class HeldOutSet:
         text, tokenizer = sample["completion"], self._renderer.tokenizer
         # Earlier releases did not save the ids.
         ids = sample.get("ids") or tokenizer(text, add_special_tokens=False)["input_ids"]
-        return Completion(tuple(ids), (), (), sample["finish_reason"], sample["step"], text)
+        said = Transcript(sample["messages"], sample["ending"]) if "messages" in sample else None
+        return Completion(
+            tuple(ids), (), (), sample["finish_reason"], sample["step"], text, None, said
+        )

@@ -16,7 +16,6 @@ from groupwise.distributed.joining import check_shared, on_all_ranks
 from groupwise.distributed.launching import launch, split_for
 from groupwise.errors import UsageError
 from groupwise.rewards.metrics import sample_rows
-from groupwise.rewards.scores import Scores
 from groupwise.runs.diagnoses import Diagnosis, diagnose, leak
 from groupwise.runs.display import Display
 from groupwise.runs.evidence import Record, held_out_score, totals
@@ -32,6 +31,7 @@ from groupwise.runs.writer import RunWriter
 from groupwise.system import launched
 from groupwise.training import stopping
 from groupwise.training.callbacks import Callbacks
+from groupwise.training.engine import Rollouts
 from groupwise.training.metrics import Timer, sft_step_metrics, step_metrics
 from groupwise.training.monitor import Monitor
 from groupwise.training.preflight import Job
@@ -180,7 +180,7 @@ class Loop:
         batch, rows, reused = engine.state.batch, [], engine.state.batch is not None
         if batch is None:
             rollouts = engine.collect(self._job.curriculum, display, timer)
-            self._check_graded(rollouts.scores)
+            self._check_graded(rollouts)
             batch = engine.build_batch(rollouts, timer)
             rows = sample_rows(
                 engine.state.step + 1, batch.groups, rollouts.scores, batch.advantages
@@ -224,9 +224,17 @@ class Loop:
         self._display.step(metrics)
         self._callbacks.call("on_step", metrics)
 
-    def _check_graded(self, scores: Scores) -> None:
-        failures = [score.failure for group in scores for score in group]
-        self._ungraded = self._ungraded + 1 if all(failures) else 0
+    def _check_graded(self, rollouts: Rollouts) -> None:
+        """An episode that calls no tool is no sign that the tools work."""
+        scores = (score for group in rollouts.scores for score in group)
+        transcripts = (each.transcript for group in rollouts.groups for each in group.completions)
+        failures = [
+            score.failure
+            for score, own in zip(scores, transcripts, strict=True)
+            if score.failure or own is None or not own.calls or any(own.calls.values())
+        ]
+        if failures:
+            self._ungraded = self._ungraded + 1 if all(failures) else 0
         if self._ungraded >= min(UNGRADED_BATCHES, max(2, self._config.steps)):
             raise UsageError(
                 f"Nothing could be graded in {self._ungraded} batches in a row. {failures[0]} Mend "

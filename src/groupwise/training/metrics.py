@@ -135,7 +135,10 @@ def server_metrics(
         abs(ours - theirs)
         for group, logprobs in zip(samples, found.logprobs or (), strict=False)
         for sample, own in zip(group.samples, logprobs, strict=True)
-        for ours, theirs in zip(own, sample.sampler_logprobs or (), strict=False)
+        for ours, theirs, weight in zip(
+            own, sample.sampler_logprobs or (), sample.policy_weights, strict=False
+        )
+        if weight
     ]
     largest, staleness = max(gaps, default=None), step - min(versions)
     return {"mismatch": mean(gaps), "mismatch_max": largest, "staleness": staleness}

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -59,6 +59,9 @@ class Monitor:
         if not self.evaluations:
             return
         saved = [held_out_samples(self._writer.run, self._name(i)) for i in range(len(self._sets))]
+        if self._engine.config.has_episodes:
+            self._keep_episodes(saved)
+            return
         graded: dict[int, tuple[dict[str, Any], Rows] | None] = {}
 
         def again(old: Record) -> tuple[dict[str, Any], Rows] | None:
@@ -76,6 +79,16 @@ class Monitor:
                 "every evaluation is graded again."
             )
             self._replace([again(old) or (_incomparable(old), []) for old in self.evaluations])
+
+    def _keep_episodes(self, saved: Sequence[Mapping[int, Rows]]) -> None:
+        """Their environments are gone, so they cannot be graded again."""
+        for each, samples in zip(self._sets, saved, strict=True):
+            each.baseline = each.replies(samples.get(0, []))
+        first, main = self.evaluations[0], self._sets[0]
+        main.metric = main.environment.metric_given(first["correct"])
+        is_other = self._writer.changes.keys() & {"rewards", "reward_weights"}
+        if (is_other or main.metric.name != metric_of(first)) and first.get("comparable", True):
+            self._replace([(_incomparable(old), []) for old in self.evaluations])
 
     def _regraded(
         self, old: Record, samples: Sequence[Sequence[Record]]

@@ -18,6 +18,7 @@ from groupwise.distributed.group import WorkerGroup
 from groupwise.errors import UsageError
 from groupwise.rewards.golds import are_short
 from groupwise.rewards.metric import Metric
+from groupwise.rollout.episodes.formats import PLAIN_TOOLS
 from groupwise.rollout.rendering import Prompt, conversation
 from groupwise.rollout.unseen import SAMPLED, warn_of_unseen
 from groupwise.runs.display import Display
@@ -55,7 +56,7 @@ class _Tally:
     ) -> None:
         self.sizes, hashes = np.empty((2, len(problems)), dtype=np.int64)
         asked = list(map(wording, held_out))
-        unseen = set(asked)
+        unseen = set(asked) - {""}  # An environment draws the problem of a blank row.
         for index, problem in enumerate(problems):
             prompt = problem.prompt
             text = f"{problem.system}\n{problem.around}\n{prompt}"
@@ -66,7 +67,7 @@ class _Tally:
                 unseen.discard(wording(problem))
             if index % 10_000 == 0:
                 progress(index, index / len(problems))
-        self.leaks = np.array([each not in unseen for each in asked], dtype=bool)
+        self.leaks = np.array([bool(each) and each not in unseen for each in asked], dtype=bool)
         self.repeats = len(hashes) - len(np.unique(hashes))
 
 
@@ -228,6 +229,7 @@ class Job:
             "Data": f"{len(self.problems):,} problems to train on, {' and '.join(counts) or 0} to "
             "evaluate on",
             "Metric": str(self.metric),
+            "Tools": self._describe_tools(),
             "Warm-up": self._describe_warm_up(),
             "Teacher": str(getattr(config.teacher, "name_or_path", config.teacher) or ""),
             "Steps": f"{config.steps}, each {count} prompts x {config.group_size} completions of "
@@ -235,6 +237,18 @@ class Job:
             "Memory": backend.planner.describe(step, evaluation, samples=not config.uses_servers),
         }
         return {k: text for k, text in facts.items() if text and (config.steps or k != "Steps")}
+
+    def _describe_tools(self) -> str:
+        if not (toolbox := self.engine.toolbox):
+            return ""
+        tools = [*toolbox.shared, *(tool for pool in toolbox.pools.values() for tool in pool.tools)]
+        is_ours = (self.engine.renderer.template or "").startswith(PLAIN_TOOLS)
+        return (
+            f"{', '.join(dict.fromkeys(tool.name for tool in tools)) or 'none'}; up to "
+            f"{self.config.max_turns} turns"
+            + "; in Groupwise's plain format, since the model has none" * is_ours
+            + "; each turn is sampled as a new request" * (not self._backend.info.pauses)
+        )
 
     def _describe_warm_up(self) -> str:
         if not (own := self.warm_up):
@@ -246,10 +260,11 @@ class Job:
     def _shape(self, prompts: Sequence[Prompt], count: int, size: int, budget: int) -> Shape:
         """The largest batch of `count` prompts that `prompts` can give."""
         room = max(self._collector.room(prompt, budget) for prompt in prompts)
+        pauses = self.config.has_episodes and self._backend.info.pauses
         every = [prompt.ids for prompt in prompts]
         # A prompt that has a step to itself is all prefix.
         whole = shape_of([max(every, key=len)] if count == 1 else every, size, room)
-        return Shape(count, size, whole.prompt_length, room, whole.shared_length)
+        return Shape(count, size, whole.prompt_length, room, whole.shared_length, pauses)
 
 
 def _refuse_early(config: Config, held_out: Mapping[str | None, list[Problem]]) -> None:

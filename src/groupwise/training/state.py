@@ -62,14 +62,19 @@ def to_files(state: TrainState) -> dict[str, Any]:
     files: dict[str, Any] = {"learner": {"version": state.step}, "state": rest}
     if batch := state.batch:
         files["batch"] = {
-            # A row's columns could be anything, and the learner reads none of them.
-            "groups": [asdict(replace(group, problem=Problem(""))) for group in batch.groups],
+            "groups": [asdict(_bare(group)) for group in batch.groups],
             "advantages": batch.advantages,
             "dropped": batch.dropped,
             "figures": batch.metrics,
             "first_logprobs": list(batch.first_logprobs.items()),
         }
     return files
+
+
+def _bare(group: Group) -> Group:
+    """A row or an environment could hold anything, and the learner reads neither."""
+    completions = tuple(replace(each, transcript=None) for each in group.completions)
+    return replace(group, problem=Problem(""), completions=completions)
 
 
 def from_files(

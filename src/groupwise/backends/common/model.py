@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -83,5 +83,6 @@ class LocalSampler:
 
         longest = max(request.max_tokens for request in requests)
         shape = shape_of([request.prompt_ids for request in requests], sampling.count, longest)
+        shape = replace(shape, pauses=sampling.on_turn is not None)
         choose = partial(planner.sampling, to_learn=sampling.to_learn)
         return planner.attempt(choose, shape, generate)

@@ -22,6 +22,8 @@ T = TypeVar("T")
 BUNDLE_TOKENS = 192
 """Sequences that are this short together share a call to attention, which costs less than the
 products that their mask discards."""
+WORTH_SHARING = 16
+"""Longer ones do so too if they begin with this many tokens in common, as episodes often do."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +75,10 @@ class Pass:
 
 def shared_length(prompts: Sequence[TokenIds]) -> int:
     """How many tokens all prompts open with, short of any prompt's last."""
-    return min(_common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+    return min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
 
 
-def _common_length(first: TokenIds, second: TokenIds) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
@@ -105,14 +107,15 @@ def completion_segments(
     group: TokenGroup, number: int, prompt: Segment | None, max_tokens: int
 ) -> list[Segment]:
     """Group `number` as tries of at most `max_tokens`, unless one completion alone is longer."""
-    segments, limit = [], min(max_tokens, BUNDLE_TOKENS)
+    segments = []
     ids: list[int] = []
     paths: list[list[int]] = []
     members: dict[Index, TokenIds] = {}
     previous: TokenIds = ()
     # In sorted order, a completion shares the most with the one before it.
     for index, completion in sorted(enumerate(group.completions), key=lambda pair: pair[1]):
-        shared = _common_length(previous, completion)
+        shared = common_length(previous, completion)
+        limit = max_tokens if shared >= WORTH_SHARING else min(max_tokens, BUNDLE_TOKENS)
         if members and len(ids) + len(completion) - shared > limit:
             segments.append(Segment(tuple(ids), prompt, paths, members))
             ids, paths, members, shared = [], [], {}, 0

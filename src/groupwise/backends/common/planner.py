@@ -20,6 +20,8 @@ FLOAT32 = 4
 MAX_HEAD_COLUMNS = 8192
 COPIED_PREFIX_TOKENS = 512
 """Reading this many copied keys at each token costs less than one more cache to attend to."""
+RESULT_TOKENS = 512
+"""Of tools' results, in one prefill."""
 REUSED_PREFIX_TOKENS = 256
 """A shorter prefix costs the learner less in a pass with the prompts than in one of its own."""
 
@@ -229,6 +231,11 @@ class Planner:
                 in_flight = max(prefill, shape.shared_length)
             else:
                 cached = in_flight = width * shape.prompt_length
+            if shape.pauses:
+                held = shape.completion_length + shape.prompt_length * cost.rows_copy_prompts
+                cached += slots * shape.group_size * held
+                prefill = max(prefill, RESULT_TOKENS)
+                in_flight = max(in_flight, prefill, shape.completion_length)
             memory = (
                 (cached + width * shape.completion_length) * cost.cache_per_token
                 + cost.with_slack(

@@ -47,6 +47,7 @@ class MlxModel(LocalModel):
             vocabulary=loaded.vocabulary,
             context_length=_context_length(policy),
             stop_ids=loaded.stop_ids,
+            pauses=True,
         )
 
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:

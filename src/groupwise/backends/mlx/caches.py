@@ -61,6 +61,9 @@ class Rows:
             for row in rows:
                 store[row : row + 1, :, : new.shape[2]] = new
 
+    def take(self, row: int, length: int) -> Pair:
+        return tuple(mx.contiguous(store[row : row + 1, :, :length]) for store in self.stores)
+
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         sources, gaps = (mx.array(side) for side in zip(*moves, strict=True))
         for store in self.stores:

@@ -9,7 +9,7 @@ import numpy as np
 
 from groupwise.backends.common.planner import SamplingPlan
 from groupwise.backends.common.scheduling import Scheduler, TokenSequence
-from groupwise.backends.mlx.caches import Pair, Rows
+from groupwise.backends.mlx.caches import Continuation, Pair, Rows
 from groupwise.backends.mlx.policy import Policy
 from groupwise.backends.mlx.sampling import choose_tokens
 from groupwise.backends.mlx.scoring import prompt_pairs
@@ -31,22 +31,46 @@ class MlxGenerator:
         scheduler = Scheduler(sequences, plan.width, plan.slots)
         prompts: dict[int, list[Pair]] = {}
         uniforms: dict[TokenSequence, np.ndarray] = {}
+        parked: dict[TokenSequence, list[Pair]] = {}
         tokens = 0
         while scheduler.busy:
             admitted, _ = scheduler.admit()
             prompts = {slot: prompts[slot] for slot in scheduler.slots if slot in prompts}
-            for prompt, rows in groupby(admitted, lambda row: scheduler.rows[row].prompt):
+            parked = {each: own for each, own in parked.items() if not each.finish_reason}
+            fresh = [row for row in admitted if scheduler.rows[row] not in parked]
+            for row in (row for row in admitted if row not in fresh):
+                sequence = scheduler.rows[row]
+                _fill(caches, [row], self._resumed(sequence, parked.pop(sequence)))
+            for prompt, rows in groupby(fresh, lambda row: scheduler.rows[row].prompt):
                 if prompt not in prompts:
                     prompts[prompt] = prompt_pairs(self.policy, requests[prompt].prompt_ids)
                 _fill(caches, list(rows), prompts[prompt])
             uniforms = {
                 row: uniforms[row] if row in uniforms else row.uniforms() for row in scheduler.rows
             }
-            tokens += self._advance(uniforms, caches)
+            tokens += self._advance(uniforms, caches) if uniforms else 0
+            for row in scheduler.pausing():
+                sequence = scheduler.rows[row]
+                length = len(sequence.request.prompt_ids) - 1 + len(sequence.ids)
+                parked[sequence] = [cache.take(row, length) for cache in caches]
+                mx.eval(parked[sequence])
             if moves := scheduler.retire()[0]:
                 for cache in caches:
                     cache.move(moves)
             progress(tokens, scheduler.fraction_done)
+
+    def _resumed(self, sequence: TokenSequence, past: Sequence[Pair]) -> list[Pair]:
+        """A parked row's keys and values, with those of what it has been given."""
+        ids = [*sequence.request.prompt_ids, *sequence.ids][past[0][0].shape[2] : -1]
+        caches = [Continuation(pair) for pair in past]
+        self.policy.hidden(mx.array([ids]), caches)
+        return [
+            tuple(
+                mx.concatenate(list(both), axis=2)
+                for both in zip(cache.past, cache.own, strict=True)
+            )
+            for cache in caches
+        ]
 
     def _advance(self, uniforms: dict[TokenSequence, np.ndarray], caches: Sequence[Rows]) -> int:
         """One burst on the rows, which are the keys of `uniforms`. Returns the tokens written."""

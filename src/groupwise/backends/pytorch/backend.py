@@ -54,6 +54,7 @@ class TorchModel(LocalModel):
             vocabulary=config.vocab_size,
             context_length=_context_length(config),
             stop_ids=_stop_ids(config, self.policy.causal_lm.generation_config),
+            pauses=self.fast,
         )
 
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:

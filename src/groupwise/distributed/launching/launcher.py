@@ -64,8 +64,8 @@ def launch(command: str, config: Config, split: Split) -> Run:
 def _refuse_objects(config: Config) -> None:
     sources = options_with(Trait.PATH)
     loaded = [name for name in sources if not isinstance(getattr(config, name), str | None)]
-    if any(reward.startswith(IN_MEMORY) for reward in as_recipe(config)["rewards"]):
-        loaded.append("rewards")
+    recipe = as_recipe(config)
+    loaded += [n for n in ("rewards", "tools", "environment") if IN_MEMORY in str(recipe[n])]
     if loaded:
         raise UsageError(
             f"With the devices' fractions the trainer is another process, which cannot be handed "

@@ -15,6 +15,7 @@ from groupwise.runs.wording import (
     describe_comparisons,
     describe_confusion,
     describe_evaluation,
+    describe_reply,
     describe_rewards,
 )
 from groupwise.system import atomic
@@ -57,6 +58,7 @@ def _template() -> Template:
         "comparisons": describe_comparisons,
         "confusion": describe_confusion,
         "evaluation": describe_evaluation,
+        "reply": describe_reply,
         "rewards": describe_rewards,
         "prompt": prompt_text,
         "shortened": _shortened,

@@ -74,6 +74,7 @@ class Decoder:
         self._occupants = policy.tensor([[0] * sampling.count] * plan.slots)
 
         self._context: KeysValues = {}
+        self._parked: dict[TokenSequence, list[Tensor]] = {}
 
     def open(self, computed: KeysValues) -> None:
         """Take the prefix's keys and values, before any prefill."""
@@ -95,11 +96,57 @@ class Decoder:
                 self._prompts.put(slot_of[segment], layer, segment.start - self.shared, pair)
 
     def start(self, row: int, sequence: TokenSequence) -> None:
-        """Begin a completion, from its prompt's last token."""
+        """Go on from the last token, which for a new completion is its prompt's."""
         request = sequence.request
-        self._inputs[row], self._starts[row] = request.prompt_ids[-1], len(request.prompt_ids) - 1
-        self._lengths[row], self._limits[row] = 0, request.max_tokens
+        self._inputs[row] = (sequence.ids or request.prompt_ids)[-1]
+        self._starts[row] = len(request.prompt_ids) - 1
+        self._lengths[row], self._limits[row] = len(sequence.ids), request.max_tokens
         self._uniforms[row, : request.max_tokens] = torch.from_numpy(sequence.uniforms())
+
+    def park(self, row: int, sequence: TokenSequence) -> None:
+        """Keep a row's own keys and values while its tool runs."""
+        self._parked = {each: own for each, own in self._parked.items() if not each.finish_reason}
+        self._parked[sequence] = self._own.take(row, len(sequence.ids))
+
+    def resume(self, rows: dict[int, TokenSequence], slots: Sequence[int]) -> None:
+        """Give parked rows their keys and values back, and compute only what they have been given.
+
+        Rows with the same history share that pass.
+        """
+        context: KeysValues = {}
+        segments: dict[tuple[int, ...], Segment] = {}
+        readers: dict[Segment, list[tuple[int, int]]] = {}
+        for row, sequence in rows.items():
+            if (parked := self._parked.pop(sequence, None)) is None:
+                continue
+            self._own.restore(row, parked)
+            known, history = parked[0].shape[2], (sequence.prompt, *sequence.ids)
+            if history not in segments:
+                past = self._past(row, slots.index(sequence.prompt), sequence, known, context)
+                given = tuple(sequence.ids[known - 1 : -1])
+                segments[history] = Segment(given, past, [range(len(given))])
+            readers.setdefault(segments[history], []).append((row, known))
+        for batch in batches(readers, lambda s: len(s.ids), self._plan.prefill_tokens):
+            for (segment, layer), pair in keys_and_values(self._policy, batch, context).items():
+                for row, known in readers[segment]:
+                    self._own.put(row, layer, known, pair)
+
+    def _past(
+        self, row: int, slot: int, sequence: TokenSequence, known: int, context: KeysValues
+    ) -> Segment | None:
+        """What a row has computed so far, as segments whose keys and values go into `context`."""
+        *prompt, last = sequence.request.prompt_ids
+        parent = None
+        for cache, entry, ids in (
+            (self._prefixes, 0, prompt[: self.shared]),
+            (self._prompts, slot, prompt[self.shared :]),
+            (self._own, row, [last, *sequence.ids[: known - 1]]),
+        ):
+            if ids:
+                parent = Segment(tuple(ids), parent, [range(len(ids))])
+                for layer in range(len(self._policy.blocks)):
+                    context[parent, layer] = cache.pair(entry, layer, len(ids))
+        return parent
 
     def seat(self, cells: Sequence[int]) -> None:
         """Tell each row which slot and lane are its own."""

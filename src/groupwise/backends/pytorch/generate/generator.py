@@ -82,6 +82,11 @@ class FastGenerator:
             for row in rows:
                 decoder.start(row, scheduler.rows[row])
             decoder.seat(scheduler.cells())
+            decoder.resume({row: scheduler.rows[row] for row in rows}, scheduler.slots)
+            if not scheduler.rows:  # All are waiting for their tools.
+                decoder.move(*scheduler.retire(), decoder.capacity)
+                progress(tokens, scheduler.fraction_done)
+                continue
 
             extent = self._extent(scheduler, decoder)
             for _ in range(self.burst):
@@ -90,6 +95,8 @@ class FastGenerator:
             decoder.read(scheduler.rows, self.burst)
             tokens += sum(len(sequence.ids) for sequence in scheduler.rows)
 
+            for row in scheduler.pausing():
+                decoder.park(row, scheduler.rows[row])
             decoder.move(*scheduler.retire(), extent)
             progress(tokens, scheduler.fraction_done)
 

@@ -44,6 +44,19 @@ class KVCache:
         for store, new in zip((self.keys, self.values), pair, strict=True):
             store[layer, entries, :, start : start + new.shape[2]] = new[0]
 
+    def pair(self, entry: int, layer: int, length: int) -> tuple[Tensor, Tensor]:
+        """Views of an entry's first tokens, each [1, kv heads, length, dim]."""
+        at = layer, slice(entry, entry + 1), slice(None), slice(length)
+        return self.keys[at], self.values[at]
+
+    def take(self, entry: int, length: int) -> list[Tensor]:
+        """Copies of an entry's first tokens, each [layers, kv heads, length, dim]."""
+        return [store[:, entry, :, :length].clone() for store in (self.keys, self.values)]
+
+    def restore(self, entry: int, taken: Sequence[Tensor]) -> None:
+        for store, old in zip((self.keys, self.values), taken, strict=True):
+            store[:, entry, :, : old.shape[2]] = old
+
     def move(self, source: int, gap: int, length: int) -> None:
         for store in (self.keys, self.values):
             store[:, gap, :, :length] = store[:, source, :, :length]

@@ -1,0 +1,1 @@
+"""Episodes: several turns, with tools and an environment between them."""

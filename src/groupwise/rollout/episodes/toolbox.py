@@ -1,0 +1,62 @@
+"""All that a run's episodes can call."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from groupwise.config import Config
+from groupwise.errors import UsageError, suggestion
+from groupwise.rollout.episodes import builtin
+from groupwise.rollout.episodes.environments import Pool, factories
+from groupwise.rollout.episodes.mcp import McpServer
+from groupwise.rollout.episodes.tool import Tool, tool_of
+from groupwise.system.user_code import load_function
+from groupwise.types import Problem, Schema
+
+
+class Toolbox:
+    def __init__(self, config: Config) -> None:
+        self.shared: list[Tool] = [tool_of(_function(entry, config)) for entry in config.tools]
+        self.pools = {
+            name: Pool(each, config.tool_timeout) for name, each in factories(config).items()
+        }
+        for pool in self.pools.values():
+            weakref.finalize(self, pool.close)
+        if config.mcp_server:
+            server = McpServer(config.mcp_server, config.tool_timeout)
+            weakref.finalize(self, server.close)
+            self.shared += server.tools
+        for own in [pool.tools for pool in self.pools.values()] or [[]]:
+            for name, count in Counter(tool.name for tool in (*self.shared, *own)).items():
+                if count > 1:
+                    raise UsageError(f"Two tools are called {name}. Rename one.")
+        self.on_main_thread: set[str] = set()
+        """The tools that have turned out to work nowhere else."""
+
+    def pool_for(self, problem: Problem) -> Pool | None:
+        if not self.pools or None in self.pools:
+            return self.pools.get(None)
+        if (name := problem.columns.get("environment")) not in self.pools:
+            raise UsageError(
+                f"A row's environment column is {name!r}. Give each row one of: "
+                f"{', '.join(map(str, self.pools))}."
+            )
+        return self.pools[name]
+
+    def schemas(self, problem: Problem) -> list[Schema]:
+        pool = self.pool_for(problem)
+        return [tool.schema for tool in (*self.shared, *(pool.tools if pool else ()))]
+
+
+def _function(entry: str | Callable[..., Any], config: Config) -> Callable[..., Any]:
+    if callable(entry):
+        return entry
+    if entry in builtin.NAMES:
+        return builtin.builtin_tools(config)[entry]
+    if ":" not in entry:
+        raise UsageError(
+            f"There is no tool {entry!r}.{suggestion(entry, builtin.NAMES)} Choose from "
+            f"{', '.join(builtin.NAMES)}, or name your own as path/to/file.py:function."
+        )
+    return load_function(entry)
