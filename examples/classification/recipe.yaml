@@ -19,10 +19,13 @@ prompt_template: |-
   Reply with one word. Ticket: {prompt} Label:
 rewards: [accuracy]
 
-steps: 30
+# Without a warm-up, RL settles on the one label that this model gives most often.
+sft_steps: 12
+
+steps: 10
 max_completion_length: 8
 eval_max_completion_length: 32
-learning_rate: 4e-4
+learning_rate: 1e-4
 schedule: linear
 
 eval_sets:
@@ -30,4 +33,4 @@ eval_sets:
     data: generated:word-problems
     prompt_template: "{prompt} Answer in one short sentence."
     eval_max_completion_length: 96
-    eval_size: 64
+    eval_size: 32

@@ -274,3 +274,64 @@ def test_reasoning_gym_avoids_its_three_traps():
     assert totals(config.rewards, *texts, row=spiral) == [0, 0, 1]
     assert not Path("escaped").exists()
     assert json.loads(spiral.columns["reasoning_gym"])["task"] == "spiral_matrix"
+
+
+def test_held_out_rows_with_one_prompt_are_different_problems(talk):
+    run = talk(data=["Go. "], eval_data=["Play. "] * 6, steps=1)
+    before, after = (
+        [each["prompt"] for each in read_log(run, "eval_samples") if each["step"] == step]
+        for step in (0, 1)
+    )
+    assert (len(set(before)), before) == (6, after)
+
+
+def test_a_broken_calls_arguments_are_no_answer(play):
+    broken = call("add", a=3, b=7).replace("}}", "}")
+    assert [each["reward"] for each in play([broken], [f"7 {broken}"], tools=[add])] == [0, 1]
+
+
+def test_an_evaluation_that_a_dead_server_spoils_is_repeated(talk):
+    def last_words(completions):
+        return [len(each[-1]["content"]) for each in completions]
+
+    def die(_):
+        patch.setattr(Talker, "reset", lambda self: 1 / 0)
+
+    options = {"steps": 1, "rewards": [last_words]}
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(UsageError, match="held-out episodes"),
+    ):
+        talk(**options, callbacks=[die])
+    assert talk(**options, resume=True).summary["change"]["n"] == 10
+
+
+def test_without_a_time_limit_all_runs_on_the_main_thread(talk):
+    class Homely(Talker):
+        def get_reward(self):
+            return threading.current_thread() is threading.main_thread()
+
+    assert talk(environment=Homely, steps=1, tool_timeout=5).metrics[0]["reward"] == 0
+    assert (
+        groupwise.evaluate("run", environment=Homely, tool_timeout=None, eval_size=2)["reward"] == 1
+    )
+
+
+def test_a_warm_up_on_attempts_has_their_question_and_their_reasoning(roomy, cli, monkeypatch):
+    script(
+        monkeypatch,
+        lambda text, _: "7" if results(text) else "<think>Add</think>" + call("add", a=3, b=4),
+    )
+    Path("game.py").write_text(
+        "class Game:\n reset = lambda self: 'Sum?'\n get_reward = lambda self: 1"
+    )
+    words = [
+        "--model",
+        roomy,
+        "environment=game.py:Game",
+        f"tools={ROOT}/tests/helpers/episodes.py:add",
+    ]
+    assert cli("eval", *words, "metric=accuracy", "eval_size=2", "--output", "tried").status == 0
+    out = cli("check", *words, "sft_data=tried", "steps=0", "eval_size=2").out
+    assert "u:Sum?</s>" in out
+    assert "| <think>Add</think><tool_call>" in out

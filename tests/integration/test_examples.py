@@ -57,6 +57,8 @@ def test_a_guides_example_trains_and_leaks_nothing(name, metric, model_folder, s
     shutil.copytree(EXAMPLES / name, f"examples/{name}")
     runpy.run_path(f"examples/{name}/make_data.py")
     options = {"model": model_folder, "steps": 1, "eval_size": 2, "eval_max_completion_length": 2}
+    if name == "classification":
+        options["sft_steps"] = 1
     if name == "rubric":
         options["judge_url"], _ = serve(lambda _: "Score: 5")
     run = groupwise.train(f"examples/{name}/recipe.yaml", max_completion_length=2, **options)

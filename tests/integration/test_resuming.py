@@ -258,3 +258,13 @@ def test_a_card_shows_no_text_that_is_not_meant_for_it(train):
     (run.path / "config.yaml").write_text(yaml.safe_dump(recipe))
     card = (run.export("out", format="adapter") / "README.md").read_text()
     assert ("secret" in card, "group_size: 4" in card) == (False, True)
+
+
+def test_a_copied_project_uses_its_own_code_and_new_paths_keep_the_recipe(project, cli):
+    shutil.copytree("project", "copy")
+    Path("copy/reward.py").write_text(REWARD.format(100))
+    assert cli("train", "--output_dir", "copy/run", "--resume", "--max_steps", 3).status == 0
+    assert Run("copy/run").metrics[-1]["reward"] >= 100
+    paths = ("model=copy/model", "data=copy/train.jsonl")
+    assert cli("train", "output=project/run", "--resume", *paths, "steps=3").status == 0
+    assert project.record["changes"] == []

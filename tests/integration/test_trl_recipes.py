@@ -27,7 +27,8 @@ def test_a_few_flags_keep_our_defaults(recipe):
 
 def test_a_whole_command_line():
     argv = (
-        "--model_name_or_path M --use_peft True --lora_target_modules q_proj v_proj --bf16 "
+        "--model_name_or_path M --do_eval --use_peft True "
+        "--gradient_checkpointing True --lora_target_modules q_proj v_proj --bf16 "
         "--reward_funcs accuracy_reward my.rewards.brief --per_device_train_batch_size 4 "
         "--gradient_accumulation_steps 4 --loss_type dr_grpo --scale_rewards false"
     )

@@ -230,3 +230,19 @@ def test_a_served_teacher_that_goes_away_leaves_a_checkpoint(train, monkeypatch)
     (step,) = groupwise.Run("run").metrics
     assert step["teacher_kl"] == pytest.approx(math.log(tiny.VOCABULARY) - step["entropy"])
     assert Path("run/checkpoints/step-000001").exists()
+
+
+def test_rows_that_no_reward_can_score_are_warmed_up_on_with_or_without_rl(train):
+    rows = [
+        {"prompt": f"{n}?", "completion": "7", **({"answer": 7} if n < 2 else {})} for n in range(8)
+    ]
+    options = {
+        "data": rows,
+        "sft_epochs": 1,
+        "sft_batch_size": 2,
+        "eval_data": None,
+        "rewards": ["accuracy"],
+    }
+    train(**options, steps=0)
+    run = train(**options, steps=2, resume=True)
+    assert [bool(step.get("sft")) for step in run.metrics] == [True] * 4 + [False] * 2

@@ -40,6 +40,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any], list[str]]:
         """The command's own arguments, the options that were given, and the other words."""
+        argv = _with_states(argv) if self.foreign else argv  # Elsewhere, "true" may be a prompt.
         end = argv.index("--") if "--" in argv else len(argv)
         own, words = self.parse_known_args([self._as_flag(argv, i) for i in range(end)])
         for word in words:
@@ -90,6 +91,19 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def _with_states(argv: Sequence[str]) -> list[str]:
+    """With `--switch true` as one word."""
+    words: list[str] = []
+    for word in argv:
+        is_flag = words and words[-1].startswith("--")
+        field = Config.model_fields.get(option_name(words[-1][2:])) if is_flag else None
+        if field and _is_switch(field) and word.lower() in ("true", "false"):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
 
 
 def flag(name: str) -> str:

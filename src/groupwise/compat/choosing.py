@@ -7,7 +7,7 @@ from typing import Any
 from groupwise.compat import maths_suite, maxtext, mlx_lm, trl
 from groupwise.compat.dialect import Dialect, Plan, Reading, Setting
 from groupwise.compat.flags import take_flags
-from groupwise.config.recipe import configure, option_name, read_recipe
+from groupwise.config.recipe import configure, option_name, read_recipe, resumed_recipe
 from groupwise.errors import UsageError
 
 # Names that several tools have go to the first, which refuses them unless their meaning is clear.
@@ -42,8 +42,16 @@ def plan_of(recipe: str | None, settings: Sequence[Setting], options: dict[str, 
     file = next((each for each in settings if each.name == mlx_lm.FILE_FLAG), None)
     if file and recipe:
         raise UsageError(f"{recipe} and {file.spelling} are two recipes. Give one of them.")
+    folder = next((s.value for s in settings if s.name == "output_dir"), options.get("output"))
+    is_whole = file or "model" in options or any(s.name == trl.MODEL for s in settings)
+    if (
+        settings
+        and not (recipe or is_whole)
+        and (own := resumed_recipe(options | {"output": folder}))
+    ):
+        recipe = str(own)
     path = file.value if file else recipe
-    settings = [each for each in settings if each is not file or not _is_trls(path)]
+    settings = [each for each in settings if each is not file or not _is_trls(path, settings)]
     written = dict(_flattened(read_recipe(path))) if path else {}
     in_file = [Setting(k, v, k, in_file=True) for k, v in written.items() if k in NAMES]
     if not (in_file or settings):
@@ -70,9 +78,9 @@ def plan_of(recipe: str | None, settings: Sequence[Setting], options: dict[str, 
     return dialect.translate(Reading(dialect, [*in_file, *settings], ours, options))
 
 
-def _is_trls(path: Any) -> bool:
+def _is_trls(path: Any, settings: Sequence[Setting]) -> bool:
     """Both it and mlx-lm name their file with --config."""
-    return trl.DIALECT.defaults_with in read_recipe(path)
+    return trl.MODEL in {*read_recipe(path), *(each.name for each in settings)}
 
 
 def _flattened(written: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -30,7 +30,7 @@ def take_flags(
             has_state = not equals and words and words[0].lower() in _STATES
             taken[name] = value if equals else words.popleft() if has_state else "true"
         elif name in names:
-            if not (equals or words):
+            if not (equals or (words and not re.fullmatch(r"--[a-z][\w-]*(=.*)?", words[0]))):
                 raise UsageError(f"{spelling} needs a value.")
             taken[name] = value if equals else words.popleft()
             while name in lists and words and not re.search(r"^-|=|\.ya?ml$", words[0]):

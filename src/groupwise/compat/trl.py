@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, TypeAdapter
 from groupwise.compat.dialect import COUNT, SWITCH, TEXT, Dialect, Plan, Reading
 from groupwise.config.values import Commas
 
+MODEL = "model_name_or_path"
 RENAMES = {
     "dataset_test_split": "eval_split",
     "dataset_train_split": "train_split",
@@ -16,7 +17,7 @@ RENAMES = {
     "importance_sampling_level": "ratio_level",
     "lora_r": "lora_rank",
     "mask_truncated_completions": "mask_truncated",
-    "model_name_or_path": "model",
+    MODEL: "model",
     "num_generations": "group_size",
     "num_iterations": "updates_per_batch",
     "output_dir": "output",
@@ -81,10 +82,14 @@ SCALINGS = {"group": "group", "true": "group", "batch": "batch", "none": "none",
 SCHEDULES = {name: name for name in ("constant", "linear", "cosine")}
 SCHEDULES["constant_with_warmup"] = "constant"
 REWARDS = {"accuracy_reward": "accuracy", "think_format_reward": "reasoning_format"}
-_SWITCHES = (
-    *("bf16", "fp16", "log_completions", "mask_truncated_completions", "push_to_hub"),
-    *("load_in_4bit", "load_in_8bit", "use_dora", "use_liger_kernel", "use_peft", "use_vllm"),
-)
+_SWITCHES = """
+    bf16 dataset_streaming ddp_find_unused_parameters do_eval ds3_gather_for_generation fp16
+    load_in_4bit load_in_8bit log_completions log_unique_prompts logging_first_step
+    mask_truncated_completions overwrite_output_dir push_to_hub remove_unused_columns
+    shuffle_dataset sync_ref_model tf32 torch_compile trust_remote_code use_dora use_liger_kernel
+    use_peft use_rslora use_transformers_continuous_batching use_transformers_paged use_vllm
+    vllm_enable_sleep_mode
+"""
 LISTS = ("reward_funcs", "lora_target_modules", "report_to")
 
 _NAMES: TypeAdapter[list[str]] = TypeAdapter(Annotated[list[str], Commas])
@@ -193,6 +198,6 @@ DIALECT = Dialect(
     no_effect=NO_EFFECT,
     only=ONLY,
     defaults=DEFAULTS,
-    defaults_with="model_name_or_path",
-    switches=_SWITCHES,
+    defaults_with=MODEL,
+    switches=_SWITCHES.split(),
 )

@@ -88,7 +88,7 @@ def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _relocated(options: dict[str, Any], folder: str) -> dict[str, Any]:
-    """A run is wherever its folder now is. A file that has gone is sought as far from there."""
+    """A run is wherever its folder now is. Its files are sought first as far from there."""
     began = options.get("output")
 
     def moved(name: Any) -> Any:
@@ -96,8 +96,7 @@ def _relocated(options: dict[str, Any], folder: str) -> dict[str, Any]:
             return name
         file = name.rpartition(":")[0] or name  # A reward has its function after a colon.
         there = os.path.normpath(os.path.join(folder, os.path.relpath(file, began)))
-        has_moved = not os.path.exists(file) and os.path.exists(there)
-        return there + name[len(file) :] if has_moved else name
+        return there + name[len(file) :] if os.path.exists(there) else name
 
     def within(own: Any) -> Any:
         if not isinstance(own, dict):
@@ -117,10 +116,20 @@ def configure(recipe: str | os.PathLike[str] | Config | None, options: dict[str,
     """`options` over a recipe, over the defaults."""
     if isinstance(recipe, Config):
         return recipe.replace(**options)
-    if not recipe and options.get("resume") and not {"model", "data"} <= options.keys():
-        own = Path(options.get("output") or "").expanduser() / "config.yaml"
-        recipe = own if own.with_name("run.json").is_file() else None
-    return Config(**overridden(read_recipe(recipe) if recipe else {}, options))
+    base = read_recipe(recipe) if recipe else {}
+    if not recipe and (own := resumed_recipe(options)):
+        base = read_recipe(own)
+        if {"model", "data"} <= options.keys():  # A whole command says where it is to run.
+            for name in {*options_with(Trait.MACHINE)} & {*options_with(Trait.RESUMABLE)}:
+                base.pop(name, None)
+    return Config(**overridden(base, options))
+
+
+def resumed_recipe(options: Mapping[str, Any]) -> Path | None:
+    """That of the run which these options resume."""
+    folder = Path(options.get("output") or "").expanduser()
+    is_there = (folder / "run.json").is_file() and (folder / "config.yaml").is_file()
+    return folder / "config.yaml" if options.get("resume") and is_there else None
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -174,7 +183,7 @@ def _each(change: Callable[[Any], Any], code: Any) -> Any:
 
 
 def with_code_changed(options: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    names = options.keys() & {"rewards", "tools", "environment"}
+    names = [name for name in ("rewards", "tools", "environment") if name in options]
     return {**options, **{name: _each(change, options[name]) for name in names}}
 
 

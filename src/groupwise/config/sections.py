@@ -219,11 +219,12 @@ class EpisodeOptions(Section):
     Python, also a class or a mapping of them, and it may be called environment_factory."""
     mcp_server: Annotated[Text | None, PRIVATE, RESUMABLE] = None
     """The URL of an MCP server, or the command that starts one. Needs the mcp extra."""
-    max_turns: Annotated[Count, TUNABLE] = 8
+    max_turns: Count = 8
     """The most turns that the model has in an episode. max_completion_length covers them all."""
-    tool_timeout: Annotated[Seconds, RESUMABLE] = 60.0
-    """Seconds that a call may take."""
-    max_tool_output: Annotated[Length, TUNABLE] = 4000
+    tool_timeout: Annotated[Seconds | None, RESUMABLE] = 60.0
+    """Seconds that a call may take. With null there is no limit, and plain tools and environments
+    run on the main thread, as in TRL."""
+    max_tool_output: Length = 4000
     """Characters of a result. A longer one loses its middle."""
 
 

@@ -1,13 +1,12 @@
 """Multiple choice: a row's options as lettered lines, and its answer as one of the letters."""
 
-import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any
 
-from groupwise.data.columns import find_column
+from groupwise.data.columns import answer_column, find_column, from_cell
 
 CHOICE_COLUMNS = ("choices", "options")
 
@@ -16,11 +15,16 @@ Choices = dict[str, str]
 
 
 def choices_of(columns: Mapping[str, Any]) -> Choices | None:
-    """From a list as in MMLU, ARC's `label` and `text`, or an object keyed by letters."""
+    """From MMLU's list, ARC's `label` and `text`, or an object or columns keyed by letters."""
     _, value = find_column(columns, CHOICE_COLUMNS)
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):  # A list, in a table's cell.
-            value = json.loads(value)
+    if value is None and "A" in columns and "B" in columns:
+        value = {key: columns[key] for key in takewhile(columns.__contains__, ascii_uppercase)}
+        value = value if str(answer_column(columns)[1]).strip() in value else None
+    if value is None:
+        return None
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = from_cell(value)
     if isinstance(value, dict) and all(isinstance(value.get(k), list) for k in ("label", "text")):
         value = dict(zip(map(str, value["label"]), value["text"], strict=False))
     if isinstance(value, list) and len(value) <= len(ascii_uppercase):

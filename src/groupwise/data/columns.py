@@ -1,6 +1,9 @@
 """What a row's columns are called, and the user's own names for them."""
 
+import ast
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -68,9 +71,8 @@ def _keys(columns: tuple[str, ...], names: tuple[str, ...]) -> list[tuple[str, s
 def answer_column(columns: Mapping[str, Any]) -> tuple[str | None, Any]:
     """By its usual names, or else where ARC or verl keep it."""
     name, value = find_column(columns, (*ANSWER_COLUMNS, "answerkey"))
-    if name is None and (nested := lookup(columns, "reward_model.ground_truth")) is not MISSING:
-        return "ground_truth", nested
-    return name, value
+    nested = lookup(columns, "reward_model.ground_truth") if name in (None, "solution") else None
+    return (name, value) if nested is None or nested is MISSING else ("ground_truth", nested)
 
 
 def lookup(value: Any, name: str) -> Any:
@@ -84,6 +86,14 @@ def lookup(value: Any, name: str) -> Any:
         return value[key]
     inner = lookup(value, head) if rest else MISSING
     return inner if inner is None else lookup(inner, rest)
+
+
+def from_cell(text: str) -> Any:
+    """A list or an object that is stored as text, in JSON or as pandas writes it. Else None."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return None
 
 
 def describe_columns(columns: Mapping[str, Any]) -> list[str]:
@@ -100,9 +110,7 @@ def describe_columns(columns: Mapping[str, Any]) -> list[str]:
 def known_names(mapping: Mapping[str, str]) -> frozenset[str]:
     """The folded names of the columns that Groupwise itself reads."""
     own = map(fold, mapping.values())
-    return frozenset(
-        {*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, *ANSWER_COLUMNS, "system", "completion", *own}
-    )
+    return frozenset({*PROMPT_COLUMNS, *ANSWER_COLUMNS, "system", "completion", *own})
 
 
 def remap(row: Row, mapping: Mapping[str, str]) -> Row:

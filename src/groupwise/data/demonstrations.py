@@ -7,10 +7,13 @@ from pathlib import Path
 
 from groupwise.config import Config, defaults
 from groupwise.data.columns import CONVERSATION_COLUMNS, PROMPT_COLUMNS, answer_column, find_column
-from groupwise.data.messages import to_messages
+from groupwise.data.messages import WHOLE_COLUMNS, as_list, to_messages
 from groupwise.data.sources import open_source
 from groupwise.data.splits import train_split
 from groupwise.types import Message, Problem
+
+OBSERVED_PROMPT = "observed_prompt"
+"""In an evaluation of episodes: the prompt with what the environment added to it."""
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*=[^<>]*>>")
 
@@ -21,6 +24,11 @@ def warm_up_problems(config: Config) -> Sequence[Problem] | None:
         return None
     if isinstance(source, str) and Path(source, "eval.json").expanduser().is_file():
         source, config = str(Path(source, "attempts.jsonl")), config.replace(**defaults("columns"))
+        settings = json.loads(Path(source).with_name("eval.json").expanduser().read_bytes())[
+            "settings"
+        ]
+        if any(map(settings.get, ("tools", "environment", "mcp_server"))):
+            config = config.replace(columns={"prompt": OBSERVED_PROMPT})
     splits = open_source(source, config)
     return train_split(
         splits, config.replace(**defaults("train_split")) if None in splits else config
@@ -34,8 +42,11 @@ def is_attempt(problem: Problem) -> bool:
 
 def is_conversation(problem: Problem) -> bool:
     """Whether the row is a whole one, of which every assistant turn is to be learned."""
-    name, _ = find_column(problem.columns, (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS))
-    return name in ("messages", *CONVERSATION_COLUMNS) and not is_attempt(problem)
+    name, turns = find_column(problem.columns, (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS))
+    if name not in WHOLE_COLUMNS or is_attempt(problem):
+        return False
+    turns = as_list(turns, is_conversation=True)
+    return isinstance(turns, list | tuple) and len(turns) > len(problem.messages)
 
 
 def reference_turns(problem: Problem) -> list[Message] | None:
@@ -51,9 +62,9 @@ def reference_turns(problem: Problem) -> list[Message] | None:
         return to_messages(given, "A row's completion")
     if isinstance(given, str) and given.strip():
         return reply(given)
-    _, whole = find_column(columns, ("messages", *CONVERSATION_COLUMNS))
-    if is_conversation(problem) and isinstance(whole, list | tuple):
-        return to_messages(whole, "A row")[len(problem.messages) :] or None
+    _, whole = find_column(columns, WHOLE_COLUMNS)
+    if is_conversation(problem):
+        return to_messages(as_list(whole, is_conversation=True), "A row")[len(problem.messages) :]
     return None
 
 

@@ -53,11 +53,15 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", *_COLUMNAR, "
 OTHER_SUFFIXES = (*_PACKED, *_UNREAD)
 
 
+def unpacked_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _PACKED else path
+
+
 def read_file(path: Path, config: Config) -> Iterator[Row]:
     unpack = _PACKED.get(path.suffix.lower())
     try:
         with unpack(path) if unpack else path.open("rb") as file:
-            name = file.name if unpack is _unzipped else path.stem if unpack else path.name
+            name = file.name if unpack is _unzipped else unpacked_name(path).name
             for where, row in _rows(file, path, Path(name).suffix.lower(), config):
                 check_row(where, row)
                 if type(row) is Totals and config.reading > 1:

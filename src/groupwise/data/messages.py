@@ -3,21 +3,36 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from groupwise.data.columns import CONVERSATION_COLUMNS, from_cell
 from groupwise.errors import UsageError
 from groupwise.types import Message
 
-_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+WHOLE_COLUMNS = ("messages", *CONVERSATION_COLUMNS)
+"""Those that hold a whole conversation, with its reply."""
+
+_ROLES = {
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    "observation": "tool",
+}
 
 
-def to_messages(items: Sequence[Any], where: str) -> list[Message]:
+def as_list(value: Any, *, is_conversation: bool) -> Any:
+    """A DataFrame holds a list as an array, and some files hold a conversation as its JSON."""
+    if isinstance(value, str):
+        return (is_conversation and value.startswith("[{") and from_cell(value)) or value
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def to_messages(items: Sequence[Any], where: str, *, renames: bool = True) -> list[Message]:
     """Each with a role and a content that are text. Its other keys stay, for the chat template."""
-    return [_message(item, where) for item in items or [None]]
+    return [_message(item, where, renames) for item in items or [None]]
 
 
-def _message(item: Any, where: str) -> Message:
+def _message(item: Any, where: str, renames: bool) -> Message:
     message = dict(item) if isinstance(item, Mapping) else {}
     if "role" not in message and isinstance(speaker := message.get("from"), str):
-        message = {"role": _ROLES.get(speaker, speaker), "content": message.get("value")}
+        message = {"role": speaker, "content": message.get("value")}
     content = message.get("content")
     if isinstance(content, list):
         message["content"] = "".join(_text(part, where) for part in content)
@@ -25,6 +40,8 @@ def _message(item: Any, where: str) -> Message:
         message["content"] = ""
     if not (isinstance(message.get("role"), str) and isinstance(message.get("content"), str)):
         raise UsageError(f'{where}: each message needs a "role" and a "content" that are text.')
+    if renames:
+        message["role"] = _ROLES.get(message["role"].lower(), message["role"])
     return message
 
 

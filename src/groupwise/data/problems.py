@@ -23,7 +23,7 @@ from groupwise.data.columns import (
     fold,
 )
 from groupwise.data.gold import gold_answer, marked_answer
-from groupwise.data.messages import to_messages
+from groupwise.data.messages import WHOLE_COLUMNS, as_list, to_messages
 from groupwise.errors import UsageError
 from groupwise.system.text import lost_backslash
 from groupwise.types import Message, Problem
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _PROMPTS = (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS)
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MARKER = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|<bos>|\[INST\]|<s> ?\[INST\]")
+_MARKER = re.compile(r"(?:<s> ?)?(<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|<bos>|\[INST\])")
 
 
 class ProblemReader:
@@ -57,11 +57,12 @@ class ProblemReader:
         name, prompt = find_column(columns, _PROMPTS)
         _, system = find_column(columns, ("system",))
         answer = self._answer_field(columns)
+        if not self._is_first_reading:
+            prompt = as_list(prompt, is_conversation=name in WHOLE_COLUMNS)
         if isinstance(prompt, list | tuple):
-            prompt = to_messages(prompt, where)
+            prompt = to_messages(prompt, where, renames=not self._is_first_reading)
             # A whole conversation ends with the reply, which the model must not be shown.
-            is_whole = name == "messages" or name in CONVERSATION_COLUMNS
-            if is_whole and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+            if name in WHOLE_COLUMNS and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
                 reply = prompt.pop()["content"]
                 answer = reply if answer is None else answer
         elif not isinstance(prompt, str) or not prompt.strip():
@@ -79,14 +80,16 @@ class ProblemReader:
         if self._is_first_reading:
             return Problem(prompt, _flattened(answer, marked_answer), system or None, columns)
         gold, also = _gold(answer)
-        marker = _MARKER.match(prompt) if isinstance(prompt, str) else None
+        only = prompt if isinstance(prompt, str) else "" if prompt[1:] else prompt[0]["content"]
+        marker = _MARKER.match(only)
         problem = Problem(
-            prompt, gold, system or None, columns, also=also, marker=marker and marker[0]
+            prompt, gold, system or None, columns, also=also, marker=marker and marker[1]
         )
         if options := choices.choices_of(columns):
             problem = self._with_choices(problem, options, answer, where)
         if self._fields or "{prompt}" not in self._template:
             problem = self._with_template(problem, options, where)
+        prompt = problem.prompt
         texts = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt]
         self._check_text([*texts, *(problem.around or ()), system, answer], where)
         return problem
@@ -114,6 +117,9 @@ class ProblemReader:
         if (letter := choices.letter_of(answer, options)) is None:
             self._warn("choice", f"{where}: the answer {answer!r:.40} is none of the choices.")
             return problem
+        if letter != str(answer) and str(answer).isdecimal():
+            how = "the text of" if options[letter] == answer else "a count from 0, and so for"
+            self._warn(how, f"{where}: the answer {answer} is taken for {how} choice {letter}.")
         return replace(problem, answer=letter, also=(options[letter],))
 
     def _with_template(
@@ -123,7 +129,7 @@ class ProblemReader:
         for name in self._fields:
             if options and fold(name) in choices.CHOICE_COLUMNS:
                 texts[name] = choices.listed(options)
-            elif name not in texts and len(name) > 1 and "{prompt}" in self._template:
+            elif name not in texts and len(name) > 1 and (texts or "{prompt}" in self._template):
                 self._warn(
                     name,
                     f"{where} has no column {name!r}, so the model reads {{{name}}} as it stands "

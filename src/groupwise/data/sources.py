@@ -10,7 +10,7 @@ from typing import Any
 from groupwise.config import Config
 from groupwise.data import directory, reasoning_gym, word_problems
 from groupwise.data.columns import Row, numbered, remap, with_class_names
-from groupwise.data.files import OTHER_SUFFIXES, SUFFIXES, read_file
+from groupwise.data.files import OTHER_SUFFIXES, SUFFIXES, read_file, unpacked_name
 from groupwise.errors import UsageError, first_line, suggestion
 from groupwise.types import Problem
 
@@ -73,7 +73,11 @@ def _named(source: str, options: Config) -> Splits:
     path = Path(source).expanduser()
     if path.is_dir():
         files = _split_files(path, options.train_split)
-        return {f.stem: partial(read_file, f, options) for f in files} or _from_hub(str(path), None)
+        # Beside its own archive, an unpacked file comes last, and so is the one that is read.
+        files.sort(key=lambda file: file == unpacked_name(file))
+        return {unpacked_name(f).stem: partial(read_file, f, options) for f in files} or _from_hub(
+            str(path), None
+        )
     if path.exists():
         return {None: partial(read_file, path, options)}
     hub = _HUB_NAME.fullmatch(source)
@@ -90,11 +94,14 @@ def _split_files(folder: Path, train_split: str) -> list[Path]:
     files, splits = sorted(folder.iterdir()), (train_split, *HELD_OUT_SPLITS)
     for split in splits:
         for suffix in SUFFIXES:
-            alike = [file for file in files if file.suffix.lower() == suffix]
-            if alike and (suffix == ".jsonl" or any(file.stem == split for file in alike)):
+            alike = [file for file in files if unpacked_name(file).suffix.lower() == suffix]
+            if alike and (
+                any(file.suffix.lower() == ".jsonl" for file in alike)
+                or any(unpacked_name(file).stem == split for file in alike)
+            ):
                 return alike
     # `datasets` would read a table with pandas, which turns 007 into 7.
-    if table := next(folder.rglob("*.[ct]sv"), None):
+    if table := next(folder.rglob("*.[ct]sv*"), None):
         raise UsageError(
             f"No file in {folder} is named for a split. Give a file, such as {table}, or name "
             f"them {train_split}{table.suffix} and test{table.suffix}."

@@ -9,7 +9,7 @@ from typing import Any
 from groupwise.data.columns import ANSWER_COLUMNS, MISSING, fold, lookup
 
 # Braces after a command, an argument, ^ or _ are LaTeX's.
-_FIELD = re.compile(r"(?:\\[a-zA-Z]+|[_^])(?:\{[^{}]*\})+|\{([^\W\d][\w. -]*)\}")
+_FIELD = re.compile(r"(?:\\(?![nt]\{)[a-zA-Z]+|[_^])(?:\{[^{}]*\})+|\{([^\W\d][\w. -]*)\}")
 
 
 @lru_cache(maxsize=64)

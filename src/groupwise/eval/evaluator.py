@@ -10,6 +10,7 @@ from typing import Any
 from groupwise.algorithm.advantages import mean
 from groupwise.config import Config, EpisodeOptions, ModelSpec, RewardOptions, Trait, options_with
 from groupwise.config.recipe import as_recipe, with_code_changed
+from groupwise.data.demonstrations import OBSERVED_PROMPT
 from groupwise.data.selecting import whole_row
 from groupwise.errors import UsageError
 from groupwise.eval.cache import ResultCache
@@ -34,7 +35,7 @@ _DECIDING = {
     *RewardOptions.model_fields,
     *EpisodeOptions.model_fields,
     *options_with(Trait.TASK),
-} - {*options_with(Trait.RESUMABLE)} | {"judge_url", "auxiliary_url"}
+} - {*options_with(Trait.RESUMABLE)} | {"judge_url", "auxiliary_url", "mcp_server"}
 """The options that decide the rows. A URL may be all that names a judge."""
 
 
@@ -107,7 +108,7 @@ class Evaluator:
                 rows += [
                     own
                     | row
-                    | _kept_prompt(own, row)
+                    | _episode_prompts(own, group)
                     | self.environment.training_columns(group, completion, score)
                     for row, completion, score in zip(
                         attempts, group.completions, scores, strict=True
@@ -134,9 +135,12 @@ class Evaluator:
         ]
 
 
-def _kept_prompt(columns: Row, row: Row) -> Row:
-    """An episode's `messages` must not take the place of a prompt that has the same name."""
-    return {"prompt": columns["messages"]} if "turns" in row and "messages" in columns else {}
+def _episode_prompts(columns: Row, group: Group) -> Row:
+    """What the model was asked, and a row's prompt that the episode's `messages` would hide."""
+    if not group.completions[0].transcript:
+        return {}
+    kept = {"prompt": columns["messages"]} if "messages" in columns else {}
+    return kept | {OBSERVED_PROMPT: group.problem.prompt}
 
 
 def _group(problems: Sequence[Problem], row: Row) -> Group:

@@ -12,9 +12,10 @@ from groupwise.rewards.builtin import Attempt
 from groupwise.rewards.protocol import Context, Finish
 from groupwise.rewards.scores import Assessment
 from groupwise.rewards.values import RewardValue, check_values
-from groupwise.system.calls import Call, TimedOut, Worker
+from groupwise.system.calls import NEEDS_MAIN_THREAD, Call, TimedOut, Worker
 
 STOP_SECONDS = 0.5
+_WANTS_ONE_THREAD = " To keep environments on the main thread too, set tool_timeout=null."
 _WANTS_MESSAGES = (
     " A completion is text where its row's prompt is text, as in TRL. To get messages, give each "
     "prompt as a list of messages."
@@ -52,6 +53,9 @@ def start_reward(
             raise GraderError(f"The reward {name} took over reward_timeout, {timeout:g} seconds.")
         if error:
             hint = _WANTS_MESSAGES * ("string indices must be integers" in str(error))
+            hint += _WANTS_ONE_THREAD * bool(
+                "environments" in arguments and NEEDS_MAIN_THREAD.search(str(error))
+            )
             raise UsageError(
                 f"The reward {name} failed with {describe_error(error)}{hint}"
             ) from error

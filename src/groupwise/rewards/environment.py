@@ -4,7 +4,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from itertools import chain
+from functools import partial
+from itertools import chain, filterfalse
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,8 @@ class Environment:
     ) -> None:
         self._config, self._rewards = config, rewards
         given = dict(zip(rewards, config.reward_weights or (), strict=False))
-        self.weights = dict.fromkeys(rewards, 1.0) | given
+        is_taught_alone = config.teacher is not None and given and not any(given.values())
+        self.weights = dict.fromkeys(rewards, 0.0 if is_taught_alone else 1.0) | given
         self.metric = choose_metric(config.metric, rewards, self.weights, tasks=tasks)
         self.side_by_side = [name for name, reward in rewards.items() if reward.compare]
         self.runs_users_code = any(reward.is_users for reward in rewards.values())
@@ -116,6 +118,24 @@ class Environment:
         warn_of_unmatchable(problems, {name: rule for rule, name in rules.items()}, self._config)
 
     def score(self, groups: Sequence[Group], context: Context) -> Scores:
+        """An episode whose environment broke says nothing of the model, and no reward sees it."""
+        failures = [said for g in groups for each in g.completions if (said := _failure(each))]
+        if not failures:
+            return self._score(groups, context)
+        log.warning("%d episodes broke, and are left out. %s", len(failures), failures[0])
+        kept = (replace(g, completions=tuple(filterfalse(_failure, g.completions))) for g in groups)
+        sound = [group for group in kept if group.completions]
+        scores = chain(*self._score(sound, context) if sound else ())
+        nothing = partial(Score, dict.fromkeys(self.weights), self.weights)
+        return [
+            [
+                nothing(failure=said) if (said := _failure(c)) else next(scores)
+                for c in g.completions
+            ]
+            for g in groups
+        ]
+
+    def _score(self, groups: Sequence[Group], context: Context) -> Scores:
         attempts = self._attempts(groups)
         started = {name: reward.start(attempts, context) for name, reward in self._rewards.items()}
         assessments = self.assess(groups, attempts)
@@ -131,7 +151,6 @@ class Environment:
                     f"log_extra({name!r}) got {len(column)} values for {len(attempts)} "
                     "completions. Give one each."
                 )
-        assessments = list(map(_with_failure, assessments, attempts))
         scores = [
             Score(
                 values={},
@@ -188,7 +207,7 @@ class Environment:
     def _with_results(
         self, groups: Sequence[Group], scores: list[Score], results: Mapping[str, Sequence[Result]]
     ) -> Scores:
-        failures, has_episodes = [], self._config.has_episodes
+        failures = []
         for index, score in enumerate(scores):
             own = {name: column[index] for name, column in results.items()}
             errors = [str(each) for each in own.values() if isinstance(each, GraderError)]
@@ -196,7 +215,7 @@ class Environment:
             failure = score.failure or next(iter(errors), None)
             score = replace(score, values={**score.values, **values}, failure=failure)
             mark = score.rewards.get(self.metric.decider or "")
-            if mark is not None and not (has_episodes and failure):
+            if mark is not None:
                 score = replace(score, correct=float(mark >= 1))
             scores[index] = score
             failures += [failure] if failure else []
@@ -237,10 +256,8 @@ class Environment:
         return {"model_solution": solution, "is_correct": bool(score.correct)}
 
 
-def _with_failure(found: Assessment, attempt: Attempt) -> Assessment:
-    """An episode whose environment broke says nothing of the model."""
-    failure = (transcript := attempt.completion.transcript) and transcript.failure
-    return replace(found, failure=failure, correct=None) if failure else found
+def _failure(completion: Completion) -> str | None:
+    return completion.transcript.failure if completion.transcript else None
 
 
 def _may_be_misread(attempt: Attempt) -> bool:

@@ -70,11 +70,8 @@ def _case(attempt: Attempt) -> str | float | None:
     """A line for the scorer, or the mark where it is plain without one."""
     if (text := attempt.group.problem.columns.get("reasoning_gym")) is None:
         return None
-    entry = json.loads(text)
+    gold = (entry := json.loads(text))["item"]["answer"]
     if not (answer := attempt.answer_block or attempt.answer or attempt.whole_answer):
         return 0.0
-    return (
-        1.0
-        if entry["item"]["answer"] in (answer, attempt.whole_answer)
-        else json.dumps([answer, entry])
-    )
+    is_copy = gold is not None and gold in (answer, attempt.whole_answer)
+    return 1.0 if is_copy else json.dumps([answer, entry])

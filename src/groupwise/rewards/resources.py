@@ -53,7 +53,8 @@ class Resources:
         given = {
             name: value for name, value in usual.items() if config.differing(f"program_{name}")
         }
-        return Sandbox(config.sandbox, **usual | {"scratch": 0} | limits | given)
+        usual |= {"scratch": 0, **limits, **given}
+        return Sandbox(config.sandbox, **usual)
 
     @property
     def has_judge(self) -> bool:

@@ -110,7 +110,7 @@ def as_rendered(problem: Problem, options: PromptOptions) -> str:
             f"The prompt {problem.prompt!r:.60} already holds a chat template, so no system prompt "
             "or prompt_template can go into it. Leave those out, or give prompts as plain text."
         )
-    return str(problem.prompt)
+    return str(problem.messages[0]["content"])
 
 
 def transcript(messages: Sequence[Message], prompt_format: str) -> str:
@@ -194,8 +194,11 @@ class Renderer:
     def _is_own(self, marker: str) -> bool:
         """Whether this model's chat template is the one that writes it."""
         if marker not in self._markers:
-            written = self.render(Problem("a"))
-            self._markers[marker] = marker in written or marker == self.tokenizer.bos_token
+            written = self.render(Problem("a")) + self.tokenizer.get_chat_template(self.template)
+            is_added = marker in self.tokenizer.get_added_vocab()
+            self._markers[marker] = (
+                is_added or marker in written or marker == self.tokenizer.bos_token
+            )
             if not self._markers[marker]:
                 log.warning(
                     "Prompts that start with %s seem to hold another model's chat template, which "

@@ -16,7 +16,7 @@ from groupwise.errors import UsageError
 from groupwise.rollout.rendering import Renderer, conversation
 from groupwise.types import Message, Problem, Schema, TokenIds
 
-_PLACEHOLDER = "Hello"
+_PLACEHOLDER, _THOUGHT = "Hello", "Let me think"
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,12 @@ class Target:
 class Supervision:
     def __init__(self, spec: ModelSpec, renderer: Renderer, stop_ids: frozenset[int]) -> None:
         self._spec, self._renderer, self._stop_ids = spec, renderer, stop_ids
-        ending = ""
+        ending, self._writes_reasoning = "", False
         if renderer.format == "chat":
             turns = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
             ending = renderer.write(turns, closed=True).rpartition(_PLACEHOLDER)[2]
+            thinking = [turns[0], turns[1] | {"reasoning_content": _THOUGHT}]
+            self._writes_reasoning = _THOUGHT in renderer.write(thinking, closed=True)
         candidates = [*renderer.ids(ending), renderer.tokenizer.eos_token_id, *sorted(stop_ids)]
         if (stop := next((each for each in candidates if each in stop_ids), None)) is None:
             raise UsageError("The model has no stop token to end a demonstration. Give tokenizer.")
@@ -44,7 +46,7 @@ class Supervision:
         There is one target, and a further one each time that the template rewrites earlier turns.
         """
         before = conversation(problem, self._spec)
-        messages, targets = list(map(_with_arguments, [*before, *turns])), list[Target]()
+        messages, targets = list(map(self._writable, [*before, *turns])), list[Target]()
         tools = self._renderer.tools_for(problem)
         for index in range(1 if whole else len(before), len(messages)):
             if messages[index]["role"] != "assistant":
@@ -66,6 +68,16 @@ class Supervision:
             else:
                 targets.append(Target(prompt, ids, (True,) * len(ids)))
         return targets
+
+    def _writable(self, message: Message) -> Message:
+        """With nothing that the template would drop, or encode twice."""
+        message, tag = deepcopy(message), self._spec.reasoning_tag
+        if (thought := message.get("reasoning_content")) and not self._writes_reasoning:
+            message["content"] = f"<{tag}>{thought}</{tag}>{message['content']}"
+        for call in message.get("tool_calls") or ():
+            with suppress(TypeError, ValueError, KeyError):  # OpenAI's are JSON text.
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        return message
 
     def _reply(
         self,
@@ -99,15 +111,6 @@ class Supervision:
         both = self._renderer.ids(prompt + text, starts=True)
         is_clean = both[: len(prompt_ids)] == prompt_ids
         return both[len(prompt_ids) :] if is_clean else self._renderer.ids(text)
-
-
-def _with_arguments(message: Message) -> Message:
-    """OpenAI's layout has them as JSON text, and templates want the object."""
-    message = deepcopy(message)
-    for call in message.get("tool_calls") or ():
-        with suppress(TypeError, ValueError, KeyError):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return message
 
 
 def _check_calls(message: Message, written: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from groupwise.config import Config
-from groupwise.data.choices import CHOICE_COLUMNS
+from groupwise.data.choices import CHOICE_COLUMNS, choices_of
 from groupwise.data.columns import fold
 from groupwise.data.order import fixed_subset
 from groupwise.rollout.rendering import conversation, transcript
@@ -33,6 +33,7 @@ def warn_of_unseen(
         text = " ".join(plain.split())
         for name, value in problem.columns.items():
             is_used = fold(name) == "input" and "code_tests" in config.rewards
+            is_used |= fold(name) in CHOICE_COLUMNS and bool(choices_of(problem.columns))
             is_used |= config.environment is not None  # It gets every column.
             if fold(name) in _PARTS and not is_used and (parts := list(_texts(value))):
                 present[name] += 1

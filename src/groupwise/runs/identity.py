@@ -21,6 +21,7 @@ SPANS, SPAN_BYTES = 1024, 2**14
 """A larger file is known by this many evenly spaced parts. Any training changes all of them."""
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_SETTINGS = ("config.json", "chat_template.jinja")
 _FILES = {
     "model": _WEIGHTS,
     "adapter": _WEIGHTS,
@@ -93,7 +94,9 @@ def _files(name: str, patterns: Sequence[str]) -> list[Path]:
             folder = next(
                 (os.path.dirname(each) for each in cached if isinstance(each, str)), folder
             )
-    return next(filter(None, (sorted(Path(folder).glob(each)) for each in patterns)), [])
+    found = next(filter(None, (sorted(Path(folder).glob(each)) for each in patterns)), [])
+    settings = _SETTINGS if found and patterns is _WEIGHTS else ()
+    return [*found, *filter(Path.is_file, (Path(folder, each) for each in settings))]
 
 
 def _sampled(path: Path) -> bytes:

@@ -56,7 +56,7 @@ def _verdict(summary: Record) -> str:
     if not summary.get("before", {}).get("comparable", True):
         return (
             "Whether the model improved is not known: the rewards may have changed since the first "
-            "evaluation, whose replies are no longer in eval_samples.jsonl. Compare the two models "
+            "evaluation, whose replies cannot be graded again. Compare the two models "
             "with `groupwise eval --against`."
         )
     if not (change := summary.get("change")):

@@ -16,7 +16,7 @@ from groupwise import __version__
 from groupwise.backends.common.adapters import read_adapter, write_mlx
 from groupwise.backends.protocols import Learner
 from groupwise.config import Config
-from groupwise.config.recipe import as_recipe
+from groupwise.config.recipe import as_recipe, with_code_changed
 from groupwise.data.columns import portable
 from groupwise.errors import UsageError
 from groupwise.runs.checkpoints import Checkpoints
@@ -46,7 +46,7 @@ class RunWriter:
 
     def __init__(self, config: Config, data: DataDigest) -> None:
         self._config, self._data, self._files = config, data, file_digests(config)
-        self._sft_steps = 0
+        self._sft_steps, self._dtype = 0, ""
         self.changes: Changes = {}
         """What this resume does otherwise than the run has so far."""
         self.run = Run(Path(config.output).expanduser() if config.output else _unused_name())
@@ -73,7 +73,7 @@ class RunWriter:
             return  # It was stopped as it began.
         step = max(self._checkpoints.steps(), default=0)
         self.changes = check_same_run(self.run, self._config, self._data, self._files, step)
-        if self._result.exists() and not self._checkpoints.steps():
+        if (self._result.exists() or self.is_finished) and not self._checkpoints.steps():
             raise UsageError(
                 f"The run in {self._path} has finished, and has no checkpoint left to continue "
                 "from. Give a new --output."
@@ -86,11 +86,12 @@ class RunWriter:
     def open(self, config: Config, dtype: str, sft_steps: int = 0) -> Iterator[Run]:
         """Take the folder. `config` is the first one with its epochs turned into steps."""
         self._config, self._files = config, file_digests(config)  # It may just have downloaded.
-        self._sft_steps = sft_steps
+        self._sft_steps, self._dtype = sft_steps, dtype
         try:
             with atomic.locked(self._path, "training"):
                 self._check()  # Another run may have come and gone while the model loaded.
-                self._describe(dtype)
+                if not is_run(self._path):  # One that is resumed waits for its checkpoint to load.
+                    self._describe(0)
                 yield self.run
         except OSError as error:
             if error.errno not in _NO_ROOM:
@@ -100,9 +101,9 @@ class RunWriter:
                 "Make room, and run the same command with --resume."
             ) from error
 
-    def _describe(self, dtype: str) -> None:
+    def _describe(self, step: int) -> None:
         earlier = self.run.record if is_run(self._path) else {}
-        step, code = max(self._checkpoints.steps(), default=0), self._reward_code()
+        code = self._reward_code()
         changed = dict(self.changes)
         if earlier.get("reward_code", code) != code:
             changed["rewards"] = ["their earlier code", "edited code"]
@@ -111,7 +112,7 @@ class RunWriter:
             "format_version": FORMAT_VERSION,
             "groupwise": __version__,
             "data_hash": self._data.problems,
-            "dtype": dtype,
+            "dtype": self._dtype,
             "sft_steps": self._sft_steps,
             "reading": self._config.reading,
             "columns": self._data.columns,
@@ -129,8 +130,9 @@ class RunWriter:
 
     def _reward_code(self) -> list[str | None]:
         """Of those in files. One from Python may come back as another object, or in a file."""
-        recipe = as_recipe(self._config)
-        return list(map(code_digest, [*recipe["rewards"], *filter(None, [recipe["environment"]])]))
+        named: list[str] = []
+        with_code_changed(as_recipe(self._config), named.append)
+        return list(map(code_digest, named))
 
     def append(self, log: Log, records: Iterable[dict[str, Any]]) -> None:
         with self._log(log).open("a", encoding="utf-8") as file:
@@ -166,6 +168,9 @@ class RunWriter:
                     f"{self._log(log)} is shorter than it was at step {step}. Restore it from a "
                     "copy, or start a new run with another --output."
                 )
+        if not notes and self._size("metrics"):
+            logger.warning("The run in %s has no checkpoint, so it starts again.", self._path)
+        self._describe(step)
         if step < self._sft_steps + self._config.steps:
             (self._path / "summary.json").unlink(missing_ok=True)
         for log in get_args(Log):

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import inspect
 import queue
+import re
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -11,6 +12,11 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache
 from typing import Any
+
+NEEDS_MAIN_THREAD = re.compile(
+    "only works in main thread|objects created in a thread|no current event loop in thread"
+)
+"""What signal, sqlite3 and asyncio say when code has run on the wrong thread."""
 
 
 class TimedOut(Exception):

@@ -56,12 +56,12 @@ def _lead(config: Config, words: Sequence[str], workers: WorkerGroup | None) -> 
 
         display.say("")
         if found:
-            display.facts(Samples=_describe_samples(found, job.metric.name, job.config))
+            display.facts(Samples=_describe_samples(*found, job.metric.name, job.config))
         display.facts(Time=_describe_time(job.config, engine.sft_steps, timer, evaluating))
         command = shlex.join(["groupwise", "train", *words, "sft_epochs=1"])
         findings = leak(job.leaked, len(job.evaluated))
         if found and not job.warm_up:
-            aimed = {**found, **job.aim}
+            aimed = {**found[0], **job.aim}
             findings = chain(
                 findings, check_findings(aimed, command if job.could_warm_up else None)
             )
@@ -80,7 +80,8 @@ def _try_warm_up(job: Job, warm_up: WarmUp, display: Display, timer: Timer) -> N
     engine.state = replace(engine.state, step=warm_up.steps)
 
 
-def _try_step(job: Job, display: Display, timer: Timer) -> BatchMetrics:
+def _try_step(job: Job, display: Display, timer: Timer) -> tuple[BatchMetrics, int]:
+    """Also returns how many groups it sampled."""
     config, engine = job.config, job.engine
     with timer.phase("batch"):
         rollouts = engine.collect(job.curriculum, display, timer)
@@ -97,15 +98,15 @@ def _try_step(job: Job, display: Display, timer: Timer) -> BatchMetrics:
     full = replace(batch, groups=groups, advantages=ones, dropped=[])
     with timer.phase("update"):
         engine.update(full, display.phase("Learning"))
-    return batch.metrics
+    return batch.metrics, len(batch.groups)
 
 
-def _describe_samples(metrics: BatchMetrics, metric: str, config: Config) -> str:
+def _describe_samples(metrics: BatchMetrics, groups: int, metric: str, config: Config) -> str:
     accuracy = metrics["accuracy"] if metric == "accuracy" else None
     right = "" if accuracy is None else f"{accuracy:.0%} right, "
     return (
         f"{right}{metrics['truncated']:.0%} cut off, {metrics['completion_length']:.0f} tokens on "
-        f"average; {metrics['flat_groups']:.0%} of groups are flat"
+        f"average; {metrics['flat_groups']:.0%} of {groups} groups are flat"
     ) + ", before the warm-up" * config.has_warm_up
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from groupwise.errors import UsageError
 from groupwise.eval.evaluate import Evaluation
 from groupwise.rewards.metrics import sample_rows
 from groupwise.runs.display import Display
@@ -39,6 +40,8 @@ class Monitor:
             each.evaluate(engine.context(self._job.curriculum), self._display)
             for each in self._sets
         ]
+        for found in results if engine.config.has_episodes else ():
+            _refuse_broken(found)
         if (metric := self._sets[0].metric) != expected:
             self._display.facts(Metric=f"{metric}, since these replies are not right or wrong")
         record, rows = self._record(step, results, timer.total), self._rows(step, results)
@@ -143,6 +146,17 @@ class Monitor:
                 for row in sample_rows(step, found.groups, found.scores)
             ]
         return rows
+
+
+def _refuse_broken(found: Evaluation) -> None:
+    """Episodes cannot be graded again, so an evaluation that a server spoiled is not kept."""
+    every = [each.transcript for group in found.groups for each in group.completions]
+    failures = [each.failure for each in every if each and each.failure]
+    if 2 * len(failures) > len(every):
+        raise UsageError(
+            f"{len(failures)} of {len(every)} held-out episodes failed. {failures[0]} Mend that, "
+            "and resume."
+        )
 
 
 def _agree(old: Record, new: Record) -> bool:

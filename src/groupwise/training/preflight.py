@@ -110,11 +110,13 @@ class Job:
 
         self.warm_up, leaks = None, tally.leaks
         if config.has_warm_up:
-            shown = data.demonstrations
-            shown = environment.build_prompts(shown, drop=True) if shown else self.problems
+            # A row that no reward can score may still show a good reply.
+            is_own = data.demonstrations is None and len(problems) == len(data.train)
+            rows = data.demonstrations or data.train
+            shown = problems if is_own else environment.build_prompts(rows, drop=True)
             self.warm_up = WarmUp(shown, engine)
             engine.sft_steps = self.warm_up.steps
-            if data.demonstrations:
+            if not is_own:
                 leaks = leaks * bool(config.steps) | _Tally(shown, self.evaluated, progress).leaks
         self.could_warm_up = not config.has_warm_up and any(
             map(environment.demonstrate, fixed_subset(self.problems, SAMPLED))

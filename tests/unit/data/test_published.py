@@ -9,6 +9,7 @@ import random
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -105,6 +106,8 @@ def test_blocks_may_end_anywhere(monkeypatch, encoding, suffix):
         PRIMES | {"answer": "7"},
         PRIMES | {"choices": {"label": list("ABCD"), "text": list("4679")}, "answerKey": "C"},
         {"question": PRIMES["question"], "options": '["4", "6", "7", "9"]', "answer": "2"},
+        {"question": PRIMES["question"], "A": 4, "B": 6, "C": 7, "D": 9, "answer": "C"},
+        PRIMES | {"choices": np.array(PRIMES["choices"]), "answer": 2},
     ],
 )
 def test_choices_are_shown_and_the_right_one_counts_by_letter_or_text(row):
@@ -193,3 +196,18 @@ def test_stored_problems_behave_as_a_list(monkeypatch):
     assert (list(stored), stored[-1], stored[60:70]) == (listed, listed[-1], listed[60:70])
     some, wanted = store.select(stored, keep), list(itertools.compress(listed, keep))
     assert list(some) == [some[i] for i in range(len(some))] == wanted
+
+
+@pytest.mark.parametrize("role", ["gpt", "model", "Assistant"])
+def test_the_reply_is_never_shown_however_it_is_stored(role):
+    turns = [*PEARS, {"role": role, "content": "12"}]
+    for stored in (turns, json.dumps(turns)):
+        (problem,), _ = training_problems(Config(data=[{"messages": stored}]))
+        assert (problem.prompt, problem.answer) == (PEARS, "12")
+
+
+def test_a_folders_splits_may_be_compressed():
+    Path("rows").mkdir()
+    Path("rows/train.csv").write_text("prompt,answer\na,1\n")
+    Path("rows/test.csv.gz").write_bytes(gzip.compress(b"prompt,answer\nb,007\n"))
+    assert training_problems(Config(data="rows"))[1][0].answer == "007"

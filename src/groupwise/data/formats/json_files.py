@@ -39,11 +39,12 @@ def _is_document(text: str, suffix: str) -> bool:
 
 def _unwrap(document: Any, path: Path, names: Collection[str]) -> list[Any]:
     if isinstance(document, list):
-        is_chat = document and all(
-            isinstance(x, dict) and {"role", "from"} & x.keys() for x in document
-        )
-        return [document] if is_chat and not _is_row(document[0], names) else document
-    if not isinstance(document, dict) or _is_row(document, names):
+        return [document] if _is_chat(document) and not _is_row(document[0], names) else document
+    if (
+        not isinstance(document, dict)
+        or _is_row(document, names)
+        or _is_chat(document.get("conversations"))
+    ):
         return [document]
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
     if len(lists) > 1:
@@ -51,6 +52,11 @@ def _unwrap(document: Any, path: Path, names: Collection[str]) -> list[Any]:
             f"{path} holds several lists: {', '.join(lists)}. Save each in a file of its own."
         )
     return next(iter(lists.values()), [document])
+
+
+def _is_chat(items: Any) -> bool:
+    is_list = isinstance(items, list) and bool(items)
+    return is_list and all(isinstance(x, dict) and ("role" in x or "from" in x) for x in items)
 
 
 def _is_row(item: dict[str, Any], names: Collection[str]) -> bool:

@@ -1,16 +1,13 @@
 """Rows from a grid of cells with a header somewhere near its top. A cell stays text."""
 
-import ast
-import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from typing import Any
 
-from groupwise.data.columns import CONVERSATION_COLUMNS, PROMPT_COLUMNS, Row, fold
+from groupwise.data.columns import CONVERSATION_COLUMNS, PROMPT_COLUMNS, Row, fold, from_cell
 from groupwise.errors import UsageError
 
 HEADER_WITHIN = 20
@@ -21,7 +18,7 @@ _TOTAL = re.compile(r"\s*(?:(?:grand |sub)?totals?|sum|summe|gesamt)\s*:?\s*", r
 
 
 class Totals(dict[str, Any]):
-    """A table's last row, where it sums up the others."""
+    """A table's row that sums up others."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ def table_rows(lines: Iterable[Line], names: Collection[str]) -> Iterator[Row]:
             raise UsageError(f"{top[index][0]} names the column {name} twice. Rename one.")
     width = max(place for place, name in enumerate(header, 1) if name)
 
-    for (where, cells), (after, _) in pairwise(chain(top[index + 1 :], rest, [("", ())])):
+    for (where, cells), (_, after) in pairwise(chain(top[index + 1 :], rest, [("", ())])):
         if not is_blank(cells[width:]):
             raise UsageError(
                 f"{where} has more cells than the header's {width}. Name every column, and put "
@@ -74,7 +71,7 @@ def table_rows(lines: Iterable[Line], names: Collection[str]) -> Iterator[Row]:
         # Joined files repeat the header, each with its byte-order mark.
         if [str(cell).strip().removeprefix("\ufeff") for cell in cells[:width]] != header[:width]:
             pairs = zip(header, [*cells, *[""] * width], strict=False)
-            if not after and _TOTAL.fullmatch(next(filter(None, map(str, cells)))):
+            if _is_total(cells, after):
                 yield (
                     where,
                     Totals({name: str(cell).strip() or None for name, cell in pairs if name}),
@@ -83,13 +80,19 @@ def table_rows(lines: Iterable[Line], names: Collection[str]) -> Iterator[Row]:
                 yield where, {name: _value(c, name, where, names) for name, c in pairs if name}
 
 
+def _is_total(cells: Sequence[Cell], after: Sequence[Cell]) -> bool:
+    """A subtotal anywhere, or a total with at most a footnote under it."""
+    first = next(filter(None, map(str, cells)))
+    is_last = sum(not is_blank([cell]) for cell in after) <= (len(cells) > 1)
+    return bool(_TOTAL.fullmatch(first)) and (is_last or "sub" in first.lower())
+
+
 def _value(cell: Cell, column: str, where: str, names: Collection[str]) -> Any:
     if isinstance(cell, Doubt) and fold(column) in names:
         raise UsageError(f"{where}, column {column}: {cell.reason}")
     text = str(cell).strip()
     if fold(column) in (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS) and _MESSAGES.match(text):
-        for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does.
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(text)
+        if (messages := from_cell(text)) is not None:
+            return messages
         raise UsageError(f"{where}, column {column} is not a whole list of messages. Write JSON.")
     return text or None

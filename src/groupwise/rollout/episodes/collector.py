@@ -1,7 +1,6 @@
 """Groups of episodes. To the learner, each is one completion with masked spans."""
 
 import logging
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -65,7 +64,7 @@ class EpisodeCollector(Collector):
         episodes: dict[Index, Episode] = {}
         prompts: dict[Index, Prompt] = {}
         for number, problem in enumerate(problems):
-            seed, encoded = self._seed(problem, number, params), dict[str, Prompt]()
+            seed, encoded = self._seed(number, params), dict[str, Prompt]()
             for index in range(params.count):
                 episode = Episode(problem, self._toolbox, self._protocol, self._config)
                 if (said := episode.reset(seed)) not in encoded:
@@ -81,14 +80,12 @@ class EpisodeCollector(Collector):
             for places in ([(n, i) for i in range(params.count)] for n in range(len(problems)))
         ]
 
-    def _seed(self, problem: Problem, number: int, params: SamplingParams) -> int:
+    def _seed(self, number: int, params: SamplingParams) -> int:
         if params.is_training:
             generator = np.random.default_rng((self._config.seed, *params.stream, number))
             return int(generator.integers(HELD_OUT_SEEDS, 2**31))
-        return (
-            zlib.crc32(ascii((problem.prompt, problem.columns.get("seed"))).encode())
-            % HELD_OUT_SEEDS
-        )
+        # By its place, since rows with one prompt may stand for different problems.
+        return (params.stream[1] + number) % HELD_OUT_SEEDS
 
     def _sample(
         self,

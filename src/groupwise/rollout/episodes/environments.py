@@ -44,22 +44,27 @@ def has_own_reward(config: Config) -> bool:
 
 
 class Instance:
-    """One environment. It lives on a thread of its own, so it may hold a SQLite connection."""
+    """One environment. It lives on one thread, so it may hold a SQLite connection."""
 
-    def __init__(self, factory: Factory, limit: float) -> None:
-        self.worker, self._limit, self.is_broken = Worker("environment"), limit, False
+    def __init__(self, factory: Factory, limit: float | None) -> None:
+        self._worker, self._limit = Worker("environment") if limit else None, limit
+        self.is_discarded = False
         self.object = self.result(self.start(factory), "Making the environment")
 
     def start(self, work: Callable[[], Any]) -> Call:
-        return Call(work, self._limit, self.worker)
+        return Call(work, self._limit, self._worker)
 
     def result(self, call: Call, what: str) -> Any:
         value, error = call.outcome()
         if error:
-            self.is_broken = True
-            self.worker.close()
+            self.discard()
             raise GraderError(f"{what} failed with {describe_error(error)}")
         return value
+
+    def discard(self) -> None:
+        self.is_discarded = True
+        if self._worker:
+            self._worker.close()
 
     def tools(self) -> list[Tool]:
         kind = type(self.object)
@@ -108,7 +113,7 @@ def _seeded(seed: int) -> Iterator[None]:
 class Pool:
     """Instances of one class. As in TRL, they are reset and used again."""
 
-    def __init__(self, factory: Factory, limit: float) -> None:
+    def __init__(self, factory: Factory, limit: float | None) -> None:
         self._make, self._taken = partial(Instance, factory, limit), 0
         try:
             self._instances = [self._make()]
@@ -126,8 +131,11 @@ class Pool:
         return self._instances[self._taken - 1]
 
     def reclaim(self) -> None:
-        self._instances, self._taken = [each for each in self._instances if not each.is_broken], 0
+        self._instances, self._taken = (
+            [each for each in self._instances if not each.is_discarded],
+            0,
+        )
 
     def close(self) -> None:
         for each in self._instances:
-            each.worker.close()
+            each.discard()

@@ -10,14 +10,13 @@ from typing import Any
 from groupwise.config import Config
 from groupwise.errors import GraderError, UsageError, describe_error
 from groupwise.rollout.episodes.environments import Instance, as_text
+from groupwise.rollout.episodes.formats import CALL_OPENING
 from groupwise.rollout.episodes.protocol import ToolProtocol
 from groupwise.rollout.episodes.toolbox import Toolbox
-from groupwise.system.calls import Call, TimedOut, Worker
+from groupwise.system.calls import NEEDS_MAIN_THREAD, Call, TimedOut, Worker
 from groupwise.types import Ending, Message, Problem, TokenIds, Transcript
 
 log = logging.getLogger(__name__)
-
-_NEEDS_MAIN_THREAD = re.compile("only works in main thread|objects created in a thread")
 
 Work = Generator[Call, None, Any]
 """It yields each call that it has to wait for."""
@@ -97,6 +96,8 @@ class Episode:
         turns = [message for message in self._messages if message["role"] == "assistant"]
         if turns and "tool_calls" in turns[-1]:
             last = turns[-1]["content"]
+        elif turns and (begun := re.search(CALL_OPENING, turns[-1]["content"])):
+            last = turns[-1]["content"][: begun.start()]  # A broken call's arguments are no answer.
         reward, environment = self._reward(), self._instance and self._instance.object
         facts = self._calls, self._errors, reward, self.failure, environment
         return Transcript(self._messages, self._ending, *facts), last
@@ -166,7 +167,8 @@ class Episode:
         work = partial(getattr(own.object, name) if own else shared[name], **arguments)
         yield (call := self._start(name, work, own))
         result, error = call.outcome()
-        if error and _NEEDS_MAIN_THREAD.search(str(error)):
+        said = str(error or result) if error or isinstance(result, str) else ""
+        if self._config.tool_timeout and NEEDS_MAIN_THREAD.search(said):
             if name not in toolbox.on_main_thread:
                 toolbox.on_main_thread.add(name)
                 log.warning(
@@ -179,14 +181,18 @@ class Episode:
             own and isinstance(error, TimedOut)
         ):
             if own:
-                own.is_broken = True
-                own.worker.close()
+                own.discard()
             raise GraderError(f"The tool {name} failed with {describe_error(error)}")
-        self._errors += bool(error)
-        return as_text({"error": str(error)} if error else result)
+        try:
+            if not error:
+                return as_text(result)
+        except Exception as unprintable:  # Such as a number of ten thousand digits.
+            error = unprintable
+        self._errors += 1
+        return as_text({"error": str(error)})
 
     def _start(self, name: str, work: Callable[[], Any], own: Instance | None) -> Call:
-        if name in self._toolbox.on_main_thread:
+        if name in self._toolbox.on_main_thread or not self._config.tool_timeout:
             return Call(work, self._config.tool_timeout, None)
         if own:
             return own.start(work)

@@ -15,7 +15,7 @@ PARTING_SECONDS = 5.0
 
 
 class McpServer:
-    def __init__(self, address: str, patience: float) -> None:
+    def __init__(self, address: str, patience: float | None) -> None:
         require("mcp", extra="mcp", purpose="mcp_server")
         self._closing, ready = asyncio.Event(), Future[list[Any]]()
         self._session = asyncio.run_coroutine_threadsafe(self._hold(address, ready), event_loop())
