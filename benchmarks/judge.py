@@ -1,6 +1,6 @@
 """How well a judge marks the rubric example's criteria, on replies whose truth is known.
 
-python -m benchmarks.judge http://localhost:8080/v1
+python -m benchmarks.judge URL_OR_MODEL
 
 The replies are model-written: each apologises or not, and offers a remedy or not.
 """
@@ -32,6 +32,7 @@ CASES = {  # For each criterion, a sentence that does not meet it and one that d
 
 
 def main() -> None:
+    judge = {"judge_url" if "://" in sys.argv[1] else "judge_model": sys.argv[1]}
     truths = list(itertools.product((0, 1), repeat=len(CRITERIA)))
     groups = [
         Group(
@@ -45,7 +46,7 @@ def main() -> None:
         for complaint, parts in CASES.items()
     ]
     for reward, (index, rubric) in itertools.product(("judge", "judge_rank"), enumerate(CRITERIA)):
-        config = Config(rewards=reward, rubric=rubric, judge_url=sys.argv[1], judge_max_length=256)
+        config = Config(rewards=reward, rubric=rubric, judge_max_length=128, **judge)
         marks, ordered = [], []
         for scores in load_environment(config).score(groups, Context()):
             own = [(truth[index], each.reward) for truth, each in zip(truths, scores, strict=True)]

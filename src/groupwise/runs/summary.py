@@ -73,7 +73,13 @@ def _verdict(summary: Record) -> str:
     )
     split = ""
     is_numeric = summary["before"].get("numeric", True)
-    if "format" in change and (change["format"]["mean"] or (change["mean"] and is_numeric)):
+    # After a warm-up, nearly any later gain could be put down to the form that it taught.
+    is_one_stage = not summary.get("rl_change")
+    if (
+        is_one_stage
+        and "format" in change
+        and (change["format"]["mean"] or (change["mean"] and is_numeric))
+    ):
         correctness, form = change["correctness"], change["format"]
         if low > 0 and correctness["interval"][0] <= 0 and form["mean"] >= correctness["mean"]:
             lead = "The model improved in format, but not clearly in correctness"
@@ -102,9 +108,11 @@ def _credit(summary: Record, later: str) -> list[str]:
         return ["That is all the supervised warm-up's doing."] * is_all
     (low, high), measure = added["interval"], added["measure"]
     did = "added" if low > 0 else "made it worse, by" if high < 0 else "added nothing clear:"
+    form = added.get("format", {}).get("mean")
+    of_form = f", of which format accounts for {100 * form:+.1f}" if form else ""
     return [
         f"The warm-up gave {describe_change(warm, measure)}.",
-        f"{later} {did} {describe_change(added, measure)}.",
+        f"{later} {did} {describe_change(added, measure)}{of_form}.",
     ]
 
 

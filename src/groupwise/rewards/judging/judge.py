@@ -121,7 +121,7 @@ class Judge:
         return (
             f"{self._request(attempt)}\n\nThe reply:\n{quoted(_text(attempt))}\n\n"
             f"The rubric:\n{criterion}\n\nHow well does the rubric describe the reply, from 0 (not "
-            'at all) to 10 (fully)? Give one short reason, then a last line "Score: N".'
+            'at all) to 10 (fully)? Give one short reason, then end with "Score:" and your number.'
         )
 
     def _ranking(self, lineup: Lineup) -> str:
