@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := $(if $(filter Darwin-arm64,$(shell uname -s)-$(shell uname -m)),[mlx])
 VLLM_VENV ?= .venv-vllm
+JAX_BIN := .venv-jax/bin
+JAX_TESTS := tests/parity/test_contract.py tests/integration/test_jax.py
 
-.PHONY: install quickstart test test-slow test-vllm lint docs benchmark mac
+.PHONY: install quickstart test test-slow test-vllm install-jax test-jax lint docs benchmark mac tpu
 
 install: .venv/.dev
 
@@ -13,13 +15,21 @@ quickstart: .venv/.base
 	@echo "        (after: source $(BIN)/activate)"
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not vllm" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not vllm and not jax" $(ARGS)
 
 test-slow: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not jax" $(ARGS)
 
 test-vllm: .venv/.dev $(VLLM_VENV)/bin/vllm
 	VLLM_PYTHON=$(abspath $(VLLM_VENV))/bin/python $(BIN)/pytest -m vllm $(ARGS)
+
+install-jax: .venv-jax/.ready
+
+# Its torch is the oldest that Groupwise supports, so the PyTorch back end's core runs there too.
+test-jax: .venv-jax/.ready
+	JAX_PLATFORMS=cpu $(JAX_BIN)/pytest --numprocesses 2 --dist worksteal -m jax $(JAX_TESTS) $(ARGS)
+	$(JAX_BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" \
+	    tests/parity/test_fast_path.py tests/parity/test_kernels.py tests/integration/test_training.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -36,6 +46,19 @@ benchmark: .venv/.dev
 mac: .venv/.dev
 	$(BIN)/pytest tests/parity/test_contract.py tests/parity/test_gpu.py tests/unit/backends/test_mlx.py
 	$(BIN)/python -m benchmarks.step --backend mlx --skip-trl $(ARGS)
+
+tpu: .venv-jax/.ready
+	$(JAX_BIN)/python -m pip install --quiet 'jax[tpu]'
+	$(JAX_BIN)/pytest -m jax tests/parity/test_contract.py
+	$(JAX_BIN)/python -m benchmarks.step --backend jax --skip-trl $(ARGS)
+
+# torchax needs an older torch than constraints.txt has.
+.venv-jax/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-jax
+	grep -v -e '^torch=' -e '^setuptools=' constraints.txt > .venv-jax/constraints.txt
+	$(JAX_BIN)/python -m pip install --quiet --no-compile --constraint .venv-jax/constraints.txt \
+	    torch==2.11.0 --editable '.[jax]' hypothesis pytest pytest-xdist
+	@touch $@
 
 # An environment that an unfit Python has left is made anew.
 .venv/.base: pyproject.toml constraints.txt

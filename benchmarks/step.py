@@ -20,8 +20,8 @@ from groupwise.data.splits import training_problems
 
 
 def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    """Seconds and tokens per warm step for each trainer, on the same prompts and settings."""
-    workload, steps = WORKLOADS[name], arguments.steps
+    """Seconds and tokens per step for each trainer, on the same prompts and settings."""
+    workload, steps, warm = WORKLOADS[name], arguments.steps, int(not arguments.cold)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 
     def encode(messages: Any) -> list[int]:
@@ -31,14 +31,16 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     rows = ((str(problem.prompt), str(problem.answer)) for problem in problems)
     prompts = [
         workload.prompt(rows, lambda messages: len(encode(messages)))
-        for _ in range((1 + steps) * workload.prompts_per_step)
+        for _ in range((warm + steps) * workload.prompts_per_step)
     ]
-    recipe = workload.recipe(arguments.model, 1 + steps)
+    recipe = workload.recipe(arguments.model, warm + steps)
     in_order = draw(prompts, 0, len(prompts), recipe["seed"])  # As Groupwise will shuffle them.
 
     def time_groupwise() -> dict[str, Any]:
         own = recipe | {"backend": arguments.backend, "dtype": arguments.dtype}
-        return isolated("benchmarks.with_groupwise:time_steps", recipe=own, prompts=prompts)
+        return isolated(
+            "benchmarks.with_groupwise:time_steps", recipe=own, prompts=prompts, warm=warm
+        )
 
     # Groupwise goes before and after TRL, so that a machine whose speed drifts favours neither.
     speeds, runs, totals = floor.products(), [time_groupwise()], {}
@@ -51,15 +53,16 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
                 prompts=in_order,
                 micro_batch=size,
                 dtype=dtype,
+                warm=warm,
                 continuous=arguments.trl_continuous_batching,
             )
-        runs.append(time_groupwise())
+        runs += [time_groupwise() for _ in range(warm)]
     speeds = {way: (speeds[way] + again) / 2 for way, again in floor.products().items()}
     ours = {key: statistics.fmean(run[key] for run in runs) for key in PHASES}
     totals[f"Groupwise, {runs[0]['dtype']}"] = ours | {
         "peak_bytes": max(run["peak_bytes"] for run in runs)
     }
-    timed = list(map(encode, in_order[workload.prompts_per_step :]))
+    timed = list(map(encode, in_order[warm * workload.prompts_per_step :]))
     totals["Arithmetic floor"] = floor.seconds(
         arguments.model, timed, steps, ours["completion_tokens"], max(speeds.values())
     )
@@ -73,7 +76,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
 def show(measured: dict[str, Any]) -> None:
     results = measured["steps"]
     (ours,) = (result for trainer, result in results.items() if "Groupwise" in trainer)
-    title = f"{measured['workload']}: seconds per warm step on {measured['device']}"
+    title = f"{measured['workload']}: seconds per step on {measured['device']}"
     table = Table("", "Sample", "Reference", "Update", "Step", "Tokens", "Peak GB", title=title)
     for trainer, result in results.items():
         step, phases = (
@@ -103,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k:main", help="GSM8K, or a copy of it.")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--backend", choices=("auto", "pytorch", "mlx"), default="auto")
+    parser.add_argument("--backend", choices=("auto", "pytorch", "mlx", "jax"), default="auto")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=1, help="Timed after one that warms up.")
     parser.add_argument(
@@ -113,6 +116,7 @@ def main() -> None:
         "--trl-micro-batch", nargs="+", type=int, help="Sizes to try; the best counts."
     )
     parser.add_argument("--trl-continuous-batching", action="store_true")
+    parser.add_argument("--cold", action="store_true", help="No warm-up, and each trainer once.")
     parser.add_argument("--skip-trl", action="store_true")
     parser.add_argument("--json", action="store_true", help="Print a JSON line per workload.")
     arguments = parser.parse_args()

@@ -15,11 +15,11 @@ from groupwise.data.splits import training_problems
 PHASES = ("sample_seconds", "reference_seconds", "step_seconds", "completion_tokens")
 
 
-def time_steps(recipe: dict[str, Any], prompts: list[Any]) -> dict[str, Any]:
-    """Train for one epoch on `prompts`, and return totals over all steps but the first."""
+def time_steps(recipe: dict[str, Any], prompts: list[Any], warm: int) -> dict[str, Any]:
+    """Train for one epoch on `prompts`, and return totals over all steps but the first `warm`."""
     with tempfile.TemporaryDirectory() as folder:
         run = groupwise.train(**recipe, data=prompts, rewards=[never_flat], output=folder)
-        totals = {key: sum(step[key] for step in run.metrics[1:]) for key in PHASES}
+        totals = {key: sum(step[key] for step in run.metrics[warm:]) for key in PHASES}
         dtype = json.loads((run.path / "run.json").read_text())["dtype"]
         return totals | {"peak_bytes": run.metrics[-1]["peak_memory"], "dtype": dtype}
 

@@ -104,16 +104,20 @@ def time_steps(
     prompts: list[Any],
     micro_batch: int,
     dtype: str,
+    warm: int,
     continuous: bool = False,
 ) -> dict[str, float]:
-    """Train on `prompts` in order, and return totals over all steps but the first."""
+    """Train on `prompts` in order, and return totals over all steps but the first `warm`."""
     ends = []
 
     class Clock(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            ends.append(time.perf_counter())
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            if not ends:
+            if len(ends) == warm:
                 trainer.totals.clear()
             ends.append(time.perf_counter())
 
@@ -129,7 +133,7 @@ def time_steps(
         )
         trainer.add_callback(Clock())
         trainer.train()
-        return {**trainer.totals, "step_seconds": ends[-1] - ends[0]}
+        return {**trainer.totals, "step_seconds": ends[-1] - ends[warm]}
 
 
 def learn(seed: int, every: int, micro_batch: int, goal: float) -> dict[str, Any]:

@@ -7,19 +7,19 @@ output: runs/agent
 environment: directory
 metric: accuracy
 
-# These show how to write and chain calls, but not which tools to choose. RL has to find that.
+# Two in three of these skip the first call, and are wrong. RL has to find that the others pay.
 sft_data: generated:directory
 sft_steps: 30
 sft_batch_size: 4
 sft_learning_rate: 2e-3
 
-steps: 24
+steps: 10
 prompts_per_step: 8
 group_size: 4
 max_turns: 4
 max_completion_length: 128
 eval_max_completion_length: 128
-learning_rate: 3e-4
+learning_rate: 1e-4
 schedule: linear
 
 eval_size: 100

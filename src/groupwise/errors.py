@@ -40,6 +40,16 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
+def hub_fault(error: BaseException, remedy: str) -> str:
+    """Why a model's files could not be had, and what to do."""
+    if "gated repo" in str(error):
+        return (
+            "It is gated. Accept its licence on its Hub page, and log in with `hf auth login` or "
+            "HF_TOKEN."
+        )
+    return f"{first_line(error)} {remedy}"
+
+
 def require(package: str, *, extra: str, purpose: str) -> None:
     """Refuse an option whose extra is not installed."""
     if importlib.util.find_spec(package) is None:

@@ -95,6 +95,8 @@ class Completion:
     """A server's, whose model is only a copy of the learner's. `logprobs` are the same."""
     transcript: Transcript | None = field(default=None, compare=False)
     """An episode's. Its `ids` span all the turns, and its `text` is the last turn's alone."""
+    has_channels: bool = False
+    """Whether a reasoning tag in `text` stands for a channel that special tokens marked."""
 
     def is_on_policy(self, version: int) -> bool:
         """Whether the ratio starts from the policy of that version.
@@ -235,6 +237,8 @@ class ModelInfo:
     """Every end-of-sequence id that the model's configuration names."""
     pauses: bool = False
     """Whether its sampler can hold a completion's keys and values between turns."""
+    trains: str = ""
+    """What trains and what is quantised, in a line."""
 
 
 @dataclass(frozen=True, slots=True)

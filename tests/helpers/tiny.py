@@ -37,7 +37,7 @@ TEMPLATE = (
 )
 WINDOW = 5
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -55,6 +55,21 @@ _MIXED = {
     "sliding_window": WINDOW,
     "layer_types": ["sliding_attention", "full_attention"],
 }
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 500.0}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 16}
+_DELTA = {
+    **_LLAMA,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "initializer_range": 0.1,  # Its gated norm magnifies gradients, and their rounding with them.
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {**PLAIN_ROPE, "partial_rotary_factor": 0.5},
+}
 FAST = {
     "llama": _LLAMA,
     "qwen2": _LLAMA,
@@ -68,7 +83,28 @@ FAST = {
     "granite": {**_LLAMA, "logits_scaling": 4.0},
     "cohere": {**_LLAMA, "logit_scale": 0.5},
     "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "qwen3_moe": {**_LLAMA, **_EXPERTS, "head_dim": 8},
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": {**_DELTA, **SHARED_EXPERT},
+    "lfm2": {
+        **_LLAMA,
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "block_auto_adjust_ff_dim": False,
+    },
+    "gemma4_text": {
+        **_MIXED,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "final_logit_softcapping": 3.0,
+        "initializer_range": 0.1,
+    },
 }
+HYBRID = ("qwen3_5_text", "lfm2", "gemma4_text")
 FOR_MLX = {
     # Not mlx-lm's default, which it would take for one that it failed to read.
     "llama": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
@@ -76,7 +112,6 @@ FOR_MLX = {
     "gemma3_text": {"hidden_size": 64},
 }
 PLAIN = {
-    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
     "bloom": {},
 }
@@ -94,7 +129,7 @@ def tokenizer(template=TEMPLATE, **special):
 
 
 def model(kind="llama", **changes):
-    config = AutoConfig.for_model(kind, **_COMMON | (FAST | PLAIN)[kind] | changes)
+    config = AutoConfig.for_model(kind, **COMMON | (FAST | PLAIN)[kind] | changes)
     torch.manual_seed(0)
     attention = {"attn_implementation": "eager"} if kind == "gemma2" else {}
     return AutoModelForCausalLM.from_config(config, **attention).eval()
@@ -108,7 +143,7 @@ def saved_in_bfloat16(folder, kind="llama", **changes):
 
 def classifier(folder, kind="llama", labels=1, template=TEMPLATE, **changes):
     """Saves a sequence classifier with its tokenizer, and returns it."""
-    settings = _COMMON | FAST.get(kind, {"intermediate_size": 48}) | changes
+    settings = COMMON | FAST.get(kind, {"intermediate_size": 48}) | changes
     config = AutoConfig.for_model(kind, num_labels=labels, **settings)
     torch.manual_seed(0)
     made = AutoModelForSequenceClassification.from_config(config).eval()

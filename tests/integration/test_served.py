@@ -273,3 +273,10 @@ def test_the_summary_names_the_server_and_plans_no_sampling(served, mock, capsys
     facts = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines() if line)
     assert facts["Model"].endswith(f"sampled by vLLM at {mock.url}")
     assert "sampling" not in facts["Memory"]
+
+
+def test_a_server_that_ignores_the_adapter_is_refused(served, mock):
+    """Its gap from the learner opens with training, and stays within the probe's tolerance."""
+    mock.before = lambda _: setattr(mock, "offset", 0.05)
+    with pytest.raises(UsageError, match="writes just as it does without"):
+        served()

@@ -1,6 +1,6 @@
 """What every back end promises the loop, checked on each against transformers' own forward pass.
 
-On a Mac this runs MLX on Metal.
+On a Mac this runs MLX on Metal, and `make tpu` runs it on a TPU.
 """
 
 import random
@@ -14,13 +14,15 @@ from transformers import AutoModelForCausalLM
 
 from groupwise import Config, UsageError
 from groupwise.backends import load_backend
+from groupwise.backends.common.adapters import read_adapter, write_mlx
 from groupwise.backends.common.tensor_files import read_tensors
 from groupwise.types import SampleGroup
 from tests.helpers import masked, tiny
 from tests.helpers.task import assert_learned, digits
 
-BACKENDS = ("pytorch", "mlx")
-each_backend = pytest.mark.parametrize("backend", BACKENDS)
+OTHERS = ["mlx", pytest.param("jax", marks=pytest.mark.jax)]
+each_other = pytest.mark.parametrize("other", OTHERS)
+each_backend = pytest.mark.parametrize("backend", ["pytorch", *OTHERS])
 GROUPS = tiny.random_groups(random.Random(0), (9, 14, 1), size=4, longest=40)
 
 
@@ -82,13 +84,14 @@ def test_samples_and_scores_are_the_models_own(backend, kind, folders):
 
 
 @pytest.mark.parametrize("cuts", [{}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0.6}], ids=str)
-def test_both_draw_the_same_tokens(cuts, folders):
+@each_other
+def test_both_draw_the_same_tokens(other, cuts, folders):
     def tokens(backend):
         built = load(backend, folders(), training=False)
         sampled = tiny.sample(built, [group.prompt_ids for group in GROUPS], **cuts)
         return [[each.ids for each in group] for group in sampled]
 
-    assert tokens("mlx") == tokens("pytorch")
+    assert tokens(other) == tokens("pytorch")
 
 
 @pytest.mark.parametrize(
@@ -107,7 +110,8 @@ def test_both_draw_the_same_tokens(cuts, folders):
     ],
     ids=lambda options: "-".join(options),
 )
-def test_five_steps_agree(options, folders, tmp_path):
+@each_other
+def test_five_steps_agree(other, options, folders, tmp_path):
     tuning = options.get("tuning", "lora")
     adapter = None if tuning == "full" else folders(tuning=tuning)
 
@@ -125,13 +129,13 @@ def test_five_steps_agree(options, folders, tmp_path):
         figures = [(u.loss, u.kl, u.clipped, u.grad_norm) for u in updates]
         return np.array(figures), before, state(built.learner, tmp_path / backend)
 
-    (figures, before, after), (mlx_figures, _, mlx_after) = map(five_steps, BACKENDS)
+    (figures, before, after), (its_figures, _, its_after) = map(five_steps, ("pytorch", other))
     assert figures[-1, 2] > 0, "nothing was clipped, so the old log-probabilities went untested"
-    assert mlx_figures == pytest.approx(figures, rel=1e-4, abs=1e-4)
-    assert mlx_after.keys() == after.keys()
+    assert its_figures == pytest.approx(figures, rel=1e-4, abs=1e-4)
+    assert its_after.keys() == after.keys()
     assert max(np.abs(after[name] - value).max() for name, value in before.items()) > 4e-3
     for name, value in after.items():
-        assert np.abs(mlx_after[name] - value).max() < 1e-4, name
+        assert np.abs(its_after[name] - value).max() < 1e-4, name
 
 
 @each_backend
@@ -170,26 +174,26 @@ def test_a_separate_reference_is_measured(backend, folders):
 @pytest.mark.parametrize("tuning", ["lora", "dora", "full"])
 @pytest.mark.slow
 def test_a_result_loads_everywhere(backend, tuning, folders, tmp_path):
-    import mlx.core as mx
-    from mlx_lm import utils
-
-    from groupwise.backends.common.adapters import read_adapter, write_mlx
-
     result, model = tmp_path / "result", folders("qwen3")
     built = load(backend, model, tuning=tuning, lora_layers=1)
     for _ in range(2):
         tiny.step(built, GROUPS, 1e-2)
     built.learner.save_result(result)
     sources = {"model": str(result)} if tuning == "full" else {"model": model, "adapter": result}
-    own = stock(**sources)
-    for each in (built, *(load(name, training=False, **sources) for name in BACKENDS)):
+    own, readers = stock(**sources), ("pytorch", "jax" if backend == "jax" else "mlx")
+    for each in (built, *(load(name, training=False, **sources) for name in readers)):
         assert_scores_like(each, own)
+    if backend == "jax":  # Its environment has no MLX.
+        return
+
+    import mlx.core as mx
+    from mlx_lm import utils
 
     in_mlx, _ = utils.load_model(tmp_path / sources["model"])
     if tuning != "full":
         write_mlx(read_adapter(result), tmp_path)
         utils.load_adapters(in_mlx, tmp_path)
-        for name in BACKENDS:
+        for name in readers:
             assert_scores_like(load(name, model, training=False, adapter=tmp_path), own)
     ids = [list(GROUPS[1].prompt_ids)]
     with torch.no_grad():
@@ -216,10 +220,11 @@ def test_reward_rises(backend, train):
     assert_learned(train(backend=backend, rewards=[digits], steps=24, group_size=16, beta=0.001))
 
 
-@each_backend
+@each_other
+@pytest.mark.parametrize("begins_there", [False, True])
 @pytest.mark.slow
-def test_a_resume_is_exact_and_may_change_back_end(backend, train):
-    other = BACKENDS[BACKENDS.index(backend) - 1]
+def test_a_resume_is_exact_and_may_change_back_end(other, begins_there, train):
+    backend, other = (other, "pytorch") if begins_there else ("pytorch", other)
     options = {"beta": 0.1, "updates_per_batch": 2, "dtype": "float32", "learning_rate": 1e-3}
     whole = train(backend=backend, output="whole", **options)
     for name, then in (("same", backend), ("other", other)):

@@ -57,7 +57,7 @@ def test_the_samplers_logprobs_equal_the_learners(kind):
     close(tiny.scored(backend, groups, ONE_PASS)[0], torch.tensor(recorded))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gemma2", "opt"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gemma2", "opt", *tiny.HYBRID])
 @pytest.mark.parametrize("tokens", [1, 16])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_splitting_a_group_keeps_the_prompts_gradient(kind, tokens, checkpointing):
@@ -68,11 +68,9 @@ def test_splitting_a_group_keeps_the_prompts_gradient(kind, tokens, checkpointin
     same_gradients(split, plain, tiny.random_groups(random.Random(2), (9, 30, 14, 6)))
 
 
-@pytest.fixture(scope="module")
-def pair():
-    return tiny.backend("gemma3_text", beta=0.1), tiny.backend(
-        "gemma3_text", beta=0.1, fast_path=False
-    )
+@pytest.fixture(scope="module", params=["gemma3_text", "qwen3_5_text"])
+def pair(request):
+    return [tiny.backend(request.param, beta=0.1, fast_path=fast) for fast in (True, False)]
 
 
 @settings(max_examples=25)
@@ -102,6 +100,22 @@ def test_tuning_the_last_blocks(beta, layers, checkpointing):
     tuned = {name.split(".layers.")[1][0] for name in fast.model.policy.trainable}
     assert tuned == set("0123"[-layers:])
     same_gradients(fast, build(fast_path=False), tiny.random_groups(random.Random(3)))
+
+
+@pytest.mark.parametrize("kind", tiny.HYBRID)
+def test_tuning_the_last_block_or_all_weights_of_a_hybrid(kind):
+    for how in ({"lora_layers": 1}, {"tuning": "full"}):
+        both = [tiny.backend(kind, beta=0.1, fast_path=fast, **how) for fast in (True, False)]
+        same_gradients(*both, tiny.random_groups(random.Random(3), letters=2))
+
+
+@pytest.mark.parametrize(("kind", "with_prompts"), [("qwen3_5_text", 2), ("gemma4_text", 1)])
+def test_a_hybrid_computes_a_prompt_once_and_only_as_far_as_its_last_state(kind, with_prompts):
+    backend = tiny.backend(kind)
+    group = SampleGroup(tuple(range(4, 25)), tuple(tiny.sample_of((n, 7, 8)) for n in range(4, 9)))
+    counts = count_tokens(backend, "mlp")
+    backend.learner.forward_backward([group])
+    assert counts == {block: 5 * 3 + 20 * (block < with_prompts) for block in counts}
 
 
 def test_each_token_is_computed_once():

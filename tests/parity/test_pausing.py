@@ -48,6 +48,12 @@ def narrow(backend, **limits):
         ("llama", {"cpu_kernels": False}, 4),
         ("gemma3_text", {}, 1),
         ("gpt_oss", {}, 1),
+        ("qwen3_5_text", {}, 1),
+        ("qwen3_5_text", {"cpu_kernels": False}, 4),
+        ("qwen3_5_text", {"backend": "mlx"}, 4),
+        ("lfm2", {}, 1),
+        ("gemma4_text", {}, 1),
+        ("gemma4_text", {"cpu_kernels": False}, 4),
         ("llama", {"backend": "mlx"}, 1),
         ("llama", {"backend": "mlx"}, 4),
     ],
@@ -78,7 +84,7 @@ def test_sampler_learner_and_plain_pass_agree_over_all_turns(kind, options, burs
 
 
 def test_sampling_prefills_no_token_twice(monkeypatch):
-    backend, seen, original = tiny.backend(), Counter(), decoder.keys_and_values
+    backend, seen, original = tiny.backend(), Counter(), decoder.context_of
 
     def counting(policy, segments, context):
         for each in segments:
@@ -86,7 +92,7 @@ def test_sampling_prefills_no_token_twice(monkeypatch):
             seen.update(before + each.ids[: n + 1] for n in range(len(each.ids)))
         return original(policy, segments, context)
 
-    monkeypatch.setattr(decoder, "keys_and_values", counting)
+    monkeypatch.setattr(decoder, "context_of", counting)
     narrow(backend, decode_width=4)
     groups = backend.sampler.start(REQUESTS, SAMPLING)(no_progress)
     given = sum(each.loss_mask.count(False) for group in groups for each in group)

@@ -15,7 +15,7 @@ from groupwise.backends import load_backend
 from groupwise.backends.pytorch import backend as assembling
 from groupwise.backends.pytorch.kernels import choosing, library
 from groupwise.backends.pytorch.kernels.choosing import Cpu
-from groupwise.backends.pytorch.model.storage import is_stored_in_bfloat16
+from groupwise.backends.pytorch.model.storage import stored_types
 from groupwise.types import Shape
 from tests.helpers import tiny
 
@@ -133,12 +133,12 @@ def test_auto_never_rounds_weights(on, model_folder):
     mixed.save_pretrained("mixed", max_shard_size="10KB")
     Path("mixed/config.json").write_text(json.dumps(settings | {"dtype": "bfloat16"}))
     tiny.model().bfloat16().save_pretrained("shards", max_shard_size="10KB")
-    assert is_stored_in_bfloat16("shards")
+    assert stored_types("shards") == ({"BF16"}, {"BF16"})
     for folder in (model_folder, "mixed"):
         assert "float32, fast path" in load(folder, tokenizer=model_folder).info.description
 
 
-@pytest.mark.parametrize("kind", ["bloom", "lfm2", "gpt_oss", "gpt2"])
+@pytest.mark.parametrize("kind", ["bloom", "gpt_oss", "gpt2"])
 def test_other_models_are_loaded_whole(on, kind):
     on(ZEN_5)
     backend = load(tiny.saved_in_bfloat16("model", kind))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from groupwise.backends.choosing import Unsuited, is_mlx_quantized, prefers_mlx
 from groupwise.backends.common.model import LocalModel, LocalSampler, StartingWeights
+from groupwise.backends.jax import check_environment
 from groupwise.backends.protocols import Backend, Classifier
 from groupwise.config import Config, ModelOptions, ModelSpec
 from groupwise.errors import UsageError, require
@@ -22,6 +23,7 @@ REGISTRY = {
     "ddp": ("pytorch.backend:TorchModel", "pytorch.learn.data_parallel:ReplicaLearner"),
     "fsdp": ("pytorch.fsdp.backend:ShardedModel", "pytorch.fsdp.learner:ShardedLearner"),
     "mlx": ("mlx.backend:MlxModel", "mlx.learner:MlxLearner"),
+    "jax": ("jax.backend:JaxModel", "jax.learner:JaxLearner"),
 }
 """Each back end's `LocalModel` and `Learner`, by name: a framework takes seconds to import."""
 
@@ -36,9 +38,9 @@ def load_backend(
     config: Config, *, among_ranks: bool = False, teacher: ModelSpec | None = None
 ) -> Backend:
     """The policy, ready to train, with its reference and any teacher."""
-    if among_ranks:
+    if among_ranks and config.backend != "jax":
         return _join("fsdp" if config.sharding == "fsdp" else "ddp", config, teacher)
-    if config.sharding != "none":
+    if config.sharding != "none" and config.backend != "jax":
         log.warning("sharding has no effect in one process. To start several, use torchrun.")
     others = [config.reference_model, teacher and teacher.model]
     return _on_best_framework(config, others, lambda name: _join(name, config, teacher))
@@ -83,6 +85,9 @@ def _reference(config: Config) -> ModelSpec | None:
 def _on_best_framework(spec: ModelSpec, others: Sequence[Any], load: Callable[[str], T]) -> T:
     if spec.model is None:
         raise UsageError("There is no model. Give model: a Hub name or a folder.")
+    if spec.backend == "jax":
+        check_environment()
+        return load("jax")
     is_named = isinstance(spec.model, str) and all(isinstance(m, str | None) for m in others)
     if spec.backend == "mlx" or (spec.backend == "auto" and is_named and prefers_mlx(spec)):
         require("mlx_lm", extra="mlx", purpose="The MLX back end")

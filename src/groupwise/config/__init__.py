@@ -144,6 +144,11 @@ class Config(
         return self._auto_dtype or ("float32" if is_bound else None)
 
     @property
+    def splits_devices(self) -> bool:
+        """Between the trainer and vLLM. JAX splits its own mesh."""
+        return super().splits_devices and self.backend != "jax"
+
+    @property
     def has_episodes(self) -> bool:
         return bool(self.tools or self.mcp_server) or self.environment is not None
 
@@ -196,6 +201,10 @@ class Config(
             (stages, self.curriculum, "curriculum"),
             (("curriculum_steps",), not self.curriculum_pass_rate, "curriculum_pass_rate unset"),
             ((*adapter, "quantization"), self.tuning != "full", "tuning to be lora or dora"),
+            (("lora_experts",), self.tuning == "lora", "tuning=lora"),
+            (("lora_experts",), not self.lora_dropout, "lora_dropout=0"),
+            (("lora_experts",), self.sharding == "none", "sharding=none"),
+            (("lora_experts",), self.backend != "mlx" and not self.mlx_adapter, "PyTorch alone"),
             (("sharding",), self.backend != "mlx", "backend=pytorch"),
             (("quantization",), self.sharding == "none", "sharding=none"),
             (("fast_path",), self.sharding == "none", "sharding=none"),

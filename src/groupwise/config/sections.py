@@ -35,6 +35,7 @@ from groupwise.config.values import (
     pairs,
     server_url,
 )
+from groupwise.errors import UsageError
 
 PATH, PRIVATE, RESUMABLE, MACHINE = Trait.PATH, Trait.PRIVATE, Trait.RESUMABLE, Trait.MACHINE
 EXPORTED, LOCAL, SERVER, TASK = Trait.EXPORTED, Trait.LOCAL, Trait.SERVER, Trait.TASK
@@ -58,9 +59,11 @@ class ModelOptions(Section):
     """A Hub name, a folder or a loaded tokenizer. Default: the model's."""
     adapter: Annotated[str | None, PathText, PATH, PUBLIC, LOCAL] = None
     """A LoRA adapter to start from, in PEFT's format or mlx-lm's. The KL reference includes it."""
-    backend: Annotated[Literal["auto", "pytorch", "mlx"], RESUMABLE, EXPORTED, LOCAL] = "auto"
+    backend: Annotated[Literal["auto", "pytorch", "mlx", "jax"], RESUMABLE, EXPORTED, LOCAL] = (
+        "auto"
+    )
     """The framework that runs the model. auto is MLX on Apple silicon if the mlx extra is
-    installed, and otherwise PyTorch."""
+    installed, and otherwise PyTorch. jax is for TPUs, and needs the jax extra."""
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], RESUMABLE, MACHINE, LOCAL] = "auto"
     """Where PyTorch runs. auto takes CUDA, then MPS, then the CPU, or where a loaded model is."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], MACHINE, LOCAL] = "auto"
@@ -95,7 +98,7 @@ class ScaleOptions(Section):
     _traits: ClassVar[tuple[Trait, ...]] = (RESUMABLE, MACHINE)
 
     sharding: Literal["none", "fsdp"] = "none"
-    """Among several ranks, each holds the whole model, or with FSDP2 only its share of it."""
+    """Among several ranks or JAX devices, each holds the whole model, or only its share of it."""
     sampler_urls: Annotated[list[Url], Commas, PRIVATE] = []
     """vLLM servers that sample in place of the trainer, such as http://localhost:8000."""
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
@@ -105,11 +108,23 @@ class ScaleOptions(Section):
     """Have the servers sample the next batch while this one is learned from. A batch is then at
     most updates_per_batch steps old when its turn comes."""
     trainer_devices_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Start a rank on each of this first share of the host's GPUs. With no GPU, share its cores."""
+    """Start a rank on each of this first share of the host's GPUs. With no GPU, share its cores.
+    With backend=jax, this share of the devices learns."""
     sampler_devices_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Start vLLM on this last share of them. With both shares at 1, the ranks sample instead."""
+    """Start vLLM on this last share of them. With both shares at 1, the ranks sample instead.
+    With backend=jax, this share of the devices samples, without vLLM."""
     vllm_command: Annotated[Text, PRIVATE] = "vllm serve"
     """What starts that server, before its flags. It may be in another environment."""
+
+    @property
+    def devices_fractions(self) -> tuple[float, float] | None:
+        trainer, sampler = self.trainer_devices_fraction, self.sampler_devices_fraction
+        if (trainer is None) != (sampler is None):
+            raise UsageError(
+                "trainer_devices_fraction and sampler_devices_fraction go together. Give both: 0.5 "
+                "halves the devices, and 1 shares them."
+            )
+        return (trainer, sampler) if trainer and sampler else None
 
     @property
     def splits_devices(self) -> bool:
@@ -133,6 +148,8 @@ class TuningOptions(Section):
     """Tune only the last N blocks, with any kind of tuning. Default: all."""
     lora_targets: Annotated[list[Text] | None, Commas, PUBLIC] = None
     """Layers to tune in each block, such as q_proj,v_proj. Default: all linear layers."""
+    lora_experts: bool = False
+    """In a mixture of experts, also give each expert an update of that rank."""
     lora_dropout: Fraction = 0.0
     """The share of each adapter's inputs that a step's gradient is taken without. Samples, the
     ratio and the KL come from the whole adapter."""

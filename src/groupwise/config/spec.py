@@ -85,8 +85,9 @@ class ModelSpec(MemoryOptions, TagOptions, PromptOptions, SamplingOptions, Model
             raise ValueError(
                 "chat_template never reads `messages`. Give Jinja text, not a file's name."
             )
-        is_torch = self.backend != "mlx"
+        is_torch = self.backend in ("auto", "pytorch")
         self._require([(("device", "fast_path", "cpu_kernels"), is_torch, "backend=pytorch")])
+        self._require([(("quantization",), self.backend != "jax", "backend=pytorch or mlx")])
         return self
 
     def _require(self, needs: Iterable[Need]) -> None:

@@ -5,34 +5,13 @@ from typing import Any
 
 from groupwise.types import Message
 
-NAMES = [
-    "Ada",
-    "Ben",
-    "Cleo",
-    "Dan",
-    "Eve",
-    "Finn",
-    "Gus",
-    "Hana",
-    "Ivan",
-    "Jade",
-    "Kai",
-    "Lena",
-    "Max",
-    "Nora",
-    "Omar",
-    "Pia",
-    "Rosa",
-    "Sam",
-    "Tess",
-    "Uma",
-    "Victor",
-    "Wendy",
-    "Yusuf",
-    "Zoe",
-]
+NAMES = (
+    *("Ada", "Ben", "Cleo", "Dan", "Eve", "Finn", "Gus", "Hana", "Ivan", "Jade", "Kai", "Lena"),
+    *("Max", "Nora", "Omar", "Pia", "Rosa", "Sam", "Tess", "Uma", "Vic", "Wendy", "Yusuf", "Zoe"),
+)
 RELATIONS, FACTS = ("manager", "mentor"), ("room", "phone")
 DEMONSTRATIONS = 2000
+HASTY = 2 / 3
 
 
 class Directory:
@@ -98,14 +77,15 @@ class Directory:
 
 
 def demonstrations() -> dict[str, list[Any]]:
-    """They show how to chain two calls, but pick their tools at random. Three in four are wrong."""
+    """A hasty agent's. Most skip the first call, and so answer for the wrong person."""
     rng, rows = random.Random(0), []
     for _ in range(DEMONSTRATIONS):
         directory = Directory()
         question = directory.reset(rng.randrange(2**32, 2**33))
         messages: list[Message] = [{"role": "user", "content": question}]
-        known = question.split()[-2].removesuffix("'s")
-        for tool in (rng.choice(RELATIONS), rng.choice(FACTS)):
+        *_, fact, _, owner, relation = question.removesuffix("?").split()
+        known = owner.removesuffix("'s")
+        for tool in [fact] if rng.random() < HASTY else [relation, fact]:
             call = {"type": "function", "function": {"name": tool, "arguments": {"name": known}}}
             known = str(getattr(directory, tool)(known))
             messages += [

@@ -1,5 +1,6 @@
 """Conversations as they are published: OpenAI's messages, and ShareGPT's turns."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,21 @@ _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     "observation": "tool",
 }
+_MEDIA_COLUMNS = frozenset(("image", "images", "video", "videos", "audio"))
+_MEDIA_FILE = re.compile(r"^data:|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)$", re.I)
+
+
+def refuse_media(columns: Mapping[str, Any], where: str) -> None:
+    """A model that is asked about a picture that it cannot see would learn to guess."""
+    for name in _MEDIA_COLUMNS.intersection(columns):
+        value = columns[name]
+        for each in value if isinstance(value, list | tuple) else [value]:
+            is_text = isinstance(each, str | int | float | None)
+            if not is_text or (isinstance(each, str) and _MEDIA_FILE.search(each)):
+                raise UsageError(
+                    f"{where} has media in the column {name!r}, but Groupwise trains on text "
+                    "alone. If the problem can do without it, remove or rename that column."
+                )
 
 
 def as_list(value: Any, *, is_conversation: bool) -> Any:

@@ -23,7 +23,7 @@ from groupwise.data.columns import (
     fold,
 )
 from groupwise.data.gold import gold_answer, marked_answer
-from groupwise.data.messages import WHOLE_COLUMNS, as_list, to_messages
+from groupwise.data.messages import WHOLE_COLUMNS, as_list, refuse_media, to_messages
 from groupwise.errors import UsageError
 from groupwise.system.text import lost_backslash
 from groupwise.types import Message, Problem
@@ -54,6 +54,7 @@ class ProblemReader:
         if isinstance(row, Problem):
             return row
         columns = dict(row) if isinstance(row, dict | Mapping) else {"prompt": row}
+        refuse_media(columns, where)
         name, prompt = find_column(columns, _PROMPTS)
         _, system = find_column(columns, ("system",))
         answer = self._answer_field(columns)

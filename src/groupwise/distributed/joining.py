@@ -2,11 +2,13 @@
 
 import logging
 import os
+import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from groupwise.config import Config, MemoryOptions, Trait, options_with
+from groupwise.backends.jax import check_environment
+from groupwise.config import Config, MemoryOptions, ModelOptions, Trait, options_with
 from groupwise.config.recipe import as_recipe, with_code_changed
 from groupwise.distributed.follower import Follower
 from groupwise.distributed.group import WorkerGroup
@@ -24,7 +26,12 @@ def on_all_ranks(config: Config, lead: Callable[[WorkerGroup | None], Path | Non
     _refuse_early(config)
     from groupwise.backends.pytorch.process_group import broadcast_value, join_group
 
-    join_group(place, config)
+    join_group(place, ModelOptions(device="cpu") if config.backend == "jax" else config)
+    if config.backend == "jax":
+        check_environment()
+        from groupwise.backends.jax.devices import join_hosts
+
+        join_hosts(f"{place.leader_host}:{broadcast_value(_free_port())}", place.size, place.rank)
     leaders, dtype = broadcast_value((_settings(config), config.auto_dtype))
     links = connect(place, broadcast_value)
     if place.rank:
@@ -44,9 +51,14 @@ def check_shared(workers: WorkerGroup, file: Path) -> None:
     seen = workers.broadcast("can_see", file.absolute())
     if not all(seen):
         raise UsageError(
-            f"With sharding=fsdp every rank writes to {file.parent}, but rank {seen.index(False)} "
-            "does not see it. Give an --output that all hosts share."
+            f"With sharding=fsdp or JAX every rank uses {file.parent}, but rank "
+            f"{seen.index(False)} does not see it. Give an --output that all hosts share."
         )
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def _follow(follower: Follower, config: Config, leaders: dict[str, Any]) -> Any:

@@ -49,10 +49,11 @@ class Comparison:
             raise UsageError("The prompt fills the model's context, so no export can be checked.")
         self._policy = model.logprobs(self.groups)
 
-    def difference(self, other: Logprobs) -> Difference:
+    def difference(self, other: Logprobs, expected: Logprobs | None = None) -> Difference:
+        """From the policy's, unless others are expected."""
         gaps = [
             abs(ours - theirs)
-            for (own,), (its,) in zip(self._policy, other, strict=True)
+            for (own,), (its,) in zip(expected or self._policy, other, strict=True)
             for ours, theirs in zip(own, its, strict=True)
         ]
         return Difference(statistics.fmean(gaps), max(gaps), len(gaps))

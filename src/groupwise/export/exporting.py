@@ -5,7 +5,7 @@ from pathlib import Path
 
 from groupwise.errors import UsageError
 from groupwise.export.card import export_card, held_out_result, title
-from groupwise.export.comparison import Comparison, Difference
+from groupwise.export.comparison import Comparison, Difference, logprobs
 from groupwise.export.destination import Destination
 from groupwise.export.formats import EXACT, FORMATS, ROUNDED, Format
 from groupwise.export.prompting import Prompting
@@ -71,12 +71,15 @@ def _write_and_check(
     form: Format, folder: Path, bits: int | None, comparison: Comparison
 ) -> Difference:
     form.write(folder, bits)
-    found = comparison.difference(form.reload(folder, comparison.groups))
-    limit = ROUNDED if bits or form.inexactness else EXACT
-    if not found.mean <= limit:  # NaN fails too.
+    reloaded = form.reload(folder, comparison.groups)
+    found = judged = comparison.difference(reloaded)
+    if form.inexactness and not bits:
+        judged = comparison.difference(reloaded, logprobs(form.exact_twin(), comparison.groups))
+    limit = ROUNDED[bits] if bits else EXACT
+    if not judged.mean <= limit:  # NaN fails too.
         raise UsageError(
             f"Loaded again, the export is not the trained policy: log-probabilities differ by "
-            f"{found.mean:.2g} a token, and {limit:g} is allowed. Nothing was written. Try "
+            f"{judged.mean:.2g} a token, and {limit:g} is allowed. Nothing was written. Try "
             f"{'more --bits' if bits else 'another --format'}."
         )
     form.check_prompt(folder)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from groupwise.backends.common import adapters
+from groupwise.backends.common.model_config import has_long_rope
 from groupwise.config import ModelOptions, ModelSpec
 from groupwise.errors import UsageError, require
 from groupwise.export.comparison import logprobs
@@ -29,8 +30,9 @@ from groupwise.rollout.rendering import load_tokenizer
 from groupwise.types import Logprobs, TokenGroup
 
 EXACT = 1e-3
-ROUNDED = 2.0
-"""Bounds on the mean difference in log-probability. Past the second, a model is ruined."""
+"""The bound on the mean difference in log-probability, which every export meets in float32."""
+ROUNDED = {16: 0.25, 8: 0.5, 4: 2.0}
+"""The same once it has been rounded to so many bits. Past these, a model is ruined."""
 
 
 class Format(ABC):
@@ -38,7 +40,6 @@ class Format(ABC):
 
     numbers: ClassVar[dict[int | None, str]]
     """What the weights are stored as, for each --bits that the format takes."""
-    for_mlx: ClassVar[bool] = False
 
     def __init__(
         self, prompting: Prompting, bits: int | None, destination: Destination, scratch: Path
@@ -70,14 +71,18 @@ class Format(ABC):
     @property
     def inexactness(self) -> str | None:
         """Why even float32 cannot match the policy, if it cannot."""
-        on_mlx = self.spec.backend == "mlx"
-        if self.architecture["model_type"].startswith("gemma") and on_mlx != self.for_mlx:
-            return "mlx-lm rounds the scale of Gemma's embedding, and transformers does not."
-        if on_mlx:
+        if self.spec.backend == "mlx":
             return None
         if self.spec.quantization == "8bit" or "quantization_config" in self.architecture:
             return "The quantised policy may round its activations too, which no export does."
         return None
+
+    def exact_twin(self) -> ModelSpec:
+        """Where there is such a reason, the model that the export does have to match."""
+        from groupwise.backends.pytorch.exporting import float_base
+
+        base = float_base(self.spec, self.scratch / "twin")
+        return self.spec.replace(model=base, quantization="none")
 
     @cached_property
     def merged(self) -> Path:
@@ -155,8 +160,6 @@ class Adapter(Format):
 
 
 class MlxAdapter(Adapter):
-    for_mlx = True
-
     def refuse(self) -> None:
         super().refuse()
         require("mlx_lm", extra="mlx", purpose="--format mlx-adapter")
@@ -184,11 +187,13 @@ class MlxAdapter(Adapter):
     def inexactness(self) -> str | None:
         if self.spec.quantization != "none":
             return "mlx-lm loads the base model as it is stored, not as the run quantised it."
-        return super(Adapter, self).inexactness
+        return None
+
+    def exact_twin(self) -> ModelSpec:
+        return self.spec.replace(quantization="none")
 
 
 class Mlx(Format):
-    for_mlx = True
     numbers: ClassVar = {None: "float32", 16: "bfloat16", 8: "affine 8-bit", 4: "affine 4-bit"}
 
     def refuse(self) -> None:
@@ -205,6 +210,13 @@ class Mlx(Format):
         from groupwise.backends.mlx.conversion import stock_logprobs
 
         return stock_logprobs(str(folder), None, groups)
+
+    def caveats(self) -> list[str]:
+        short = (
+            "mlx-lm cannot switch between a long rope's two sets of factors. The export has those "
+            "that training used, so keep texts within original_max_position_embeddings."
+        )
+        return [*super().caveats(), *[short] * has_long_rope(self.architecture)]
 
 
 class Gguf(Format):

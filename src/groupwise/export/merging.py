@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from groupwise.errors import UsageError, first_line
+from groupwise.errors import UsageError, hub_fault
 from groupwise.export.card import merge_card
 from groupwise.export.destination import Destination
 from groupwise.export.model_folder import furnish_model, read_architecture, write_json
@@ -116,4 +116,4 @@ def _download(name: str) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=["model*.safetensors*", "*config.json"]))
     except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot fetch {name}: {first_line(error)} Give its folder.") from error
+        raise UsageError(f"Cannot fetch {name}: {hub_fault(error, 'Give its folder.')}") from error

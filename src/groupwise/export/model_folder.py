@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from groupwise.backends.common.model_config import add_older_terms
-from groupwise.errors import UsageError, first_line
+from groupwise.backends.common.model_config import complete_model
+from groupwise.errors import UsageError, hub_fault
 from groupwise.export.prompting import Prompting
 from groupwise.runs.manifest import write_manifest
 
@@ -17,10 +17,8 @@ def read_architecture(name: str) -> dict[str, Any]:
     try:
         return dict(AutoConfig.from_pretrained(name, trust_remote_code=False).to_dict())
     except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Cannot load the model {name}: {first_line(error)} "
-            "Give a run, or the folder or Hub name of a causal language model."
-        ) from error
+        remedy = "Give a run, or the folder or Hub name of a causal language model."
+        raise UsageError(f"Cannot load the model {name}: {hub_fault(error, remedy)}") from error
 
 
 def furnish_adapter(folder: Path, prompting: Prompting) -> None:
@@ -32,11 +30,12 @@ def furnish_model(folder: Path, prompting: Prompting) -> None:
     prompting.save_tokenizer(folder)
     write_manifest(prompting.spec.replace(quantization="none"), folder)
     architecture = read_json(folder / "config.json")
-    add_older_terms(folder)
+    complete_model(folder, prompting.spec.model)
 
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
     ends = [*_ends(generation), *prompting.stop_ids, *_ends(architecture)]
+    ends += _ends(architecture.get("text_config") or {})
     generation.pop("_from_model_config", None)  # Or transformers might derive it afresh.
     write_json(generation | {"eos_token_id": list(dict.fromkeys(ends)) or None}, path)
 

@@ -53,7 +53,7 @@ class Prompting:
         self.renderer = Renderer(spec)
         self.tokenizer = self.renderer.tokenizer
         is_chat = self.renderer.format == "chat"
-        template = self.tokenizer.get_chat_template(spec.chat_template) if is_chat else None
+        template = self.tokenizer.get_chat_template(self.renderer.template) if is_chat else None
         self.spec = spec.replace(prompt_format=self.renderer.format, chat_template=template)
         """With nothing left to the tokenizer, whose template the export replaces."""
         self.example_ids = self.renderer.encode([EXAMPLE])[0].ids

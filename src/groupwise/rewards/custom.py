@@ -108,8 +108,14 @@ def _completion(attempt: Attempt) -> Any:
     completion = attempt.completion
     if completion.transcript:
         return list(completion.transcript.messages)
-    is_text = isinstance(attempt.group.problem.prompt, str)
-    return completion.text if is_text else [{"role": "assistant", "content": completion.text}]
+    message, (opening, closing) = (
+        {"role": "assistant", "content": completion.text},
+        attempt.tags[:2],
+    )
+    if completion.has_channels and attempt.reply.startswith(opening):
+        thought, _, final = attempt.reply.removeprefix(opening).partition(closing)
+        message |= {"reasoning_content": thought.strip(), "content": final}
+    return message["content"] if isinstance(attempt.group.problem.prompt, str) else [message]
 
 
 def _select(name: str, function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,16 @@ from groupwise.data.store import batched, select
 from groupwise.errors import GraderError, UsageError
 from groupwise.rollout.inference import SamplingParams
 from groupwise.rollout.rendering import Prompt, Renderer
-from groupwise.types import Group, ModelInfo, Problem, Progress, Request, Sampling, no_progress
+from groupwise.types import (
+    Completion,
+    Group,
+    ModelInfo,
+    Problem,
+    Progress,
+    Request,
+    Sampling,
+    no_progress,
+)
 
 log = logging.getLogger(__name__)
 
@@ -120,11 +129,15 @@ class Collector:
             Group(
                 prompt.problem,
                 prompt.ids,
-                tuple(replace(each, text=self._renderer.reply(each.ids)) for each in completions),
+                tuple(self._with_text(each, prompt) for each in completions),
                 prompt.prefill,
             )
             for prompt, completions in zip(prompts, pending(progress), strict=True)
         ]
+
+    def _with_text(self, completion: Completion, prompt: Prompt) -> Completion:
+        text = self._renderer.reply(completion.ids, prompt.prefill)
+        return replace(completion, text=text, has_channels=bool(self._renderer.channels))
 
     def requests(
         self, prompts: Sequence[Prompt], params: SamplingParams

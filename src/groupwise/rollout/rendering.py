@@ -10,12 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.config import ModelOptions, ModelSpec, PromptOptions
-from groupwise.errors import UsageError, first_line
+from groupwise.errors import UsageError, first_line, hub_fault
+from groupwise.rollout.channels import Channels
 from groupwise.types import Message, Problem, Schema, TokenIds
 
 log = logging.getLogger(__name__)
 
 PLAIN_NEXT_TURN = "\nUser:"
+
+# It goes before a multimodal model's template that reads no content but a list of parts.
+_AS_PARTS = """{%- set groupwise_parts = namespace(messages=[]) %}
+{%- for turn in messages %}
+{%- set parts = [{'type': 'text', 'text': turn['content']}] if turn['content'] is string
+    else turn['content'] %}
+{%- set groupwise_parts.messages = groupwise_parts.messages + [dict(turn, content=parts)] %}
+{%- endfor %}
+{%- set messages = groupwise_parts.messages %}
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,10 +75,8 @@ def load_tokenizer(options: ModelOptions) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Cannot load a tokenizer from {source}: {first_line(error)} "
-            "Check the model's name or folder, or give tokenizer."
-        ) from error
+        fault = hub_fault(error, "Check the model's name or folder, or give tokenizer.")
+        raise UsageError(f"Cannot load a tokenizer from {source}: {fault}") from error
     # Without its files, transformers builds an empty tokenizer of the model's class.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UsageError(f"{source} has no tokenizer files. Give tokenizer.")
@@ -154,6 +163,21 @@ class Renderer:
             for token_id, token in tokenizer.added_tokens_decoder.items()
             if token.special and token.content not in markup
         )
+        added = tokenizer.get_added_vocab()
+        self.channels = Channels.of(added, options.reasoning_tag)
+        markers = self.channels.markers if self.channels else ()
+        self._hidden_in_replies = self._hidden - {added[marker] for marker in markers}
+        parts = [{"type": "text", "text": "Hello"}]
+        if self.format == "chat" and not self._shows("Hello") and self._shows(parts):
+            self.template = _AS_PARTS + tokenizer.get_chat_template(self.template)
+
+    def _shows(self, content: Any) -> bool:
+        """Whether the template writes a user's greeting that is given in this form."""
+        try:
+            text = self.write([{"role": "user", "content": content}])
+        except UsageError:
+            return False
+        return "Hello" in text and "'text'" not in text
 
     def save_tokenizer(self, folder: Path) -> None:
         """Write the tokenizer with the chat template that is in use."""
@@ -228,6 +252,8 @@ class Renderer:
 
     def opened(self, prompt: str) -> str:
         """The reasoning tag that a prompt's text has opened for the model, if any."""
+        if self.channels and self.channels.opens(prompt):
+            return f"<{self.channels.tag}>"
         return found[0] if (found := self._opened_reasoning.search(prompt)) else ""
 
     def _leading_ids(self) -> TokenIds:
@@ -237,22 +263,29 @@ class Renderer:
         return tuple(dressed[: dressed.index(bare[0])]) if bare else ()
 
     def decode(self, ids: Sequence[int]) -> str:
-        visible = [token for token in ids if token not in self._hidden]
+        return self._without(self._hidden, ids)
+
+    def _without(self, hidden: Collection[int], ids: Sequence[int]) -> str:
+        visible = [token for token in ids if token not in hidden]
         return str(self.tokenizer.decode(visible, clean_up_tokenization_spaces=False))
 
-    def reply(self, ids: Sequence[int]) -> str:
-        """A completion's text, without the start of a next turn that ended it."""
-        text = self.decode(ids)
+    def reply(self, ids: Sequence[int], opened: str = "") -> str:
+        """A completion's text after the tag `opened`, without the start of a next turn."""
+        text = self._without(self._hidden_in_replies, ids)
+        if self.channels:
+            text = self.channels.tagged(text, opened=bool(opened))
         return text.partition(PLAIN_NEXT_TURN)[0] if self.format == "plain" else text
 
-    def tokens_up_to(self, ids: Sequence[int], end: int) -> int:
+    def tokens_up_to(self, ids: Sequence[int], end: int, opened: str = "") -> int:
         """How many tokens write the reply's first `end` characters. The last has the stop token."""
-        text = self.reply(ids)
+        text = self.reply(ids, opened)
         if not text[end:].strip():
             return len(ids)
         # Length alone would not do: half a character's bytes decode as one character too.
         counts = range(1, len(ids))
-        return 1 + bisect_left(counts, True, key=lambda n: self.decode(ids[:n])[:end] == text[:end])
+        return 1 + bisect_left(
+            counts, True, key=lambda n: self.reply(ids[:n], opened)[:end] == text[:end]
+        )
 
     def stop_rule(self, model_stop_ids: Collection[int], strings: Sequence[str]) -> StopRule:
         ids = {*model_stop_ids, self.tokenizer.eos_token_id} - {None}

@@ -17,6 +17,7 @@ from groupwise.rollout.rendering import Renderer, conversation
 from groupwise.types import Message, Problem, Schema, TokenIds
 
 _PLACEHOLDER, _THOUGHT = "Hello", "Let me think"
+_THOUGHT_KEYS = ("reasoning_content", "thinking")  # The second is gpt-oss's.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Supervision:
         if renderer.format == "chat":
             turns = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
             ending = renderer.write(turns, closed=True).rpartition(_PLACEHOLDER)[2]
-            thinking = [turns[0], turns[1] | {"reasoning_content": _THOUGHT}]
+            thinking = [turns[0], turns[1] | dict.fromkeys(_THOUGHT_KEYS, _THOUGHT)]
             self._writes_reasoning = _THOUGHT in renderer.write(thinking, closed=True)
         candidates = [*renderer.ids(ending), renderer.tokenizer.eos_token_id, *sorted(stop_ids)]
         if (stop := next((each for each in candidates if each in stop_ids), None)) is None:
@@ -74,6 +75,8 @@ class Supervision:
         message, tag = deepcopy(message), self._spec.reasoning_tag
         if (thought := message.get("reasoning_content")) and not self._writes_reasoning:
             message["content"] = f"<{tag}>{thought}</{tag}>{message['content']}"
+        elif thought:
+            message |= dict.fromkeys(_THOUGHT_KEYS, thought)
         for call in message.get("tool_calls") or ():
             with suppress(TypeError, ValueError, KeyError):  # OpenAI's are JSON text.
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])

@@ -207,6 +207,8 @@ def _constant_rewards(steps: Sequence[Record]) -> Iterator[Diagnosis]:
         remedy = "Try it on a few completions with `groupwise score`, and mend it or remove it."
         if name in _DECIDERS and name != "code_tests":
             remedy = "Check the gold answers, and that the problems are not too hard or too easy."
+        elif len(steps[0]["varied"]) == 1 and means == {1}:
+            remedy = "If that is full marks, use harder problems."
         elif len(steps[0]["varied"]) == 1:
             remedy = "Try it on a right reply with `groupwise score`. The fault may be the model's."
         elif name in ("format", "reasoning_format", "tag_count") and means == {0}:

@@ -12,12 +12,13 @@ from typing import Any
 
 from groupwise.algorithm.samples import build_samples
 from groupwise.algorithm.schedule import learning_rate
-from groupwise.backends.common.model_config import add_older_terms
+from groupwise.backends.common.model_config import complete_model
 from groupwise.backends.protocols import Backend
 from groupwise.config import Config, ModelOptions
 from groupwise.data.curriculum import Curriculum, Cursor
 from groupwise.distributed.data_parallel import data_parallel
 from groupwise.distributed.group import WorkerGroup
+from groupwise.distributed.mirrored import mirrored
 from groupwise.distributed.worker import Worker
 from groupwise.errors import UsageError
 from groupwise.rewards.metrics import reward_metrics
@@ -83,6 +84,9 @@ class Engine:
             check_vocabulary(self.renderer.tokenizer, reference, "reference_model")
         if workers:
             workers.worker = worker
+        if workers and config.backend == "jax":
+            backend = mirrored(backend, workers)
+        elif workers:
             backend, shared = data_parallel(backend, workers, config)
             self.score = self.score if self.toolbox else shared  # Environments live on rank 0.
         if url := config.teacher_url:
@@ -232,7 +236,7 @@ class Engine:
     def save(self, folder: Path) -> None:
         learner = self.backend.learner
         learner.save_result(folder)
-        add_older_terms(folder)
+        complete_model(folder, self.config.model)
         self.renderer.save_tokenizer(folder)
 
     def _request(

@@ -228,6 +228,7 @@ class Job:
         reuse = config.updates_per_batch
         facts = {
             "Model": f"{name}; {backend.info.description}",
+            "Trains": backend.info.trains,
             "Data": f"{len(self.problems):,} problems to train on, {' and '.join(counts) or 0} to "
             "evaluate on",
             "Metric": str(self.metric),

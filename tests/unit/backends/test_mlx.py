@@ -20,6 +20,7 @@ from groupwise.backends.common.scheduling import TokenSequence
 from groupwise.backends.mlx.generator import MlxGenerator
 from groupwise.types import SampleGroup
 from tests.helpers import tiny
+from tests.helpers.exports import reported_difference
 from tests.helpers.task import assert_learned, digits
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
@@ -160,7 +161,7 @@ def test_a_mac_takes_mlx_unless_told_otherwise(model_folder, mac, caplog):
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("gpt2", "gpt2"), ("lfm2", "lfm2"), ("gemma2", "gemma2 cannot batch"), ("opt", "cannot load")],
+    [("gpt2", "gpt2"), ("gemma2", "gemma2 cannot batch"), ("opt", "cannot load")],
 )
 def test_a_model_that_mlx_cannot_run_is_named(kind, reason, mac, caplog):
     with pytest.raises(UsageError, match=f"{reason}.*backend=pytorch"):
@@ -205,7 +206,7 @@ def test_stock_mlx_lm_reads_a_fully_tuned_run_with_its_rope(train):
 def test_gemma_crosses_to_mlx_though_its_scale_is_rounded_there(cli):
     outcome = cli("export", saved("gemma3_text"), "--format", "mlx", "--output", "out")
     assert outcome.status == 0, outcome.err
-    assert "rounds the scale" in outcome.out
+    assert reported_difference(outcome.out) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

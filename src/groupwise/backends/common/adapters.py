@@ -3,11 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from groupwise.backends.common.names import IN_MLX, IN_TRANSFORMERS
 from groupwise.backends.common.tensor_files import Array, read_tensors, write_tensors
 from groupwise.errors import UsageError, first_line
 
@@ -40,6 +41,9 @@ class Adapter:
     scale: float
     base: str | None
     """The model that it was trained on, if it says."""
+
+    def renamed(self, rename: Callable[[str], str]) -> "Adapter":
+        return replace(self, layers={rename(name): each for name, each in self.layers.items()})
 
     @property
     def rank(self) -> int:
@@ -126,6 +130,7 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
 
 def write_mlx(adapter: Adapter, folder: Path) -> None:
     """Its keys are whole names, which suit any choice of blocks and not only the last ones."""
+    adapter = adapter.renamed(lambda name: name.replace(IN_TRANSFORMERS, IN_MLX))
     blocks = {found[0] for name in adapter.layers if (found := re.search(r"\.\d+\.", name))}
     config = {
         "model": adapter.base,

@@ -1,26 +1,72 @@
-"""A model's config.json, where its readers disagree."""
+"""A model's config.json, where its readers disagree, and the files that go with it."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 
-def older_terms(config: dict[str, Any]) -> dict[str, Any]:
-    """What transformers 5 has renamed. mlx-lm and transformers 4 would silently take defaults."""
-    rope, older = config.get("rope_parameters") or {}, {}
-    if config["model_type"] == "gemma3_text" and rope:
+
+def with_older_terms(config: dict[str, Any]) -> dict[str, Any]:
+    """With what transformers 5 has renamed. mlx-lm and transformers 4 would take defaults."""
+    if text := config.get("text_config"):
+        return config | {"text_config": with_older_terms(text)}
+    kind, older = config.get("model_type", ""), {}
+    rope, layers = config.get("rope_parameters") or {}, config.get("layer_types") or ()
+    period = layers.index("full_attention") + 1 if "full_attention" in layers else None
+    if kind == "gemma3_text" and rope:
         older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-        if "full_attention" in (kinds := config.get("layer_types", ())):
-            older["sliding_window_pattern"] = kinds.index("full_attention") + 1
-    rope = rope.get("full_attention", rope)
+        older["sliding_window_pattern"], rope = period, rope["full_attention"]
     older |= {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-    if rope.get("rope_type", "default") != "default":
+    if (scaling := rope.get("rope_type", "default")) != "default":
         older["rope_scaling"] = {name: rope[name] for name in rope if name not in older}
-    return older
+        older["rope_scaling"]["type"] = scaling
+    if kind.startswith("qwen3"):
+        older["num_experts"] = config.get("num_local_experts")
+        older["full_attention_interval"] = period if "linear_attention" in layers else None
+    if kind.startswith("lfm2"):
+        older["block_dim"] = config["hidden_size"]
+    if kind.startswith("gemma4") and "per_layer_config" in config:
+        wider: dict[str, Any] = next(iter((config["per_layer_config"] or {}).values()), {})
+        older["global_head_dim"] = wider.get("head_dim", config["head_dim"])
+        older["num_global_key_value_heads"] = wider.get("num_key_value_heads")
+    return config | {name: value for name, value in older.items() if value is not None}
 
 
-def add_older_terms(folder: Path) -> None:
-    """If the folder holds a whole model, have every program read it alike."""
-    if (path := folder / "config.json").exists():
-        config = json.loads(path.read_text("utf-8"))
-        path.write_text(json.dumps(config | older_terms(config), indent=2) + "\n", "utf-8")
+def for_mlx(config: dict[str, Any]) -> dict[str, Any]:
+    """Also with what mlx-lm alone reads otherwise."""
+    config = with_older_terms(config)
+    if text := config.get("text_config"):
+        config |= {"vocab_size": text["vocab_size"]} if "vocab_size" in text else {}
+        if "tie_word_embeddings" in config:
+            config["text_config"] = text | {"tie_word_embeddings": config["tie_word_embeddings"]}
+    if config["model_type"] in ("qwen3_5_text", "qwen3_5_moe_text"):
+        config["model_type"] = config["model_type"].removesuffix("_text")
+    if has_long_rope(config):  # mlx-lm takes the factors for long texts at every length.
+        short = {"long_factor": config["rope_scaling"]["short_factor"]}
+        ropes = (name for name in ("rope_scaling", "rope_parameters") if config.get(name))
+        config |= {name: config[name] | short for name in ropes}
+    return config
+
+
+def has_long_rope(config: dict[str, Any]) -> bool:
+    return "short_factor" in (config.get("rope_scaling") or config.get("rope_parameters") or {})
+
+
+def complete_model(folder: Path, base: Any) -> None:
+    """If the folder holds a whole model, have every program read it as it reads `base`."""
+    from transformers.utils import cached_file  # Takes a second to import.
+
+    if not (path := folder / "config.json").exists():
+        return
+    config = json.loads(path.read_text("utf-8"))
+    path.write_text(json.dumps(with_older_terms(config), indent=2) + "\n", "utf-8")
+    source = base if isinstance(base, str) else getattr(base, "name_or_path", None)
+    for name in _PROCESSOR_FILES if source and "text_config" in config else ():
+        if found := cached_file(source, name, _raise_exceptions_for_missing_entries=False):
+            shutil.copyfile(found, folder / name)

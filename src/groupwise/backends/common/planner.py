@@ -50,9 +50,13 @@ class MemoryModel:
     """Whether each row holds a copy of its prompt's keys and values, though computed once."""
     block_per_pair: int = 0
     """What one block keeps for each query and key, where attention is not fused."""
+    masks_siblings: bool = False
+    """Whether every query of a micro-batch meets every key, whatever a mask then discards."""
 
     head_copies: int = 3
     """How many arrays the size of a chunk of logits exist at once."""
+    state_per_row: int = 0
+    """The states of all recurrent layers, for one sequence."""
 
     def with_slack(self, size: int) -> int:
         return int(size * (1 + self.slack))
@@ -231,7 +235,9 @@ class Planner:
                 in_flight = max(prefill, shape.shared_length)
             else:
                 cached = in_flight = width * shape.prompt_length
+            states = width + 2 * slots + 1
             if shape.pauses:
+                states += 2 * slots * shape.group_size
                 held = shape.completion_length + shape.prompt_length * cost.rows_copy_prompts
                 cached += slots * shape.group_size * held
                 prefill = max(prefill, RESULT_TOKENS)
@@ -241,6 +247,7 @@ class Planner:
                 + cost.with_slack(
                     in_flight * (cost.block_per_token + in_flight * cost.block_per_pair)
                 )
+                + states * cost.state_per_row
                 + 3 * width * cost.vocabulary * FLOAT32
             )
             if cost.sampling_copy:
@@ -280,12 +287,16 @@ class Planner:
         calls = min(rows, math.ceil(completions / max(shape.completion_length, 128)))
         calls = rows if cost.rows_copy_prompts else calls
         copies = 0 if checkpointing else calls * shape.prompt_length
+        # A prompt has its state three times, as it has its keys. A completion starts from a copy.
+        states = 3 * (shape.prompts + 1) + 2 * min(rows, completions)
         pairs = prompts**2 + completions * (shape.prompt_length + shape.completion_length)
+        pairs = (prompts + completions) ** 2 if cost.masks_siblings else pairs
         return (
             (prompts + completions) * per_token
             + pairs * cost.block_per_pair * (2 + (0 if checkpointing else cost.trained_blocks))
             # The policy's keys and values, their gradients, and the reference's.
             + (3 * prompts + copies) * cost.cache_per_token
+            + states * cost.state_per_row
             + cost.head_copies * min(chunk * FLOAT32, completions * logits)
         )
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from groupwise.config import TuningOptions
 from groupwise.errors import UsageError, suggestion
@@ -60,3 +61,29 @@ def check_plain(*, is_plain: bool) -> None:
             "tuning=full needs a plain model, but this one has an adapter or is quantised. Merge "
             "or dequantise it first, or leave tuning unset."
         )
+
+
+class Counts(NamedTuple):
+    """Of the text model's weights."""
+
+    all: int
+    trained: int
+    quantised: int
+    experts: int
+    quantised_experts: bool
+
+
+def describe(options: TuningOptions, layers: Collection[str], counts: Counts) -> str:
+    """What trains and what is quantised, given the layers that have an adapter."""
+    leaves = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+    kind = "DoRA" if options.tuning == "dora" else "LoRA"
+    what = f"{kind} on {', '.join(leaves)}" if leaves else "The model's own weights"
+    facts = [f"{what}: {counts.trained:,} weights of {counts.all:,}"]
+    if counts.quantised:
+        facts.append(f"{counts.quantised / counts.all:.0%} of all weights are quantised")
+    states = ["frozen (lora_experts trains them)"] * bool(leaves and "experts" not in leaves)
+    states += ["not quantised"] * bool(counts.quantised and not counts.quantised_experts)
+    if counts.experts and states:
+        share = counts.experts / counts.all
+        facts.append(f"the experts, {share:.0%} of all weights, are {' and '.join(states)}")
+    return "; ".join(facts)

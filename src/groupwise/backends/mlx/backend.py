@@ -13,7 +13,7 @@ from groupwise.backends.mlx.loading import is_quantized, load_model
 from groupwise.backends.mlx.memory import MlxMemory, memory_model
 from groupwise.backends.mlx.policy import Policy
 from groupwise.backends.mlx.scoring import Scorer, prompt_pairs
-from groupwise.backends.mlx.trainable import tune
+from groupwise.backends.mlx.trainable import describe_training, tune
 from groupwise.config import Config, ModelSpec
 from groupwise.types import Logprobs, ModelInfo, TokenGroup
 
@@ -26,11 +26,13 @@ class MlxModel(LocalModel):
     def __init__(self, spec: ModelSpec, training: Config | None) -> None:
         loaded = load_model(spec)
         keeps = bool(training and training.uses_reference and training.reference_model is None)
-        self.policy = policy = Policy(loaded, tune(loaded, spec, training), keep_reference=keeps)
+        slots = tune(loaded, spec, training)
+        self.policy = policy = Policy(loaded, slots, keep_reference=keeps)
         probe.check_model(policy, spec)
         self.scorer = Scorer(policy, spec.temperature or 1.0)
 
         memory = MlxMemory()
+        memory.wire()
         cost = memory_model(policy, memory, prompt_pairs(policy, (0, 0)))
         limit = spec.memory_limit or usable(memory)
         self.planner = Planner(
@@ -48,6 +50,7 @@ class MlxModel(LocalModel):
             context_length=_context_length(policy),
             stop_ids=loaded.stop_ids,
             pauses=True,
+            trains=describe_training(loaded.model, slots, training) if training else "",
         )
 
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:

@@ -1,6 +1,7 @@
 """Write a model in mlx-lm's format, and load exports just as mlx-lm's own users will."""
 
 import io
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -9,8 +10,18 @@ from typing import Any
 
 import mlx.core as mx
 from mlx_lm import utils
+from mlx_lm.tuner.utils import load_adapters
 
-from groupwise.backends.mlx.loading import GROUP_SIZE, load_model, save_model
+from groupwise.backends.common.model_config import for_mlx
+from groupwise.backends.mlx.loading import (
+    GROUP_SIZE,
+    load_model,
+    model_folder,
+    read_model,
+    rearranged,
+    save_model,
+    unround_scale,
+)
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line
 from groupwise.types import Logprobs, TokenGroup, TokenIds
@@ -20,7 +31,8 @@ log = logging.getLogger(__name__)
 
 def convert(source: Path, folder: Path, bits: int | None) -> None:
     """Write the weights and config.json of the float32 transformers model in `source`."""
-    model, config = _load(str(source))
+    settings = for_mlx(json.loads((source / "config.json").read_text("utf-8")))
+    model, config = _load(str(source), settings=settings)
     if bits:
         model.set_dtype(mx.bfloat16)
         config["dtype"] = "bfloat16"
@@ -36,6 +48,11 @@ def convert(source: Path, folder: Path, bits: int | None) -> None:
 def save_dequantized(options: ModelOptions, folder: Path) -> None:
     """A base as MLX quantises it, with those very values, as a float32 transformers model."""
     loaded = load_model(options.model_copy(update={"dtype": "float32"}))
+    if name := rearranged(loaded):
+        raise UsageError(
+            f"MLX holds this quantised model in a layout of its own, as at {name}, so it cannot be "
+            "merged. Use --format mlx-adapter."
+        )
     model = utils.dequantize_model(loaded.model)
     model.set_dtype(mx.float32)
     save_model(loaded._replace(model=model), folder)
@@ -45,6 +62,7 @@ def stock_logprobs(name: str, adapter: Path | None, groups: Sequence[TokenGroup]
     """By the model's own forward pass, in float32 so that only the weights make a difference."""
     model, _ = _load(name, adapter)
     model.set_dtype(mx.float32)
+    unround_scale(model.get("language_model", model))
 
     def logprobs(prompt: TokenIds, ids: TokenIds) -> Any:
         logits = model(mx.array([prompt + ids]))[0][len(prompt) - 1 : -1]
@@ -54,9 +72,13 @@ def stock_logprobs(name: str, adapter: Path | None, groups: Sequence[TokenGroup]
     return [[tuple(logprobs(prompt, ids)) for ids in group] for prompt, group in groups]
 
 
-def _load(name: str, adapter: Path | None = None) -> tuple[Any, dict[str, Any]]:
+def _load(
+    name: str, adapter: Path | None = None, settings: dict[str, Any] | None = None
+) -> tuple[Any, dict[str, Any]]:
     try:
-        model, _, config = utils.load(name, adapter_path=adapter, lazy=True, return_config=True)
+        model, config = read_model(model_folder(name)[1], settings)
+        if adapter:
+            model = load_adapters(model, str(adapter)).eval()
         model(mx.array([[0]]))  # Nothing is computed, but a config that it misread fails here.
     except (OSError, ValueError, TypeError, LookupError) as error:
         raise UsageError(

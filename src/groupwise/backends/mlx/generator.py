@@ -1,7 +1,7 @@
 """Write completions in one batch, each from its group's one prefill."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import mlx.core as mx
@@ -9,7 +9,7 @@ import numpy as np
 
 from groupwise.backends.common.planner import SamplingPlan
 from groupwise.backends.common.scheduling import Scheduler, TokenSequence
-from groupwise.backends.mlx.caches import Continuation, Pair, Rows
+from groupwise.backends.mlx.caches import Pair, Rows, RowStates
 from groupwise.backends.mlx.policy import Policy
 from groupwise.backends.mlx.sampling import choose_tokens
 from groupwise.backends.mlx.scoring import prompt_pairs
@@ -25,13 +25,24 @@ class MlxGenerator:
     def generate(
         self, sequences: Sequence[Sequence[TokenSequence]], plan: SamplingPlan, progress: Progress
     ) -> None:
+        policy = self.policy
+        if self.burst > 1 and any(policy.recurs) and sequences[0][0].sampling.on_turn:
+            # A row that ran on past its turn could not undo a recurrent state.
+            replace(self, burst=1).generate(sequences, plan, progress)
+            return
         requests = [group[0].request for group in sequences]
         longest = max(len(request.prompt_ids) + request.max_tokens for request in requests)
-        caches = [Rows(plan.width, longest + self.burst) for _ in self.policy.blocks]
+        shapes = prompt_pairs(policy, (0, 0)) if any(policy.recurs) else []  # Never computed.
+        caches = [
+            RowStates(plan.width, shapes[index])
+            if recurs
+            else Rows(plan.width, longest + self.burst)
+            for index, recurs in enumerate(policy.recurs)
+        ]
         scheduler = Scheduler(sequences, plan.width, plan.slots)
         prompts: dict[int, list[Pair]] = {}
         uniforms: dict[TokenSequence, np.ndarray] = {}
-        parked: dict[TokenSequence, list[Pair]] = {}
+        parked: dict[TokenSequence, tuple[int, list[Pair]]] = {}
         tokens = 0
         while scheduler.busy:
             admitted, _ = scheduler.admit()
@@ -40,7 +51,7 @@ class MlxGenerator:
             fresh = [row for row in admitted if scheduler.rows[row] not in parked]
             for row in (row for row in admitted if row not in fresh):
                 sequence = scheduler.rows[row]
-                _fill(caches, [row], self._resumed(sequence, parked.pop(sequence)))
+                _fill(caches, [row], self._resumed(sequence, *parked.pop(sequence)))
             for prompt, rows in groupby(fresh, lambda row: scheduler.rows[row].prompt):
                 if prompt not in prompts:
                     prompts[prompt] = prompt_pairs(self.policy, requests[prompt].prompt_ids)
@@ -52,27 +63,23 @@ class MlxGenerator:
             for row in scheduler.pausing():
                 sequence = scheduler.rows[row]
                 length = len(sequence.request.prompt_ids) - 1 + len(sequence.ids)
-                parked[sequence] = [cache.take(row, length) for cache in caches]
+                parked[sequence] = length, [cache.take(row, length) for cache in caches]
                 mx.eval(parked[sequence])
             if moves := scheduler.retire()[0]:
                 for cache in caches:
                     cache.move(moves)
             progress(tokens, scheduler.fraction_done)
 
-    def _resumed(self, sequence: TokenSequence, past: Sequence[Pair]) -> list[Pair]:
+    def _resumed(self, sequence: TokenSequence, known: int, past: Sequence[Pair]) -> list[Pair]:
         """A parked row's keys and values, with those of what it has been given."""
-        ids = [*sequence.request.prompt_ids, *sequence.ids][past[0][0].shape[2] : -1]
-        caches = [Continuation(pair) for pair in past]
+        ids = [*sequence.request.prompt_ids, *sequence.ids][known:-1]
+        caches = self.policy.continuing(past)
         self.policy.hidden(mx.array([ids]), caches)
-        return [
-            tuple(
-                mx.concatenate(list(both), axis=2)
-                for both in zip(cache.past, cache.own, strict=True)
-            )
-            for cache in caches
-        ]
+        return [cache.whole() for cache in caches]
 
-    def _advance(self, uniforms: dict[TokenSequence, np.ndarray], caches: Sequence[Rows]) -> int:
+    def _advance(
+        self, uniforms: dict[TokenSequence, np.ndarray], caches: Sequence[Rows | RowStates]
+    ) -> int:
         """One burst on the rows, which are the keys of `uniforms`. Returns the tokens written."""
         rows = list(uniforms)
         lengths = [len(row.request.prompt_ids) - 1 + len(row.ids) for row in rows]
@@ -97,8 +104,7 @@ class MlxGenerator:
         return sum(len(row.ids) for row in rows) - before
 
 
-def _fill(caches: Sequence[Rows], rows: Sequence[int], prompt: Sequence[Pair]) -> None:
+def _fill(caches: Sequence[Rows | RowStates], rows: Sequence[int], prompt: Sequence[Pair]) -> None:
     for cache, pair in zip(caches, prompt, strict=True):
-        if pair:
-            cache.fill(rows, pair)
+        cache.fill(rows, pair)
     mx.eval(prompt, [cache.stores for cache in caches])

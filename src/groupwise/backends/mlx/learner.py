@@ -58,7 +58,7 @@ class MlxLearner(BaseLearner):
             if config.lora_dropout and ".lora_A." in name
         }
         self.optimizer.zero()
-        with checkpointing(policy) if plan.checkpointing else nullcontext():
+        with policy.learning(), checkpointing(policy) if plan.checkpointing else nullcontext():
             for number in range(len(inputs.groups)):
                 for part, (terms, logprobs) in self._learn(inputs, number, plan, masks):
                     sums += np.array(terms)
@@ -148,7 +148,9 @@ class MlxLearner(BaseLearner):
         loaded, adapted = self._policy.loaded, self._policy.adapted
         folder.mkdir(parents=True, exist_ok=True)
         if adapted:
-            layers = {name: layer.factors() for name, layer in adapted.items()}
+            layers = {
+                loaded.in_transformers(name): layer.factors() for name, layer in adapted.items()
+            }
             write_peft(Adapter(layers, next(iter(adapted.values())).scale, loaded.name), folder)
         else:
             save_model(loaded, folder)

@@ -13,9 +13,10 @@ from mlx_lm import utils
 from mlx_lm.models import cache
 
 from groupwise.backends.choosing import Unsuited
-from groupwise.backends.common.model_config import older_terms
+from groupwise.backends.common.model_config import for_mlx
+from groupwise.backends.common.names import IN_TRANSFORMERS
 from groupwise.config import ModelOptions
-from groupwise.errors import UsageError, first_line
+from groupwise.errors import UsageError, first_line, hub_fault
 
 GROUP_SIZE = 64
 """How many weights share a scale when quantised, as mlx-lm has it."""
@@ -24,11 +25,17 @@ GROUP_SIZE = 64
 class Loaded(NamedTuple):
     model: Any
     config: dict[str, Any]
+    """Both are the text model's, in a multimodal checkpoint."""
+    is_multimodal: bool
     folder: Path
     name: str
     """What an adapter records as its base."""
     dtype: mx.Dtype
     stop_ids: frozenset[int]
+
+    def in_transformers(self, name: str) -> str:
+        """What transformers calls one of the model's layers."""
+        return name.replace("model.", IN_TRANSFORMERS, 1) if self.is_multimodal else name
 
     @property
     def dtype_name(self) -> str:
@@ -40,12 +47,18 @@ class Loaded(NamedTuple):
 
 
 def load_model(options: ModelOptions) -> Loaded:
-    name, folder = _fetch(options.model, ["*.json", "model*.safetensors"])
+    name, folder = model_folder(options.model)
     try:
         settings = json.loads((folder / "config.json").read_text("utf-8"))
-        model, config = utils.load_model(folder, lazy=True, model_config=older_terms(settings))
+        model, config = read_model(folder, for_mlx(settings))
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise Unsuited(f"mlx-lm cannot load {name}: {first_line(error)}") from error
+    # mlx-lm puts those of the generation config in place of the model's.
+    text = config.get("text_config") or {}
+    ends = [source.get("eos_token_id") for source in (settings, config, text)]
+    stop_ids = frozenset(i for end in ends for i in ([end] if isinstance(end, int) else end or ()))
+    model = model.get("language_model", model)
+    config = vars(model.args) | text if text else config
     _check_structure(model, config)
     on_gpu = mx.default_device() == mx.gpu
     dtype = {"float32": mx.float32, "bfloat16": mx.bfloat16}.get(
@@ -58,10 +71,47 @@ def load_model(options: ModelOptions) -> Loaded:
     for block in model.layers:  # One at a time, so that the stored weights are never all held too.
         mx.eval(block.parameters())
     mx.eval(model.parameters())
-    # mlx-lm puts those of the generation config in place of the model's.
-    ends = [source.get("eos_token_id") for source in (settings, config)]
-    stop_ids = frozenset(i for end in ends for i in ([end] if isinstance(end, int) else end or ()))
-    return Loaded(model, config, folder, name, dtype, stop_ids)
+    if dtype == mx.float32:
+        unround_scale(model)
+    return Loaded(model, config, bool(text), folder, name, dtype, stop_ids)
+
+
+def read_model(folder: Path, settings: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    """As mlx-lm loads it, but it adds 1 to some norms' weights, which bfloat16 would round."""
+
+    def classes(config: dict[str, Any]) -> tuple[type, type]:
+        kind, arguments = utils._get_classes(config)
+
+        def sanitize(own: Any, weights: dict[str, mx.array]) -> Any:
+            norms = {k: v.astype(mx.float32) for k, v in weights.items() if "norm.weight" in k}
+            return kind.sanitize(own, weights | norms)
+
+        adds_one = config["model_type"].startswith(("qwen3_5", "qwen3_next"))
+        return type(kind.__name__, (kind,), {"sanitize": sanitize}) if adds_one else kind, arguments
+
+    model, config = utils.load_model(folder, True, model_config=settings, get_model_classes=classes)
+    return model, config
+
+
+def unround_scale(model: Any) -> None:
+    """mlx-lm rounds the scale of Gemma 3's embedding to bfloat16, even in a float32 model."""
+    if type(model).__module__.endswith(".gemma3_text"):
+        scale, embedding = model.args.hidden_size**0.5, model.model.embed_tokens
+        ratio, kind = scale / float(mx.array(scale, mx.bfloat16)), type(embedding)
+        call = {"__call__": lambda own, ids: kind.__call__(own, ids) * ratio}
+        embedding.__class__ = type(kind.__name__, (kind,), call)
+
+
+def rearranged(loaded: Loaded) -> str | None:
+    """A weight that mlx-lm holds otherwise than transformers stores it, if there is one."""
+    files = loaded.folder.glob("model*.safetensors")
+    stored = {name for file in files for name in mx.load(file)}
+    for name, value in tree_flatten(loaded.model.parameters()):
+        if name.endswith((".scales", ".biases")):
+            continue
+        if name not in stored or (value.ndim == 3 and "conv" in name) or "switch_" in name:
+            return str(name)
+    return None
 
 
 def save_model(loaded: Loaded, folder: Path) -> None:
@@ -77,6 +127,10 @@ def save_model(loaded: Loaded, folder: Path) -> None:
         shutil.copyfile(generation, folder / generation.name)
 
 
+def model_folder(name: str) -> tuple[str, Path]:
+    return _fetch(name, ["*.json", "model*.safetensors"])
+
+
 def adapter_folder(name: str) -> Path:
     return _fetch(name, ["adapter*"])[1]
 
@@ -87,9 +141,8 @@ def _fetch(name: str, patterns: list[str]) -> tuple[str, Path]:
     try:
         return name, Path(snapshot_download(name, allow_patterns=patterns))
     except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Cannot load {name}: {first_line(error)} Give a Hub name or a folder."
-        ) from error
+        fault = hub_fault(error, "Give a Hub name or a folder.")
+        raise UsageError(f"Cannot load {name}: {fault}") from error
 
 
 def _check_structure(model: Any, config: dict[str, Any]) -> None:
@@ -97,9 +150,9 @@ def _check_structure(model: Any, config: dict[str, Any]) -> None:
     # Only then are a weight's names the same here as in transformers, and so in an adapter.
     if getattr(model.get("model"), "layers", None) is None:
         raise Unsuited(f"mlx-lm names the layers of {kind} models otherwise than transformers does")
-    kinds = [type(layer) for layer in cache.make_prompt_cache(model)]
-    if len(kinds) != len(model.layers) or set(kinds) - {cache.KVCache, cache.RotatingKVCache}:
-        raise Unsuited(f"{kind} models keep more than each block's keys and values")
+    kinds = {type(layer) for layer in cache.make_prompt_cache(model)}
+    if kinds - {cache.KVCache, cache.RotatingKVCache, cache.ArraysCache}:
+        raise Unsuited(f"{kind} models keep a kind of state that Groupwise cannot fork")
 
 
 def _quantize(model: Any, config: dict[str, Any], options: ModelOptions) -> None:

@@ -28,9 +28,18 @@ class MlxMemory:
         return host_memory.resident()
 
     def free(self) -> int:
-        advised = mx.device_info().get("max_recommended_working_set_size") if self.on_gpu else None
-        room = host_memory.available()
-        return min(room, int(advised) - self.held()) if advised else room
+        advised, room = self._advised(), host_memory.available()
+        return min(room, advised - self.held()) if advised else room
+
+    def wire(self) -> None:
+        """Keep macOS from paging the model out between steps, as mlx-lm's trainer does."""
+        if advised := self._advised():
+            mx.set_wired_limit(advised)
+
+    def _advised(self) -> int:
+        return (
+            int(mx.device_info().get("max_recommended_working_set_size", 0)) if self.on_gpu else 0
+        )
 
     def peak(self) -> int:
         return mx.get_peak_memory() if self.on_gpu else host_memory.peak_resident()
@@ -48,13 +57,17 @@ class MlxMemory:
 def memory_model(policy: Policy, memory: MlxMemory, one_token: Sequence[Pair]) -> MemoryModel:
     """Counted from the model's shapes, given its keys and values for one token."""
     loaded, size = policy.loaded, policy.loaded.dtype.size
+    sizes = [sum(x.nbytes for x in pair) for pair in one_token]
+    states = [each for each, recurs in zip(sizes, policy.recurs, strict=True) if recurs]
     memory.release()
     return MemoryModel(
         resident=memory.held() + state_bytes(policy.weights()),
         sampling_copy=0,
-        cache_per_token=sum(x.nbytes for pair in one_token for x in pair),
+        cache_per_token=sum(sizes) - sum(states),
+        state_per_row=sum(states),
         # A layer's input and output, and about as much again for what lies between layers.
-        block_per_token=_widths(policy.blocks[-1]) * (size + FLOAT32),
+        # To take a gradient, mlx-lm keeps a recurrent state after each part of every token.
+        block_per_token=_widths(policy.blocks[-1]) * (size + FLOAT32) + 3 * max(states, default=0),
         hidden_per_token=loaded.config["hidden_size"] * size,
         trained_blocks=len(policy.blocks) - policy.frozen_blocks,
         vocabulary=loaded.vocabulary,

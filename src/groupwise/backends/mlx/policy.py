@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 
+from groupwise.backends.mlx.caches import Continuation, Fork, Pair
 from groupwise.backends.mlx.loading import Loaded
 from groupwise.backends.mlx.lora import Adapted, settled
 from groupwise.backends.mlx.trainable import Slot
@@ -19,7 +21,9 @@ class Policy:
 
     def __init__(self, loaded: Loaded, slots: Mapping[str, Slot], *, keep_reference: bool) -> None:
         self.loaded, self.model, self._slots = loaded, loaded.model, slots
-        self.blocks: list[Any] = self.model.layers
+        self.blocks: list[Any] = self.model.model.layers
+        self.recurs = [type(each) is ArraysCache for each in make_prompt_cache(self.model)]
+        """For each block that has a cache, whether that is a state and not keys and values."""
         self.adapted = {n: m for n, m in self.model.named_modules() if isinstance(m, Adapted)}
         self.reference = self.weights() if keep_reference else {}
         """The starting values of what trains. With the frozen weights, they are the reference."""
@@ -36,6 +40,20 @@ class Policy:
     def _inside(self, block: Any) -> list[str]:
         modules = set(map(id, block.modules()))
         return [name for name, slot in self._slots.items() if id(slot.module) in modules]
+
+    def continuing(self, past: Sequence[Pair] = (), rows: int = 1) -> list[Continuation | Fork]:
+        """Caches for rows that all go on from `past`."""
+        pairs = zip(past or [()] * len(self.recurs), self.recurs, strict=True)
+        return [Fork(pair, rows) if recurs else Continuation(pair) for pair, recurs in pairs]
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Otherwise the gated delta rule runs on a Metal kernel that has no gradient."""
+        self.model.train(any(self.recurs))
+        try:
+            yield
+        finally:
+            self.model.eval()
 
     def hidden(self, ids: mx.array, caches: Sequence[Any]) -> mx.array:
         """From ids [rows, tokens], the head's input [rows, tokens, hidden]."""

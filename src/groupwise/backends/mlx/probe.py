@@ -69,10 +69,11 @@ class _Subject:
 
 def ignored_window(policy: Policy) -> int | None:
     """The model's sliding window, if mlx-lm leaves it out. Up to there it is still right."""
-    config, caches = policy.loaded.config, [Continuation() for _ in policy.blocks]
+    config, caches = policy.loaded.config, policy.continuing()
     policy.hidden(mx.array([[0, 0]]), caches)
-    slides = "sliding_attention" in config.get("layer_types", ["sliding_attention"])
-    if not slides or config.get("use_sliding_window") is False or any(c.windowed for c in caches):
+    slides = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
+    windowed = any(isinstance(each, Continuation) and each.windowed for each in caches)
+    if not slides or config.get("use_sliding_window") is False or windowed:
         return None
     window: int | None = config.get("sliding_window")
     return window

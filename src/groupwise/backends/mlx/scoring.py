@@ -10,7 +10,7 @@ import mlx.core as mx
 from groupwise.backends.common.learning import MicroBatches, Outputs, in_order
 from groupwise.backends.common.packing import batches
 from groupwise.backends.common.planner import LearningPlan
-from groupwise.backends.mlx.caches import Continuation, Pair
+from groupwise.backends.mlx.caches import Continuation, Fork, Pair
 from groupwise.backends.mlx.head import score_tokens
 from groupwise.backends.mlx.policy import Policy, StandIn, Weights
 from groupwise.types import Index, Logprobs, TokenGroup, TokenIds
@@ -20,6 +20,9 @@ MOST_PADDING = 0.25
 FEW_TOKENS = 16
 """This much padding costs less than one more pass over the weights."""
 
+_DIFFERENTIABLE = ("shared_kv", "per_layer_input")
+"""What Gemma 4 gives a block beside its input."""
+
 MicroBatch = dict[Index, TokenIds]
 
 
@@ -28,7 +31,7 @@ def prompt_pairs(policy: Policy, prompt_ids: TokenIds) -> list[Pair]:
 
     MLX is lazy, so nothing is computed beyond them.
     """
-    caches = [Continuation() for _ in policy.blocks]
+    caches = policy.continuing()
     if prompt_ids[:-1]:
         policy.hidden(mx.array([prompt_ids[:-1]]), caches)
     return [cache.own for cache in caches]
@@ -60,7 +63,7 @@ class Scorer:
         for rows in _alike(completions.values()):
             longest = len(rows[0])
             ids = [prompt_ids[-1:] + each[:-1] + (0,) * (longest - len(each)) for each in rows]
-            hidden = self.policy.hidden(mx.array(ids), [Continuation(pair) for pair in prompt])
+            hidden = self.policy.hidden(mx.array(ids), self.policy.continuing(prompt, len(rows)))
             parts += [hidden[row, : len(each)] for row, each in enumerate(rows)]
         sampled = mx.array([token for each in completions.values() for token in each])
         hidden = mx.concatenate(parts)
@@ -105,16 +108,19 @@ class _Checkpointed(StandIn):
         super().__init__(block)
         self._policy, self._names = policy, names
 
-    def __call__(self, hidden: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-        cache = next(x for x in (*args, *kwargs.values()) if isinstance(x, Continuation))
+    def __call__(self, hidden: mx.array, *args: Any, **kwargs: Any) -> Any:
+        caches = (x for x in (*args, *kwargs.values()) if isinstance(x, Continuation | Fork))
+        cache = next(caches, Continuation())  # A block that borrows keys has none.
+        arrays = {name: kwargs[name] for name in _DIFFERENTIABLE if kwargs.get(name) is not None}
 
         # A gradient reaches only what is an argument, and comes only from what is returned.
-        def run(hidden: mx.array, weights: Weights, past: Pair) -> tuple[mx.array, Pair]:
+        def run(hidden: mx.array, weights: Weights, past: Pair, own: Weights) -> tuple[Any, Pair]:
             cache.past = past
             with self._policy.holding(weights):
-                return self.module(hidden, *args, **kwargs), cache.own
+                out = self.module(hidden, *args, **kwargs | own)
+            # An array that is returned twice would get only one of its gradients.
+            return out, tuple(x + 0 for x in cache.own) if isinstance(out, tuple) else cache.own
 
-        hidden, cache.own = mx.checkpoint(run)(
-            hidden, self._policy.weights(self._names), cache.past
-        )
-        return hidden
+        weights = self._policy.weights(self._names)
+        out, cache.own = mx.checkpoint(run)(hidden, weights, cache.past, arrays)
+        return out

@@ -9,14 +9,17 @@ from mlx.utils import tree_unflatten
 
 from groupwise.backends.choosing import Unsuited
 from groupwise.backends.common.adapters import PEFT_PREFIX, Adapter, Factors, read_adapter
+from groupwise.backends.common.names import text_name
 from groupwise.backends.common.trainable import (
+    Counts,
     check_continuing,
     check_plain,
+    describe,
     lora_alpha,
     lora_targets,
     tuned_blocks,
 )
-from groupwise.backends.mlx.loading import Loaded, adapter_folder, is_quantized
+from groupwise.backends.mlx.loading import Loaded, adapter_folder, is_quantized, rearranged
 from groupwise.backends.mlx.lora import Adapted, dense_weight
 from groupwise.config import Config, ModelOptions
 from groupwise.errors import UsageError
@@ -35,11 +38,13 @@ class Slot(NamedTuple):
 
 def tune(loaded: Loaded, spec: ModelOptions, training: Config | None) -> dict[str, Slot]:
     """Give the model its adapter, if any. Returns the weights that train."""
+    if training and training.lora_experts:
+        raise Unsuited("it puts no adapter on experts")
     if training and training.tuning == "full":
         return _own_weights(loaded, training)
     if spec.adapter is not None:
         try:
-            adapter = read_adapter(adapter_folder(spec.adapter))
+            adapter = read_adapter(adapter_folder(spec.adapter)).renamed(text_name)
         except UsageError as error:
             raise Unsuited(str(error).rstrip(".")) from error
         if training:
@@ -51,7 +56,7 @@ def tune(loaded: Loaded, spec: ModelOptions, training: Config | None) -> dict[st
         return {}
     layers = _attach(loaded.model, adapter, spec.adapter)
     return {
-        f"{PEFT_PREFIX}{name}.{peft}.default.weight": Slot(layer, key)
+        f"{PEFT_PREFIX}{loaded.in_transformers(name)}.{peft}.default.weight": Slot(layer, key)
         for name, layer in layers.items()
         for key, peft in _PEFT_NAMES.items()
         if training and key in layer
@@ -106,8 +111,32 @@ def _own_weights(loaded: Loaded, config: Config) -> dict[str, Slot]:
         for key, value in module.items()
         if isinstance(value, mx.array) and not key.startswith("_")
     }
-    stored = {name for file in loaded.folder.glob("model*.safetensors") for name in mx.load(file)}
-    if renamed := sorted(slots.keys() - stored):
-        raise Unsuited(f"mlx-lm rearranges weights such as {renamed[0]}, so they cannot be saved")
+    if renamed := rearranged(loaded):
+        raise Unsuited(f"mlx-lm rearranges weights such as {renamed}, so they cannot be saved")
     blocks = tuple(f"model.layers.{i}." for i in tuned_blocks(len(model.layers), config))
     return {n: slot for n, slot in slots.items() if not config.lora_layers or n.startswith(blocks)}
+
+
+def describe_training(model: Any, slots: dict[str, Slot], config: Config) -> str:
+    sizes, quantised = {}, set()
+    for name, module in model.named_modules():
+        own = [
+            x for x in module.values() if isinstance(x, mx.array) and type(module) is not Adapted
+        ]
+        if "scales" in module:
+            quantised.add(name)
+        sizes[name] = (
+            module.weight.size * 32 // module.bits
+            if name in quantised
+            else sum(x.size for x in own)
+        )
+    experts = {name for name in sizes if "switch_" in name or ".experts" in name}
+    counts = Counts(
+        all=sum(sizes.values()),
+        trained=sum(slot.module[slot.key].size for slot in slots.values()),
+        quantised=sum(sizes[name] for name in quantised),
+        experts=sum(sizes[name] for name in experts),
+        quantised_experts=bool(experts & quantised),
+    )
+    layers = [name for name, module in model.named_modules() if isinstance(module, Adapted)]
+    return describe(config, sorted(layers), counts)

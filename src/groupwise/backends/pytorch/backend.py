@@ -11,7 +11,6 @@ from groupwise.backends.common.model import LocalModel
 from groupwise.backends.common.planner import LearningPlan, MemoryModel, Planner, usable
 from groupwise.backends.pytorch import device, probe
 from groupwise.backends.pytorch.generate.generator import CudaGraphs, FastGenerator
-from groupwise.backends.pytorch.generate.kv_cache import CacheShape
 from groupwise.backends.pytorch.generate.sampling_copy import copy_bytes
 from groupwise.backends.pytorch.kernels.choosing import Cpu, detect_cpu
 from groupwise.backends.pytorch.learn.fast_scorer import FastScorer
@@ -23,7 +22,7 @@ from groupwise.backends.pytorch.model.policy import Policy
 from groupwise.backends.pytorch.model.precision import Compact, choose_compact
 from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
 from groupwise.backends.pytorch.model.storage import is_compact, stored_weight
-from groupwise.backends.pytorch.model.trainable import make_trainable
+from groupwise.backends.pytorch.model.trainable import describe_training, make_trainable
 from groupwise.backends.pytorch.plain import PlainGenerator, PlainScorer
 from groupwise.config import Config, ModelSpec
 from groupwise.errors import UsageError
@@ -42,20 +41,12 @@ class TorchModel(LocalModel):
     """The learner's, which also computes what its loss needs."""
 
     def __init__(self, spec: ModelSpec, training: Config | None) -> None:
-        self._spec, self._training = spec, training
+        self._spec, self._training, self._trains = spec, training, ""
         self._keeps_reference = bool(
             training and training.uses_reference and training.reference_model is None
         )
         self._assemble()
-        config = self.policy.config
-        self.info = ModelInfo(
-            description=self._describe(),
-            dtype=str(self.policy.products).removeprefix("torch."),
-            vocabulary=config.vocab_size,
-            context_length=_context_length(config),
-            stop_ids=_stop_ids(config, self.policy.causal_lm.generation_config),
-            pauses=self.fast,
-        )
+        self.info = model_info(self.policy, self._describe(), self._trains, pauses=self.fast)
 
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:
         self.policy.switch_off_dropout()
@@ -74,13 +65,12 @@ class TorchModel(LocalModel):
             cpu = detect_cpu(compile_kernels=spec.cpu_kernels)
             compact = None if training and training.tuning == "full" else choose_compact(spec, cpu)
         linears = self._load_policy(cpu, compact)
-        cache_shape = self._check_fast_path(linears) if spec.fast_path else None
-        if compact and cache_shape is None:  # The plain path would widen each matrix at each use.
+        self.fast = spec.fast_path and self._passes_probe(linears)
+        if compact and not self.fast:  # The plain path would widen each matrix at each use.
             del linears, self.policy
             gc.collect()
             linears = self._load_policy(None, None)
         policy = self.policy
-        self.fast = cache_shape is not None
 
         wanted = Wanted()
         if training:
@@ -90,7 +80,7 @@ class TorchModel(LocalModel):
         self.scorer = PlainScorer(policy, spec.temperature, wanted)
         self._bare_scorer: Scorer = PlainScorer(policy, spec.temperature, Wanted())
         self.generator = PlainGenerator(policy)
-        if cache_shape is not None:
+        if self.fast:
             reuse = PrefixReuse(policy)
             self.scorer = FastScorer(policy, linears, spec.temperature, reuse, wanted)
             self._bare_scorer = replace(
@@ -98,11 +88,11 @@ class TorchModel(LocalModel):
             )
             burst = 1 if policy.device.type == "cpu" else GPU_BURST
             recorder = CudaGraphs(policy.device) if policy.device.type == "cuda" else None
-            self.generator = FastGenerator(policy, linears, cache_shape, reuse, burst, recorder)
+            self.generator = FastGenerator(policy, linears, reuse, burst, recorder)
 
         self._memory = device.DeviceMemory(policy.device)
         block = probe.block_bytes_per_token(policy, linears.learning if self.fast else None)
-        self._plan_for(self._memory_model(linears, cache_shape, block))
+        self._plan_for(self._memory_model(linears, block))
 
     def _load_policy(self, cpu: Cpu | None, compact: Compact | None) -> Linears:
         self.policy = policy = Policy(
@@ -121,7 +111,11 @@ class TorchModel(LocalModel):
 
     def _load(self, spec: ModelSpec, compact: Compact | None = None) -> Any:
         model = load_model(spec, compact)
-        return make_trainable(model, self._training, spec.seed) if self._training else model
+        if not self._training:
+            return model
+        model = make_trainable(model, self._training, spec.seed)
+        self._trains = describe_training(model, self._training)
+        return model
 
     def _plan_for(self, memory_model: MemoryModel) -> None:
         limits = device.DEVICE_LIMITS[self.policy.device.type]
@@ -136,9 +130,9 @@ class TorchModel(LocalModel):
         path = f"fast path{kernels}" if self.fast else "plain path"
         return f"PyTorch on {policy.device}, {dtype}, {path}"
 
-    def _check_fast_path(self, linears: Linears) -> CacheShape | None:
+    def _passes_probe(self, linears: Linears) -> bool:
         try:
-            return probe.check_fast_path(self.policy, linears, self._spec)
+            probe.check_fast_path(self.policy, linears, self._spec)
         except probe.Unsupported as reason:
             log.warning(
                 "Using the plain path, which is slower and takes more memory. %s cannot take the "
@@ -146,17 +140,14 @@ class TorchModel(LocalModel):
                 type(self.policy.causal_lm).__name__,
                 reason,
             )
-            return None
+            return False
+        return True
 
-    def _memory_model(
-        self, linears: Linears, cache_shape: CacheShape | None, block: int
-    ) -> MemoryModel:
+    def _memory_model(self, linears: Linears, block: int) -> MemoryModel:
         policy = self.policy
         vocabulary, width = stored_weight(policy.causal_lm.get_input_embeddings()).shape
-        if cache_shape is None:  # A full set of heads in every block is the most it can be.
-            cached = 2 * width
-        else:
-            cached = cache_shape.heads * (cache_shape.key_dim + cache_shape.value_dim)
+        # On the plain path, a full set of heads in every block is the most that it can be.
+        cached = policy.states.cached_per_token if self.fast else 2 * width * len(policy.blocks)
         # A head that trains gets a gradient of its own size from each micro-batch.
         head = stored_weight(policy.causal_lm.get_output_embeddings())
         passing = head.nbytes * bool(self._training and head.requires_grad)
@@ -164,14 +155,28 @@ class TorchModel(LocalModel):
         return MemoryModel(
             resident=self._memory.held() + state_bytes(policy.trainable) + passing,
             sampling_copy=copy_bytes(policy, linears) if self.fast else 0,
-            cache_per_token=cached * len(policy.blocks) * policy.dtype.itemsize,
+            cache_per_token=cached * policy.dtype.itemsize,
             block_per_token=block,
             hidden_per_token=width * policy.dtype.itemsize,
             trained_blocks=len(policy.blocks) - policy.frozen_blocks,
             vocabulary=vocabulary,
             shares_prompts=self.fast,
             slack=ALLOCATOR_SLACK,
+            state_per_row=policy.states.recurrent_bytes,
         )
+
+
+def model_info(policy: Policy, description: str, trains: str, *, pauses: bool) -> ModelInfo:
+    config, whole = policy.config, policy.causal_lm
+    return ModelInfo(
+        description=description,
+        dtype=str(policy.products).removeprefix("torch."),
+        vocabulary=config.vocab_size,
+        context_length=_context_length(config),
+        stop_ids=_stop_ids(config, whole.config, whole.generation_config),
+        pauses=pauses,
+        trains=trains,
+    )
 
 
 def _context_length(config: Any) -> int | None:

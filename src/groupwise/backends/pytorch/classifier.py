@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from groupwise.backends.pytorch.device import DEVICE_LIMITS, choose_device, choose_dtype
 from groupwise.config import ModelOptions
-from groupwise.errors import UsageError, first_line, suggestion
+from groupwise.errors import UsageError, first_line, hub_fault, suggestion
 from groupwise.types import Message
 
 log = logging.getLogger(__name__)
@@ -33,10 +33,12 @@ class TorchClassifier:
                 name, trust_remote_code=False, truncation_side="left"
             )
         except (OSError, ValueError, ImportError) as error:
-            raise UsageError(
-                f"Cannot load the reward model {name}: {first_line(error)} Give the Hub name or "
-                "the folder of a sequence classifier, or a function as path/to/file.py:function."
-            ) from error
+            fault = hub_fault(
+                error,
+                "Give the Hub name or the folder of a sequence classifier, or a function as "
+                "path/to/file.py:function.",
+            )
+            raise UsageError(f"Cannot load the reward model {name}: {fault}") from error
         if missing := sorted(loading["missing_keys"]):
             raise UsageError(
                 f"The reward model {name} has no trained weights for {', '.join(missing[:3])}, so "

@@ -8,11 +8,14 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
 from groupwise.backends.common.adapters import Factors, read_adapter
+from groupwise.backends.common.names import text_name
 from groupwise.backends.common.tensor_files import plain_errors
+from groupwise.backends.pytorch.model.multimodal import auto_class
+from groupwise.backends.pytorch.model.storage import weight_files
 from groupwise.errors import UsageError, first_line
 from groupwise.system import host_memory
 
@@ -28,7 +31,7 @@ class StoredModel:
         self.shapes: dict[str, list[int]] = {}
         self._files: dict[str, Path] = {}
         try:
-            for path in _weight_files(folder):
+            for path in weight_files(str(folder)):
                 with plain_errors(), safe_open(path, "pt") as file:
                     for key in file.offset_keys():
                         self.shapes[key], self._files[key] = file.get_slice(key).get_shape(), path
@@ -46,10 +49,16 @@ class StoredModel:
     def _attach(self, folder: Path, base: Path) -> None:
         adapter = read_adapter(folder)
         with torch.device("meta"):  # Only its layers' kinds are needed.
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base))
-        modules, embedding = dict(model.named_modules()), model.get_input_embeddings().weight
-        for layer, factors in adapter.layers.items():
-            key = f"{layer}.weight"
+            config = AutoConfig.from_pretrained(base)
+            model = auto_class(config).from_config(config)
+        modules = {text_name(name): module for name, module in model.named_modules()}
+        stored, embedding = (
+            {text_name(k): k for k in self.shapes},
+            model.get_input_embeddings().weight,
+        )
+        for name, factors in adapter.layers.items():
+            layer = text_name(name)
+            key = stored.get(f"{layer}.weight", f"{layer}.weight")
             key = key if key in self.shapes else key.removeprefix(f"{model.base_model_prefix}.")
             transposed = isinstance(modules.get(layer), Conv1D)
             shape = [len(factors.up), factors.down.shape[1]][:: -1 if transposed else 1]
@@ -116,10 +125,3 @@ def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
             shard = {}
     if shard:
         yield shard
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
-        return [folder / "model.safetensors"]
-    names = json.loads((folder / INDEX).read_text("utf-8"))["weight_map"].values()
-    return [folder / name for name in sorted(set(names))]

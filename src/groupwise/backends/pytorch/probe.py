@@ -12,36 +12,41 @@ from groupwise.backends.common import probe as probing
 from groupwise.backends.common.packing import Segment
 from groupwise.backends.pytorch.device import is_out_of_memory
 from groupwise.backends.pytorch.generate.generator import FastGenerator
-from groupwise.backends.pytorch.generate.kv_cache import CacheShape
 from groupwise.backends.pytorch.learn.fast_scorer import FastScorer
 from groupwise.backends.pytorch.learn.scoring import Wanted, logprobs_of
-from groupwise.backends.pytorch.model.attention import Variant, grouped_attention, run_blocks
+from groupwise.backends.pytorch.model.attention import grouped_attention
 from groupwise.backends.pytorch.model.head import Head
 from groupwise.backends.pytorch.model.linear import Linears
+from groupwise.backends.pytorch.model.mixers import is_mixer
 from groupwise.backends.pytorch.model.packed import hidden_states
 from groupwise.backends.pytorch.model.policy import Forwards, Policy, overriding
 from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
+from groupwise.backends.pytorch.model.recurrence import CHUNK
+from groupwise.backends.pytorch.model.states import States
 from groupwise.backends.pytorch.model.storage import kind_of, stored_weight
+from groupwise.backends.pytorch.model.survey import Survey
 from groupwise.config import ModelOptions
 from groupwise.errors import first_line
 from groupwise.types import Logprobs, TokenGroup
+
+_LAYER_TYPES = {"full_attention", "sliding_attention", "attention", "linear_attention", "conv"}
 
 
 class Unsupported(Exception):
     """Why a model cannot take the fast path."""
 
 
-def check_fast_path(policy: Policy, linears: Linears, options: ModelOptions) -> CacheShape:
-    """The layers' cache shape, if the fast path equals the model's own forward pass."""
+def check_fast_path(policy: Policy, linears: Linears, options: ModelOptions) -> None:
+    """Find the layers' states, and see that the fast path equals the model's own forward pass."""
     _check_structure(policy)
     vocabulary = len(stored_weight(policy.causal_lm.get_input_embeddings()))
     text = probing.ordinary_ids(options, vocabulary)
     try:
         with torch.no_grad(), overriding(linears.products):
-            shape = _survey_attention(policy)
+            policy.learn_states(_survey(policy))
             _check_head(policy)
         with torch.no_grad():
-            if fault := probing.find_fault(_Subject(policy, linears, shape), text):
+            if fault := probing.find_fault(_Subject(policy, linears), text):
                 raise Unsupported(fault)
     except Unsupported:
         raise
@@ -49,16 +54,16 @@ def check_fast_path(policy: Policy, linears: Linears, options: ModelOptions) -> 
         if is_out_of_memory(error):
             raise
         raise Unsupported(f"its code does not take packed rows: {first_line(error)}") from error
-    return shape
 
 
 def _check_structure(policy: Policy) -> None:
     """Rule out what a few tokens would not reveal."""
     kinds = set(getattr(policy.config, "layer_types", None) or ())
-    if others := sorted(kinds - {"full_attention", "sliding_attention", "attention"}):
+    if others := sorted(kinds - _LAYER_TYPES):
         raise Unsupported(f"it has {' and '.join(others)} layers")
-    if any(isinstance(m, nn.Conv1d) for block in policy.blocks for m in block.modules()):
-        raise Unsupported("it has convolutional or recurrent layers")
+    for module in nn.ModuleList(policy.blocks).modules():
+        if any(isinstance(each, nn.Conv1d) for each in module.children()) and not is_mixer(module):
+            raise Unsupported(f"the state of its {type(module).__name__} layers cannot be forked")
     rope = getattr(policy.config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic":
         raise Unsupported("its position encoding changes with the length of the batch")
@@ -67,36 +72,15 @@ def _check_structure(policy: Policy) -> None:
         raise Unsupported("its output head is not a plain linear layer")
 
 
-class _Survey:
-    """A layout that only takes notes."""
-
-    def __init__(self) -> None:
-        self.layers: list[int] = []
-        self.shapes: set[CacheShape] = set()
-        self.windowed = False
-
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant
-    ) -> Tensor:
-        self.layers.append(layer)
-        self.shapes.add(CacheShape(key.shape[1], key.shape[3], value.shape[3]))
-        self.windowed |= variant.window is not None
-        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
-
-
-def _survey_attention(policy: Policy) -> CacheShape:
-    survey, two = _Survey(), policy.tensor([0, 1])
-    with grouped_attention(policy):
-        run_blocks(policy, two, two, survey)
+def _survey(policy: Policy) -> States:
+    survey = Survey(policy)
     if survey.layers != list(range(len(policy.blocks))):
         raise Unsupported("its blocks do not each call transformers' attention interface once")
     kinds = getattr(policy.config, "layer_types", None)
     slides = "sliding_attention" in kinds if kinds else getattr(policy.config, "sliding_window", 0)
     if slides and not survey.windowed:
         raise Unsupported("its sliding window is not passed to the attention function")
-    if len(survey.shapes) > 1:
-        raise Unsupported("its layers' keys and values differ in shape")
-    return survey.shapes.pop()
+    return survey.states
 
 
 def _check_head(policy: Policy) -> None:
@@ -111,12 +95,12 @@ def _check_head(policy: Policy) -> None:
 
 
 class _Subject:
-    def __init__(self, policy: Policy, linears: Linears, shape: CacheShape) -> None:
+    def __init__(self, policy: Policy, linears: Linears) -> None:
         self._policy = policy
         self._scorer = FastScorer(
             policy, linears, probing.TEMPERATURE, PrefixReuse(policy), Wanted()
         )
-        self.generator = FastGenerator(policy, linears, shape, PrefixReuse(policy))
+        self.generator = FastGenerator(policy, linears, PrefixReuse(policy))
         self.has_experts = any("expert" in name for name, _ in policy.causal_lm.named_modules())
 
     def logprobs(self, groups: Sequence[TokenGroup]) -> Logprobs:
@@ -162,11 +146,16 @@ class _Measured(Exception):
 
 
 def block_bytes_per_token(policy: Policy, forwards: Forwards | None) -> int:
-    """What the last block keeps for its backward pass, from the growth between two lengths.
+    """What a block keeps for its backward pass. `forwards` are the fast path's, if it is taken."""
+    last = _growth(policy, forwards, policy.blocks[-1], 4)
+    for name in policy.states.recurrent if forwards is not None else ():
+        if name.kind == "delta_rule":  # It keeps the most, and does so by the chunk.
+            return max(last, _growth(policy, forwards, policy.blocks[name.layer], CHUNK))
+    return last
 
-    `forwards` are the fast path's, or None for the plain path.
-    """
-    block = policy.blocks[-1]
+
+def _growth(policy: Policy, forwards: Forwards | None, block: nn.Module, tokens: int) -> int:
+    """In bytes for each token, between that many tokens and twice as many."""
     forward = block.forward
 
     def kept(length: int) -> int:
@@ -190,4 +179,4 @@ def block_bytes_per_token(policy: Policy, forwards: Forwards | None) -> int:
                     hidden_states(policy, [Segment((0,) * length, None, [range(length)])], {})
         return sum(sizes.values())
 
-    return (kept(8) - kept(4)) // 4
+    return (kept(2 * tokens) - kept(tokens)) // tokens

@@ -8,6 +8,10 @@ def refuse_unservable(config: Config) -> None:
     remedy = "or sample in the trainer, without sampler_urls and the devices' fractions"
     if config.tuning == "dora":
         raise UsageError(f"vLLM cannot run a DoRA adapter. Use tuning=lora, {remedy}.")
+    if config.lora_experts:
+        raise UsageError(
+            f"No vLLM server has been shown to apply LoRA to experts. Unset lora_experts, {remedy}."
+        )
     if config.quantization != "none":
         raise UsageError(
             "A vLLM server would not have the base as the trainer quantises it, so it would sample "

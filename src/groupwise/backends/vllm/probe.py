@@ -48,7 +48,8 @@ class Probe:
         }
         return cls(request, sampling, expected)
 
-    def check(self, sequences: Sequence[TokenSequence], url: str) -> None:
+    def check(self, sequences: Sequence[TokenSequence], url: str) -> float:
+        """Returns the mean gap, if it is one that rounding could make."""
         gaps = [
             abs(self.expected[beginning] - logprob)
             for sequence in sequences
@@ -57,7 +58,7 @@ class Probe:
         ]
         # A low temperature magnifies rounding.
         if gaps and statistics.fmean(gaps) <= TOLERANCE / min(1, self.sampling.temperature):
-            return
+            return statistics.fmean(gaps)
         fault = "it writes other tokens"
         if gaps:
             fault = f"its log-probabilities are off by {statistics.fmean(gaps):.2f} on average"

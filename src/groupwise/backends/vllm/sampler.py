@@ -14,7 +14,11 @@ from groupwise.backends.vllm.probe import Probe, question
 from groupwise.backends.vllm.request_batch import RequestBatch
 from groupwise.backends.vllm.server import Server, WeightVersion
 from groupwise.config import Config
+from groupwise.errors import UsageError
 from groupwise.types import Completion, Request, Sampling
+
+LEAST_DRIFT = 0.005
+"""In mean log-probability, between the learner and a server, beyond what they began with."""
 
 
 class ServedSampler:
@@ -24,6 +28,7 @@ class ServedSampler:
         self._model, self._learner = backend.model, backend.learner
         self._servers, self._config, self._vocabulary = servers, config, backend.info.vocabulary
         self._published: WeightVersion | None = None
+        self._first_gaps: dict[Server, float] = {}
         self._batches: list[RequestBatch] = []
         # Named as a run's scratch folders are, so that a resume sweeps what a killed run left.
         home = Path(config.output or tempfile.gettempdir()).expanduser().resolve()
@@ -66,8 +71,20 @@ class ServedSampler:
         every = [sequence for sequences in written for sequence in sequences]
         probe = Probe.of(every, self._model, self._vocabulary)
         for server, sequences in zip(servers, written, strict=True):
-            probe.check(sequences, server.url)
+            gap = probe.check(sequences, server.url)
+            rounding = self._first_gaps.setdefault(server, gap)
+            if weights and self._config.tuning != "full" and gap > 2 * rounding + LEAST_DRIFT:
+                self._check_applied(server, sequences)
         return probe
+
+    def _check_applied(self, server: Server, written: Sequence[TokenSequence]) -> None:
+        """vLLM accepts an adapter whose names it does not know, and samples from the base."""
+        (bare,) = self._ask([server], None, [written[0].request], written[0].sampling).wait()
+        if [each.logprobs for each in bare] == [each.logprobs for each in written]:
+            raise UsageError(
+                f"The server at {server.url} takes the adapter, but writes just as it does without "
+                "it. Upgrade vLLM, or use tuning=full, or sample in the trainer."
+            )
 
     def _ask(
         self,

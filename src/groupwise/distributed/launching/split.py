@@ -1,6 +1,5 @@
 """Which of a host's devices train, and which sample."""
 
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from groupwise.backends import count_gpus
 from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.system import launched
+from groupwise.system.placement import shares_of
 
 Kind = Literal["GPU", "core"]
 
@@ -35,15 +35,13 @@ class Split:
 
 def split_for(config: Config) -> Split | None:
     """None if this process is to train: nothing asks for a split, or a launcher has made it."""
-    trainer, sampler = config.trainer_devices_fraction, config.sampler_devices_fraction
-    if launched.folder() or (trainer is None and sampler is None):
+    if launched.folder() or not (shares := config.devices_fractions):
         return None
-    if trainer is None or sampler is None:
-        raise UsageError(
-            f"{_BOTH} go together. Give both: 0.5 halves the devices, and 1 shares them."
-        )
+    trainer, sampler = shares
     if config.sampler_urls:
         raise UsageError(f"{_BOTH} decide who samples, and so does sampler_urls. Give only one.")
+    if config.backend == "jax":  # It splits its own mesh.
+        return None
     if "LOCAL_RANK" in os.environ:
         if trainer == sampler == 1:  # The ranks that torchrun has started share their devices.
             return None
@@ -60,18 +58,7 @@ def split_for(config: Config) -> Split | None:
 
 def divide(kind: Kind, devices: tuple[str, ...], trainer: float, sampler: float) -> Split:
     """The first share and the last."""
-    count = len(devices)
-    # In floats, 100 * 0.29 falls just short of 29.
-    first, last = (math.floor(count * share + 1e-9) for share in (trainer, sampler))
-    fact = (
-        f"Of this host's {count} {kind}{'s' * (count > 1)}, trainer_devices_fraction={trainer:g} "
-        f"takes {first} and sampler_devices_fraction={sampler:g} takes {last}"
-    )
-    sharing = "1 for both, to sample in the trainer"
-    if not (first and last):
-        raise UsageError(f"{fact}. Give each at least one, or {sharing}.")
-    if first + last > count:
-        raise UsageError(f"{fact}, so they overlap. Give shares that add up to 1, or {sharing}.")
+    first, last = shares_of(kind, len(devices), trainer, sampler)
     return Split(kind, devices[:first], devices[-last:])
 
 

@@ -148,7 +148,7 @@ class EpisodeCollector(Collector):
     def _text(self, last: Sequence[int] | str, opened: str) -> str:
         if isinstance(last, str):
             return f"</{self._config.reasoning_tag}>" * bool(opened and last) + last
-        return self._renderer.reply(last)
+        return self._renderer.reply(last, opened)
 
 
 def _with_observation(problem: Problem, said: str) -> Problem:

@@ -13,6 +13,7 @@ from typing import Any
 
 from groupwise.backends.common.packing import common_length
 from groupwise.errors import UsageError
+from groupwise.rollout.channels import HARMONY
 from groupwise.rollout.episodes.formats import CALL_OPENING, PLAIN_TOOLS, RESPONSE_TEMPLATES
 from groupwise.rollout.rendering import Renderer
 from groupwise.types import Message, Schema, TokenIds
@@ -88,11 +89,15 @@ class ToolProtocol:
 
     def parse(self, text: str, opened: str, tools: Sequence[Schema]) -> tuple[Message, bool]:
         """A turn as a message, and whether it began a call that cannot be read."""
-        thought, closed, said = (opened + text).rpartition(f"</{self._tag}>")
+        channels = self._renderer.channels
+        tagged = channels.tagged(text, opened=bool(opened)) if channels else text
+        thought, closed, said = (opened + tagged).rpartition(f"</{self._tag}>")
         message: Message = {"role": "assistant", "content": said.strip()}
         if thought := thought.strip().removeprefix(f"<{self._tag}>").strip():
             message["reasoning_content"] = thought
-        if not closed and f"<{self._tag}>" in said:  # A call within a thought is only a thought.
+        if channels and channels.markers == HARMONY and "<|channel|>commentary" in text:
+            said = text  # Its calls are a channel of their own.
+        elif not closed and f"<{self._tag}>" in said:  # A call within a thought is only a thought.
             return message, False
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             parsed = self._tokenizer.parse_response(

@@ -33,7 +33,7 @@ class ShardedModel(TorchModel):
         policy = ShardedPolicy(model, training=bool(self._training), keep_reference=False)
         self.policy, self.fast = policy, True
         try:
-            cache_shape = probe.check_fast_path(policy, Linears(policy), spec)
+            probe.check_fast_path(policy, Linears(policy), spec)
         except probe.Unsupported as reason:
             raise UsageError(
                 f"sharding=fsdp needs the fast path, which {type(policy.causal_lm).__name__} "
@@ -47,11 +47,11 @@ class ShardedModel(TorchModel):
         self.scorer = ShardedScorer(policy, spec.temperature, Wanted(entropies))
         self._bare_scorer = replace(self.scorer, wanted=Wanted())
         self._memory = _SharedMemory(target)
-        cost = self._memory_model(linears, cache_shape, block)
+        cost = self._memory_model(linears, block)
         # The reference's pass sets the policy's shares aside.
         aside = sum(share.nbytes for share in policy.reference.values())
         burst = 1 if target.type == "cpu" else GPU_BURST
-        self.generator = FastGenerator(policy, linears, cache_shape, PrefixReuse(policy), burst)
+        self.generator = FastGenerator(policy, linears, PrefixReuse(policy), burst)
         self._plan_for(replace(cost, resident=cost.resident + gathered + aside, sampling_copy=0))
 
 

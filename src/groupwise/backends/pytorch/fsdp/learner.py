@@ -17,14 +17,15 @@ from torch.distributed.checkpoint.hf_storage import (
 )
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
-from transformers import AutoModelForCausalLM
 
 from groupwise.backends.common.learning import STATE_FILE
 from groupwise.backends.common.tensor_files import plain_errors
 from groupwise.backends.protocols import Model
 from groupwise.backends.pytorch.backend import TorchModel
 from groupwise.backends.pytorch.fsdp.policy import ShardedPolicy
-from groupwise.backends.pytorch.learn.learner import TorchLearner, save_adapter
+from groupwise.backends.pytorch.learn.learner import TorchLearner
+from groupwise.backends.pytorch.model.adapter_files import save_adapter
+from groupwise.backends.pytorch.model.multimodal import auto_class
 from groupwise.config import Config
 
 
@@ -98,7 +99,8 @@ class ShardedLearner(TorchLearner):
                 save_adapter(policy.model, folder, weights)
                 return
             with torch.device("meta"):
-                plain = AutoModelForCausalLM.from_config(policy.model.config, dtype=policy.dtype)
+                config = policy.model.config
+                plain = auto_class(config).from_config(config, dtype=policy.dtype)
             buffers = {name: value.cpu() for name, value in policy.model.named_buffers()}
             plain.load_state_dict(weights | buffers, strict=False, assign=True)
             if (

@@ -14,18 +14,20 @@ from groupwise.backends.common.packing import Segment, batches, extend
 from groupwise.backends.common.planner import SamplingPlan
 from groupwise.backends.common.scheduling import DuplicateRows, Moves, TokenSequence
 from groupwise.backends.pytorch.generate.kv_cache import (
-    CacheShape,
     CacheView,
     DecodeLayout,
     DeduplicatedLayout,
     KVCache,
+    ModelCache,
     SharedCacheView,
 )
+from groupwise.backends.pytorch.generate.recurrent_states import HybridLayout, RowStates, Snapshot
 from groupwise.backends.pytorch.generate.sampling import choose_tokens
 from groupwise.backends.pytorch.model.attention import Layout, run_blocks
 from groupwise.backends.pytorch.model.head import Head
-from groupwise.backends.pytorch.model.packed import KeysValues, keys_and_values
+from groupwise.backends.pytorch.model.packed import Context, context_of
 from groupwise.backends.pytorch.model.policy import Policy
+from groupwise.backends.pytorch.model.states import CacheShape, Recurrent
 from groupwise.types import Request, Sampling
 
 
@@ -38,18 +40,22 @@ class Extent(NamedTuple):
     own_length: int
 
 
+class _Parked(NamedTuple):
+    length: int
+    keys_and_values: list[Tensor]
+    states: Snapshot
+
+
 class Decoder:
     def __init__(
         self,
         policy: Policy,
-        shape: CacheShape,
         requests: Sequence[Request],
         sampling: Sampling,
         plan: SamplingPlan,
         prefix: Segment | None,
     ) -> None:
         self._policy, self._sampling, self._plan = policy, sampling, plan
-        self._kernel = policy.kernels.decode_attention if shape.key_dim == shape.value_dim else None
         self._head = Head.of(policy)
         self._prefix, self._prefix_length = prefix, len(prefix.ids) if prefix else 0
         self.shared = self._prefix_length if plan.prefix_stored_once else 0
@@ -59,9 +65,12 @@ class Decoder:
         columns = max(request.max_tokens for request in requests) + 1
         self.capacity = Extent(plan.width, plan.slots, rest, columns)
 
-        self._prefixes = KVCache(policy, shape, 1, self.shared)
-        self._prompts = KVCache(policy, shape, plan.slots, rest)
-        self._own = KVCache(policy, shape, plan.width, columns)
+        self._prefixes = ModelCache(policy, 1, self.shared)
+        self._prompts = ModelCache(policy, plan.slots, rest)
+        self._own = ModelCache(policy, plan.width, columns)
+        self._after_prefix = dict(policy.states.recurrent)
+        self._after_prompts: dict[int, dict[Recurrent, Tensor]] = {}
+        self._states = RowStates(policy, plan.width)
 
         def per_row(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
             return torch.zeros(plan.width, *shape, dtype=dtype, device=policy.device)
@@ -73,17 +82,21 @@ class Decoder:
         self._cells = per_row()
         self._occupants = policy.tensor([[0] * sampling.count] * plan.slots)
 
-        self._context: KeysValues = {}
-        self._parked: dict[TokenSequence, list[Tensor]] = {}
+        self._context: Context = {}
+        self._parked: dict[TokenSequence, _Parked] = {}
 
-    def open(self, computed: KeysValues) -> None:
-        """Take the prefix's keys and values, before any prefill."""
+    def open(self, computed: Context) -> None:
+        """Take what the prefix leaves, before any prefill."""
         self._context = computed
-        for (_, layer), pair in computed.items():
-            (self._prefixes if self.shared else self._prompts).put(slice(None), layer, 0, pair)
+        for (_, name), left in computed.items():
+            if isinstance(name, Recurrent):
+                self._after_prefix[name] = left[0]
+            else:
+                (self._prefixes if self.shared else self._prompts).put(slice(None), name, 0, left)
 
     def prefill(self, slots: dict[int, Request]) -> None:
         """Compute each request's prompt into its slot."""
+        self._after_prompts |= {slot: dict(self._after_prefix) for slot in slots}
         slot_of = {
             segment: slot
             for slot, request in slots.items()
@@ -91,49 +104,60 @@ class Decoder:
             and (segment := extend(self._prefix, ids))
         }
         for segments in batches(slot_of, lambda s: len(s.ids), self._plan.prefill_tokens):
-            computed = keys_and_values(self._policy, segments, self._context)
-            for (segment, layer), pair in computed.items():
-                self._prompts.put(slot_of[segment], layer, segment.start - self.shared, pair)
+            computed = context_of(self._policy, segments, self._context)
+            for (segment, name), left in computed.items():
+                if isinstance(name, Recurrent):
+                    self._after_prompts[slot_of[segment]][name] = left[0]
+                else:
+                    self._prompts.put(slot_of[segment], name, segment.start - self.shared, left)
 
-    def start(self, row: int, sequence: TokenSequence) -> None:
+    def start(self, row: int, slot: int, sequence: TokenSequence) -> None:
         """Go on from the last token, which for a new completion is its prompt's."""
         request = sequence.request
+        self._states.put(row, self._after_prompts[slot])
         self._inputs[row] = (sequence.ids or request.prompt_ids)[-1]
         self._starts[row] = len(request.prompt_ids) - 1
         self._lengths[row], self._limits[row] = len(sequence.ids), request.max_tokens
         self._uniforms[row, : request.max_tokens] = torch.from_numpy(sequence.uniforms())
 
     def park(self, row: int, sequence: TokenSequence) -> None:
-        """Keep a row's own keys and values while its tool runs."""
+        """Keep a row's own keys, values and states while its tool runs."""
         self._parked = {each: own for each, own in self._parked.items() if not each.finish_reason}
-        self._parked[sequence] = self._own.take(row, len(sequence.ids))
+        length = len(sequence.ids)
+        self._parked[sequence] = _Parked(
+            length, self._own.take(row, length), self._states.take(row)
+        )
 
     def resume(self, rows: dict[int, TokenSequence], slots: Sequence[int]) -> None:
-        """Give parked rows their keys and values back, and compute only what they have been given.
+        """Give parked rows back what they had, and compute only what they have been given.
 
         Rows with the same history share that pass.
         """
-        context: KeysValues = {}
+        context: Context = {}
         segments: dict[tuple[int, ...], Segment] = {}
         readers: dict[Segment, list[tuple[int, int]]] = {}
         for row, sequence in rows.items():
             if (parked := self._parked.pop(sequence, None)) is None:
                 continue
-            self._own.restore(row, parked)
-            known, history = parked[0].shape[2], (sequence.prompt, *sequence.ids)
+            self._own.restore(row, parked.keys_and_values)
+            known, history = parked.length, (sequence.prompt, *sequence.ids)
             if history not in segments:
                 past = self._past(row, slots.index(sequence.prompt), sequence, known, context)
+                context |= {(past, name): (state,) for name, state in parked.states.items()}
                 given = tuple(sequence.ids[known - 1 : -1])
                 segments[history] = Segment(given, past, [range(len(given))])
             readers.setdefault(segments[history], []).append((row, known))
         for batch in batches(readers, lambda s: len(s.ids), self._plan.prefill_tokens):
-            for (segment, layer), pair in keys_and_values(self._policy, batch, context).items():
+            for (segment, name), left in context_of(self._policy, batch, context).items():
                 for row, known in readers[segment]:
-                    self._own.put(row, layer, known, pair)
+                    if isinstance(name, Recurrent):
+                        self._states.put(row, {name: left[0]})
+                    else:
+                        self._own.put(row, name, known, left)
 
     def _past(
-        self, row: int, slot: int, sequence: TokenSequence, known: int, context: KeysValues
-    ) -> Segment | None:
+        self, row: int, slot: int, sequence: TokenSequence, known: int, context: Context
+    ) -> Segment:
         """What a row has computed so far, as segments whose keys and values go into `context`."""
         *prompt, last = sequence.request.prompt_ids
         parent = None
@@ -144,8 +168,9 @@ class Decoder:
         ):
             if ids:
                 parent = Segment(tuple(ids), parent, [range(len(ids))])
-                for layer in range(len(self._policy.blocks)):
+                for layer in cache.places:
                     context[parent, layer] = cache.pair(entry, layer, len(ids))
+        assert parent
         return parent
 
     def seat(self, cells: Sequence[int]) -> None:
@@ -159,8 +184,10 @@ class Decoder:
         for source, gap in slots:
             # All of it: a slot whose rows are still waiting may be longer than `extent`.
             self._prompts.move(source, gap, self.capacity.prompt_length)
+            self._after_prompts[gap] = self._after_prompts.pop(source)
         for source, gap in rows:
             self._own.move(source, gap, extent.own_length)
+            self._states.move(source, gap)
             for state in (self._inputs, self._starts, self._lengths, self._limits, self._uniforms):
                 state[gap] = state[source]
 
@@ -200,11 +227,24 @@ class Decoder:
                 sequence.append(token, logprob)
 
     def _layout(self, extent: Extent, duplicates: DuplicateRows | None) -> Layout:
-        if self._kernel:
-            caches = self._prefixes, self._prompts, self._own
-            return self._kernel(caches, *self._spans(extent.rows), duplicates)
+        policy, places = self._policy, self._own.places
+        layouts = {each: self._attention(each, extent, duplicates) for each in self._own.by_shape}
+        if len(layouts) == 1 and len(places) == len(policy.blocks):
+            return layouts.popitem()[1]
+        attention = {layer: (layouts[shape], number) for layer, (shape, number) in places.items()}
+        # A layer that borrows keys writes them again where they are, which changes nothing.
+        attention |= {layer: attention[lender] for layer, lender in policy.states.lenders.items()}
+        rows = duplicates and (policy.tensor(duplicates[0]), policy.tensor(duplicates[1]))
+        return HybridLayout(attention, self._states, rows)
+
+    def _attention(
+        self, shape: CacheShape, extent: Extent, duplicates: DuplicateRows | None
+    ) -> Layout:
+        caches = [each.by_shape[shape] for each in (self._prefixes, self._prompts, self._own)]
+        if (kernel := self._policy.kernels.decode_attention) and shape.key_dim == shape.value_dim:
+            return kernel(caches, *self._spans(extent.rows), duplicates)
         starts, lengths = self._starts[: extent.rows], self._lengths[: extent.rows]
-        layout = DecodeLayout(self._views(extent), lengths, starts + lengths)
+        layout = DecodeLayout(self._views(extent, *caches), lengths, starts + lengths)
         return (
             DeduplicatedLayout(layout, *map(self._policy.tensor, duplicates))
             if duplicates
@@ -220,7 +260,9 @@ class Decoder:
             torch.stack([torch.full_like(rests, self.shared), rests, self._lengths[:rows] + 1], 1),
         )
 
-    def _views(self, extent: Extent) -> list[CacheView]:
+    def _views(
+        self, extent: Extent, prefixes: KVCache, prompts: KVCache, own: KVCache
+    ) -> list[CacheView]:
         rows = extent.rows
         starts, lengths = self._starts[:rows, None], self._lengths[:rows, None]
 
@@ -230,12 +272,10 @@ class Decoder:
         views: list[CacheView] = []
         if self.shared:
             at, every_row = span(0, self.shared), span(0, rows)[0]
-            views.append(
-                SharedCacheView(self._prefixes, at, at < starts, every_row, every_row[None])
-            )
+            views.append(SharedCacheView(prefixes, at, at < starts, every_row, every_row[None]))
         if extent.prompt_length:
             at = span(self.shared, extent.prompt_length)
             seats = self._cells[:rows], self._occupants[: extent.slots]
-            views.append(SharedCacheView(self._prompts, at, at < starts, *seats))
-        own = span(0, extent.own_length)
-        return [*views, CacheView(self._own, rows, starts + own, own <= lengths)]
+            views.append(SharedCacheView(prompts, at, at < starts, *seats))
+        at = span(0, extent.own_length)
+        return [*views, CacheView(own, rows, starts + at, at <= lengths)]

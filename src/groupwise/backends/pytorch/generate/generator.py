@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,11 +11,10 @@ from groupwise.backends.common.planner import SamplingPlan
 from groupwise.backends.common.scheduling import Scheduler, TokenSequence
 from groupwise.backends.pytorch.device import is_out_of_memory
 from groupwise.backends.pytorch.generate.decoder import Decoder, Extent
-from groupwise.backends.pytorch.generate.kv_cache import CacheShape
 from groupwise.backends.pytorch.generate.sampling_copy import merged_forwards
 from groupwise.backends.pytorch.model.attention import grouped_attention
 from groupwise.backends.pytorch.model.linear import Linears
-from groupwise.backends.pytorch.model.packed import keys_and_values
+from groupwise.backends.pytorch.model.packed import context_of
 from groupwise.backends.pytorch.model.policy import Policy, overriding
 from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
 from groupwise.errors import first_line
@@ -32,7 +31,6 @@ Recorder = Callable[[Step], Step]
 class FastGenerator:
     policy: Policy
     linears: Linears
-    cache_shape: CacheShape
     prefix_reuse: PrefixReuse
     burst: int = 1
     """Steps between visits from the host. A row that ends within a burst runs on to its end."""
@@ -43,8 +41,10 @@ class FastGenerator:
         self, sequences: Sequence[Sequence[TokenSequence]], plan: SamplingPlan, progress: Progress
     ) -> None:
         self.prefix_reuse.drop()  # What no learner came for would only take up room.
+        # A row that ran on past its turn could drop those keys, but not undo a recurrent state.
+        must_stop = self.policy.states.recurrent and sequences[0][0].sampling.on_turn
         try:
-            self._write(sequences, plan, progress)
+            (replace(self, burst=1) if must_stop else self)._write(sequences, plan, progress)
         except BaseException:
             self.prefix_reuse.drop()
             raise
@@ -55,9 +55,7 @@ class FastGenerator:
         policy, requests = self.policy, [group[0].request for group in sequences]
         prefix = shared_prefix([request.prompt_ids for request in requests])
         with grouped_attention(policy), overriding(self.linears.learning):
-            decoder = Decoder(
-                policy, self.cache_shape, requests, sequences[0][0].sampling, plan, prefix
-            )
+            decoder = Decoder(policy, requests, sequences[0][0].sampling, plan, prefix)
             if prefix and plan.reuses_prefix:
                 decoder.open(self.prefix_reuse.compute(prefix))
             linears = self.linears
@@ -66,7 +64,7 @@ class FastGenerator:
             )
             with overriding(fixed):
                 if prefix and not plan.reuses_prefix:
-                    decoder.open(keys_and_values(policy, [prefix], {}))
+                    decoder.open(context_of(policy, [prefix], {}))
                 self._decode(
                     decoder, Scheduler(sequences, plan.width, plan.slots), requests, progress
                 )
@@ -80,7 +78,8 @@ class FastGenerator:
             rows, slots = scheduler.admit()
             decoder.prefill({slot: requests[scheduler.slots[slot]] for slot in slots})
             for row in rows:
-                decoder.start(row, scheduler.rows[row])
+                sequence = scheduler.rows[row]
+                decoder.start(row, scheduler.slots.index(sequence.prompt), sequence)
             decoder.seat(scheduler.cells())
             decoder.resume({row: scheduler.rows[row] for row in rows}, scheduler.slots)
             if not scheduler.rows:  # All are waiting for their tools.

@@ -16,50 +16,66 @@ from torch import Tensor
 from groupwise.backends.pytorch.device import lazy_zeros
 from groupwise.backends.pytorch.model.attention import Layout, Variant, additive_mask
 from groupwise.backends.pytorch.model.policy import Policy
+from groupwise.backends.pytorch.model.states import CacheShape
 
 Product = Callable[[Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    """A layer's keys and values for one token."""
-
-    heads: int
-    key_dim: int
-    value_dim: int
 
 
 class KVCache:
     """Preallocated keys and values, each [layers, entries, kv heads, length, dim]."""
 
-    def __init__(self, policy: Policy, shape: CacheShape, entries: int, length: int) -> None:
-        size = (len(policy.blocks), entries, shape.heads, length)
+    def __init__(
+        self, policy: Policy, shape: CacheShape, layers: int, entries: int, length: int
+    ) -> None:
+        size = (layers, entries, shape.heads, length)
         # Not `empty`: a masked position still meets a zero weight, and must not be NaN.
         self.keys, self.values = (
             lazy_zeros((*size, dim), policy.dtype, policy.device)
             for dim in (shape.key_dim, shape.value_dim)
         )
 
-    def put(self, entries: int | slice, layer: int, start: int, pair: Sequence[Tensor]) -> None:
-        for store, new in zip((self.keys, self.values), pair, strict=True):
-            store[layer, entries, :, start : start + new.shape[2]] = new[0]
 
-    def pair(self, entry: int, layer: int, length: int) -> tuple[Tensor, Tensor]:
+class ModelCache:
+    """A `KVCache` for each shape that a model's layers have."""
+
+    def __init__(self, policy: Policy, entries: int, length: int) -> None:
+        alike: dict[CacheShape, list[int]] = {}
+        for layer, shape in policy.states.caches.items():
+            alike.setdefault(shape, []).append(layer)
+        self.by_shape = {
+            shape: KVCache(policy, shape, len(layers), entries, length)
+            for shape, layers in alike.items()
+        }
+        self.places = {
+            layer: (shape, alike[shape].index(layer))
+            for layer, shape in policy.states.caches.items()
+        }
+        """Each layer's shape, and its number among the layers of that shape."""
+        self._stores = [x for each in self.by_shape.values() for x in (each.keys, each.values)]
+
+    def put(self, entries: int | slice, layer: int, start: int, pair: Sequence[Tensor]) -> None:
+        for store, new in zip(self._of(layer), pair, strict=True):
+            store[entries, :, start : start + new.shape[2]] = new[0]
+
+    def pair(self, entry: int, layer: int, length: int) -> tuple[Tensor, ...]:
         """Views of an entry's first tokens, each [1, kv heads, length, dim]."""
-        at = layer, slice(entry, entry + 1), slice(None), slice(length)
-        return self.keys[at], self.values[at]
+        return tuple(store[entry : entry + 1, :, :length] for store in self._of(layer))
 
     def take(self, entry: int, length: int) -> list[Tensor]:
         """Copies of an entry's first tokens, each [layers, kv heads, length, dim]."""
-        return [store[:, entry, :, :length].clone() for store in (self.keys, self.values)]
+        return [store[:, entry, :, :length].clone() for store in self._stores]
 
     def restore(self, entry: int, taken: Sequence[Tensor]) -> None:
-        for store, old in zip((self.keys, self.values), taken, strict=True):
+        for store, old in zip(self._stores, taken, strict=True):
             store[:, entry, :, : old.shape[2]] = old
 
     def move(self, source: int, gap: int, length: int) -> None:
-        for store in (self.keys, self.values):
+        for store in self._stores:
             store[:, gap, :, :length] = store[:, source, :, :length]
+
+    def _of(self, layer: int) -> tuple[Tensor, Tensor]:
+        shape, number = self.places[layer]
+        return self.by_shape[shape].keys[number], self.by_shape[shape].values[number]
 
 
 class CacheView:

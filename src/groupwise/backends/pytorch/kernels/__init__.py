@@ -25,6 +25,7 @@ class Kernels:
     decode_linear: Callable[[LinearWeights], DecodeLinear] | None = None
     decode_attention: type[DecodeAttention] | None = None
     tree_attention: TreeAttention | None = None
+    delta_step: Callable[..., Tensor] | None = None
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None

@@ -11,6 +11,7 @@ import torch
 
 from groupwise.backends.pytorch.kernels import Kernels, library
 from groupwise.backends.pytorch.kernels.decode import DecodeAttention
+from groupwise.backends.pytorch.kernels.delta import delta_step
 from groupwise.backends.pytorch.kernels.elementwise import RmsNorm, Rotate, SwiGlu
 from groupwise.backends.pytorch.kernels.library import Format
 from groupwise.backends.pytorch.kernels.linear import DecodeLinear
@@ -88,6 +89,7 @@ def choose_kernels(cpu: Cpu, activations: torch.dtype, products: torch.dtype) ->
         kernels,
         decode_attention=DecodeAttention,
         tree_attention=tree_attention,
+        delta_step=delta_step,
         swiglu=SwiGlu.run,
         rms_norm=RmsNorm.run,
         rotate=lambda x, cos, sin: Rotate.run(x, cos, sin, 1.0),

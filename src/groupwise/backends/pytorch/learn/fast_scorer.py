@@ -1,7 +1,8 @@
 """Log-probabilities and gradients with each prompt computed once.
 
-A prompt pass runs first and keeps its graph. The passes that attend to it see its keys and values
-as leaves, in which their gradients add up. Last, that sum goes back through the prompt, once.
+A prompt pass runs first and keeps its graph. The passes that attend to it see its keys, values and
+recurrent states as leaves, in which their gradients add up. Last, that sum goes back through the
+prompt, once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ from groupwise.backends.pytorch.model.attention import grouped_attention
 from groupwise.backends.pytorch.model.head import Head
 from groupwise.backends.pytorch.model.head_recomputed import logprobs_and_entropies
 from groupwise.backends.pytorch.model.linear import Linears
-from groupwise.backends.pytorch.model.packed import KeysValues, hidden_states, keys_and_values
+from groupwise.backends.pytorch.model.packed import Context, context_of, hidden_states
 from groupwise.backends.pytorch.model.policy import Policy, overriding
 from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
 from groupwise.types import TokenGroup
@@ -60,21 +61,21 @@ class _Walk:
         self._policy = scorer.policy
         self.clock = ReferenceClock(scorer.policy)
 
-    def visit(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
+    def visit(self, node: Pass, context: Context, reference_context: Context) -> None:
         (self._prompts if node.children else self._completions)(node, context, reference_context)
 
-    def resume(self, root: Pass, computed: KeysValues) -> None:
+    def resume(self, root: Pass, computed: Context) -> None:
         """Visit a root whose keys and values under the policy are already `computed`."""
         reference = {}
         if self._scorer.wanted.reference:
             with self._as_reference():
-                reference = keys_and_values(self._policy, root.segments, {})
+                reference = context_of(self._policy, root.segments, {})
         self._descend(root, computed, {}, reference)
 
-    def _completions(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
+    def _completions(self, node: Pass, context: Context, reference_context: Context) -> None:
         policy, segments, scorer = self._policy, node.segments, self._scorer
 
-        def run(past: KeysValues) -> Outputs:
+        def run(past: Context) -> Outputs:
             hidden = hidden_states(policy, segments, past)
             return head_outputs(
                 policy, segments, hidden, scorer.temperature, self._plan, scorer.wanted
@@ -84,24 +85,24 @@ class _Walk:
         outputs = own._replace(reference=reference.logprobs) if reference else own
         self._consume(indices_of(segments), outputs)
 
-    def _prompts(self, node: Pass, context: KeysValues, reference_context: KeysValues) -> None:
+    def _prompts(self, node: Pass, context: Context, reference_context: Context) -> None:
         computed, reference = self._both(
-            lambda past: keys_and_values(self._policy, node.segments, past),
+            lambda past: context_of(self._policy, node.segments, past),
             context,
             reference_context,
         )
         self._descend(node, computed, context, reference_context | (reference or {}))
 
     def _descend(
-        self, node: Pass, computed: KeysValues, context: KeysValues, reference_context: KeysValues
+        self, node: Pass, computed: Context, context: Context, reference_context: Context
     ) -> None:
-        leaves = {place: (_leaf(key), _leaf(value)) for place, (key, value) in computed.items()}
+        leaves = {place: tuple(map(_leaf, tensors)) for place, tensors in computed.items()}
         for child in node.children:
             self.visit(child, context | leaves, reference_context)
         flows = [
             (output, leaf.grad)
-            for place, pair in computed.items()
-            for output, leaf in zip(pair, leaves[place], strict=True)
+            for place, tensors in computed.items()
+            for output, leaf in zip(tensors, leaves[place], strict=True)
             if leaf.grad is not None
         ]
         if flows:
@@ -109,7 +110,7 @@ class _Walk:
             torch.autograd.backward(outputs, gradients)
 
     def _both(
-        self, run: Callable[[KeysValues], T], context: KeysValues, reference_context: KeysValues
+        self, run: Callable[[Context], T], context: Context, reference_context: Context
     ) -> tuple[T, T | None]:
         """`run` under the policy and under the reference, with their frozen blocks run once."""
         if not self._scorer.wanted.reference:

@@ -1,5 +1,6 @@
 """The PyTorch `Learner`: the objective's gradient, and the state for a resume."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,7 @@ from groupwise.backends.common.learning import (
     StepInputs,
     in_order,
 )
+from groupwise.backends.common.names import text_name
 from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.common.tensor_files import plain_errors
 from groupwise.backends.protocols import Model
@@ -27,6 +29,7 @@ from groupwise.backends.pytorch.backend import TorchModel
 from groupwise.backends.pytorch.learn.dropout import adapter_dropout
 from groupwise.backends.pytorch.learn.optimizer import Optimizer
 from groupwise.backends.pytorch.learn.scoring import Wanted
+from groupwise.backends.pytorch.model.adapter_files import save_adapter
 from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.types import Backward, Index, LossSums, Progress
@@ -82,6 +85,11 @@ class TorchLearner(BaseLearner):
     def load_state(self, folder: Path) -> None:
         with plain_errors():
             tensors = load_file(folder / STATE_FILE)
+        # An older run held only the text model of some multimodal checkpoints.
+        keys = {text_name(name): name for name in self._policy.trainable}
+        for saved in list(tensors):
+            kind, _, name = saved.partition("/")
+            tensors[f"{kind}/{keys.get(name, name)}"] = tensors.pop(saved)
         with self._loading(tensors.keys()) as own:
             for name, value in own.items():
                 value.copy_(tensors[name] if value.ndim else tensors[name].squeeze())
@@ -94,30 +102,21 @@ class TorchLearner(BaseLearner):
     def _loading(self, saved: Collection[str]) -> Iterator[dict[str, Tensor]]:
         """The tensors to fill from a state that has these names."""
         with self.optimizer.loading(stepped=any(name.startswith("step/") for name in saved)):
-            # A run that measures the KL only from now on began from the same weights.
+            # A run that measures the KL only from now on began from the same weights. An older
+            # one had no adapter on the gated delta rule's output, which then starts at zero.
             yield {
                 name: value
                 for name, value in self._state().items()
-                if name in saved or not name.startswith("reference/")
+                if name in saved or not re.match(r"reference/|.*linear_attn\.out_proj\.lora_", name)
             }
 
     def save_result(self, folder: Path) -> None:
-        model = self._policy.model
-        with plain_errors():
-            if isinstance(model, PeftModel):
-                save_adapter(model, folder)
-            else:
-                model.save_pretrained(folder)
+        save_model(self._policy.model, folder)
 
 
-def save_adapter(model: PeftModel, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
-    name = model.active_adapter
-    # "auto" would ask the Hub whether the vocabulary has grown, which it never does here.
-    model.save_pretrained(
-        folder, selected_adapters=[name], save_embedding_layers=False, state_dict=weights
-    )
-    if name != "default":  # PEFT puts it in a subfolder, where nothing would look for it.
-        for file in (folder / name).iterdir():
-            file.replace(folder / file.name)
-        (folder / name).rmdir()
-    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
+def save_model(model: Any, folder: Path) -> None:
+    with plain_errors():
+        if isinstance(model, PeftModel):
+            save_adapter(model, folder)
+        else:
+            model.save_pretrained(folder)

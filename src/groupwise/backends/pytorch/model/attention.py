@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
-from groupwise.backends.pytorch.model.policy import Policy
+from groupwise.backends.pytorch.model.mixers import mixer_forwards
+from groupwise.backends.pytorch.model.policy import Policy, overriding
 
 NAME = "groupwise"
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -44,6 +45,8 @@ class Variant:
 
 
 class Layout(Protocol):
+    """For a hybrid model, it is a `RecurrentLayout` too."""
+
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant
     ) -> Tensor:
@@ -80,11 +83,11 @@ AttentionInterface.register(NAME, _attention)
 
 @contextmanager
 def grouped_attention(policy: Policy) -> Iterator[None]:
-    """Route the model's attention here. A checkpointed backward pass must run inside too."""
+    """Route all mixing of tokens to layouts. A checkpointed backward pass must run inside too."""
     previous = policy.config._attn_implementation
     policy.config._attn_implementation = NAME
     try:
-        with sdpa_kernel(_KERNELS):
+        with sdpa_kernel(_KERNELS), overriding(mixer_forwards(policy)):
             yield
     finally:
         policy.config._attn_implementation = previous

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from groupwise.backends.pytorch.kernels import Kernels
 from groupwise.backends.pytorch.kernels.linear import DecodeLinear
 from groupwise.backends.pytorch.kernels.matmul import torch_matmul
+from groupwise.backends.pytorch.model.experts import expert_forwards
 from groupwise.backends.pytorch.model.fused_blocks import block_forwards
 from groupwise.backends.pytorch.model.fused_modules import fused_forwards, is_silu
 from groupwise.backends.pytorch.model.lora import Layer, find_layers
+from groupwise.backends.pytorch.model.multimodal import text_modules
 from groupwise.backends.pytorch.model.policy import Forwards, Policy, overriding
 from groupwise.backends.pytorch.model.storage import is_compact, stored_weight
 
@@ -59,7 +61,8 @@ class Linears:
 
     def __init__(self, policy: Policy) -> None:
         self._policy, kernels = policy, policy.kernels
-        self.layers = find_layers(policy.causal_lm, kernels.matmul)
+        text, found = text_modules(policy.causal_lm), find_layers(policy.causal_lm, kernels.matmul)
+        self.layers = {module: layer for module, layer in found.items() if module in text}
         self.adapted = {m: layer for m, layer in self.layers.items() if layer.up is not None}
         self.products: Forwards = {
             **{
@@ -68,6 +71,7 @@ class Linears:
                 if kernels.matmul is not torch_matmul and "forward" not in vars(module)
             },
             **{module: layer.forward for module, layer in self.adapted.items()},
+            **expert_forwards(policy.causal_lm),
             **{
                 module: partial(_embed, stored_weight(module))
                 for module in policy.causal_lm.modules()

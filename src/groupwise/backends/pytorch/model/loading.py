@@ -1,30 +1,32 @@
 """Load a model onto its device, quantised and with an adapter if the options say so."""
 
 import logging
-import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
 from torch import nn
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import AutoConfig, BitsAndBytesConfig, Mxfp4Config, PreTrainedModel
 
 from groupwise.backends.choosing import is_mlx_quantized
-from groupwise.backends.common.adapters import is_mlx_adapter, read_adapter, write_peft
+from groupwise.backends.common.names import IN_MLX
 from groupwise.backends.pytorch.device import choose_device, choose_dtype, is_out_of_memory
+from groupwise.backends.pytorch.model.adapter_files import with_adapter
+from groupwise.backends.pytorch.model.multimodal import auto_class, text_modules
 from groupwise.backends.pytorch.model.precision import Compact
 from groupwise.backends.pytorch.model.storage import keeping_last_weight, make_compact
 from groupwise.config import ModelOptions
-from groupwise.errors import UsageError, first_line, require
+from groupwise.errors import UsageError, first_line, hub_fault, require
+
+log = logging.getLogger(__name__)
 
 
 def load_model(options: ModelOptions, compact: Compact | None = None) -> Any:
     """The model on its device, with `options.adapter` if there is one."""
     model = options.model
     if compact:
-        model = _from_pretrained(model, options.model_copy(update={"dtype": "bfloat16"}))
+        model = _from_pretrained(model, options.model_copy(update={"dtype": compact.read_as}))
         make_compact(model, compact.skeleton)
     elif isinstance(model, str):
         model = _from_pretrained(model, options)
@@ -58,7 +60,7 @@ def load_model(options: ModelOptions, compact: Compact | None = None) -> Any:
         raise UsageError("The model already has an adapter. Leave adapter unset.")
     try:
         with keeping_last_weight(model):
-            adapted = _with_adapter(model, options.adapter)
+            adapted = with_adapter(model, options.adapter)
     except UsageError:
         raise
     except (OSError, ValueError, RuntimeError) as error:
@@ -69,15 +71,6 @@ def load_model(options: ModelOptions, compact: Compact | None = None) -> Any:
     if getattr(adapted.active_peft_config, "use_dora", False):
         refuse_dora_on_int8(model)
     return adapted
-
-
-def _with_adapter(model: Any, adapter: str) -> Any:
-    """By way of main memory, or every rank would read it onto the first GPU."""
-    if not is_mlx_adapter(Path(adapter)):
-        return PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    with tempfile.TemporaryDirectory() as folder:
-        write_peft(replace(read_adapter(Path(adapter)), base=model.name_or_path), Path(folder))
-        return PeftModel.from_pretrained(model, folder, torch_device="cpu")
 
 
 def refuse_dora_on_int8(model: Any) -> None:
@@ -91,20 +84,29 @@ def _from_pretrained(name: str, options: ModelOptions) -> Any:
         raise UsageError(f"{name} is quantised in a form that only MLX reads. Use backend=mlx.")
     device = choose_device(options)
     dtype = choose_dtype(options, device)
-    quantization = _quantization(options, dtype, device)
     try:
-        model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, **quantization
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        quantization = _quantization(options, dtype, device, config)
+        model, report = auto_class(config).from_pretrained(
+            name,
+            dtype=dtype,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # They are refused below, by name.
+            output_loading_info=True,
+            **quantization,
         )
+    except UsageError:
+        raise
     except (OSError, ValueError, ImportError) as error:
-        raise UsageError(
-            f"Cannot load the model {name}: {first_line(error)} "
-            "Give the Hub name or the folder of a causal language model."
-        ) from error
+        remedy = "Give the Hub name or the folder of a causal language model."
+        raise UsageError(f"Cannot load the model {name}: {hub_fault(error, remedy)}") from error
+    _check_weights(name, model, report)
+    if getattr(model, "quantization_method", None) == "bitsandbytes":
+        _compute_in(model, dtype)
     if Path(name).exists():  # The adapter records this name, and may be loaded from elsewhere.
         model.name_or_path = str(Path(name).resolve())
     try:
-        return model if quantization else model.to(device)
+        return model if "device_map" in quantization else model.to(device)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -113,9 +115,42 @@ def _from_pretrained(name: str, options: ModelOptions) -> Any:
         ) from error
 
 
+def _check_weights(name: str, model: Any, report: dict[str, Any]) -> None:
+    """transformers fills with random numbers whatever the files lack."""
+    faulty = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    text, owners = text_modules(model), dict(model.named_modules(remove_duplicate=False))
+    if needed := sorted(key for key in faulty if owners.get(key.rpartition(".")[0]) in text):
+        is_mlx = any(key.startswith(IN_MLX) for key in report["unexpected_keys"])
+        remedy = "Give the model as its makers publish it, with its own config.json."
+        raise UsageError(
+            f"In {name}, {len(needed):,} of the model's tensors are missing or have another shape, "
+            f"such as {needed[0]}. "
+            + ("The files are in MLX's layout, which needs backend=mlx." if is_mlx else remedy)
+        )
+    if faulty:
+        log.warning("%s lacks weights such as %s, so it can read only text.", name, min(faulty))
+
+
+def _compute_in(model: Any, dtype: torch.dtype) -> None:
+    """A model that is stored quantised keeps the type that it was saved with."""
+    for module in model.modules():
+        if getattr(module, "compute_dtype", None):
+            module.compute_dtype = dtype
+        for weight in module.parameters(recurse=False):
+            if weight.dtype == torch.float16 and type(weight) is nn.Parameter:
+                weight.data = weight.data.to(dtype)
+
+
 def _quantization(
-    options: ModelOptions, dtype: torch.dtype, device: torch.device
+    options: ModelOptions, dtype: torch.dtype, device: torch.device, architecture: Any
 ) -> dict[str, Any]:
+    stored = getattr(architecture, "quantization_config", None) or {}
+    bits = "4bit" if stored.get("load_in_4bit") else "8bit" if stored.get("load_in_8bit") else None
+    if stored and options.quantization not in ("none", bits):
+        raise UsageError(f"{options.model} is quantised already. Leave quantization unset.")
+    if stored.get("quant_method") == "mxfp4":  # Its kernels have no backward pass.
+        log.warning("%s is stored in MXFP4, and its experts are widened to train.", options.model)
+        return {"quantization_config": Mxfp4Config(dequantize=True)}
     if options.quantization == "none":
         return {}
     require("bitsandbytes", extra="qlora", purpose="quantization")
@@ -141,7 +176,8 @@ def _is_news(record: logging.LogRecord) -> bool:
 def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
     """The name and the list of the decoder's repeated blocks."""
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    lists = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.ModuleList)]
+    text = text_modules(model)
+    lists = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.ModuleList) and m in text]
     if not lists:
         raise UsageError(f"{type(model).__name__} has no list of blocks to tune.")
     return max(

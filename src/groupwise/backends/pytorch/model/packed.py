@@ -1,9 +1,9 @@
 """One forward pass over packed segments, each attending to its ancestors and to itself."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 
 import torch
@@ -15,16 +15,20 @@ from torch.utils.checkpoint import checkpoint
 from groupwise.backends.common.packing import BUNDLE_TOKENS, Segment, batches, joined_paths
 from groupwise.backends.pytorch.kernels.tree import TreeAttention, tree_places
 from groupwise.backends.pytorch.model.attention import Variant, additive_mask, run_blocks
+from groupwise.backends.pytorch.model.mixers import DeltaInputs, DeltaRule
 from groupwise.backends.pytorch.model.policy import Policy, overriding
+from groupwise.backends.pytorch.model.recurrence import TokenTree
+from groupwise.backends.pytorch.model.states import Recurrent, State
 
 CUDA_BUNDLE_TOKENS = 2048
 """There, launching a call to attention costs more than the products that a mask discards."""
 
-KeysValues = dict[tuple[Segment, int], tuple[Tensor, Tensor]]
-"""For a segment and a layer, keys and values of shape [1, kv heads, tokens, dim]."""
+Context = dict[tuple[Segment, State], tuple[Tensor, ...]]
+"""What segments leave to their descendants: for a layer that attends, keys and values of shape
+[1, kv heads, tokens, dim], and for a recurrent one, its state after the last token."""
 
 
-def hidden_states(policy: Policy, segments: Sequence[Segment], context: KeysValues) -> Tensor:
+def hidden_states(policy: Policy, segments: Sequence[Segment], context: Context) -> Tensor:
     """The head's input [tokens, hidden] for completion segments."""
     return _run(policy, segments, PackedLayout(policy, segments, context))
 
@@ -36,15 +40,15 @@ def hidden_states_after(policy: Policy, prompt: Segment, segments: Sequence[Segm
     return _run(policy, [prompt, *segments], layout)[len(prompt.ids) :]
 
 
-def keys_and_values(policy: Policy, segments: Sequence[Segment], context: KeysValues) -> KeysValues:
-    """The keys and values of prompt segments. The last block computes nothing else."""
+def context_of(policy: Policy, segments: Sequence[Segment], context: Context) -> Context:
+    """What prompt segments leave. The last block with a state computes nothing beyond it."""
     layout = PromptLayout(policy, segments, context)
     unused_queries = {
         module: lambda x, width=module.out_features: x.new_zeros(*x.shape[:-1], width)
-        for name, module in policy.blocks[-1].named_modules()
+        for name, module in policy.blocks[policy.states.last_layer].named_modules()
         if name.endswith(".q_proj")
     }
-    with overriding(unused_queries), suppress(_HaveAllKeys):
+    with overriding(unused_queries), suppress(_HaveAllStates):
         _run(policy, segments, layout)
     return layout.release()
 
@@ -59,8 +63,9 @@ def _positions(segments: Sequence[Segment]) -> list[int]:
 
 
 class PackedLayout:
-    def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
+    def __init__(self, policy: Policy, segments: Sequence[Segment], context: Context) -> None:
         self._segments, self._context = segments, context
+        self._states, self._device = policy.states, policy.device
         self._kernel = policy.kernels.tree_attention
         self._bundle_tokens = CUDA_BUNDLE_TOKENS if policy.device.type == "cuda" else BUNDLE_TOKENS
         self._bundles: dict[bool, list[Bundle]] = {}
@@ -68,6 +73,7 @@ class PackedLayout:
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant
     ) -> Tensor:
+        layer = self._states.lenders.get(layer, layer)
         textbook = not variant.softcap and variant.sinks is None and key.shape == value.shape
         bundles = self._bundled(as_trees=bool(self._kernel) and textbook)
         sizes = [bundle.length for bundle in bundles]
@@ -80,6 +86,28 @@ class PackedLayout:
                 v = torch.cat([*(values for _, values in past), v], 2)
             outputs.append(bundle.attend(q, k, v, variant).transpose(1, 2))
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+    def convolve(self, name: Recurrent, x: Tensor, taps: Tensor) -> Tensor:
+        out, finals = self._tree.convolve(x, taps, partial(self._initial, name))
+        self._leave(name, {segment: (state,) for segment, state in finals.items()})
+        return out
+
+    def recur(self, name: Recurrent, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:
+        out, finals = self._tree.recur(inputs, rule, partial(self._initial, name))
+        self._leave(name, {segment: (state,) for segment, state in finals.items()})
+        return out
+
+    @cached_property
+    def _tree(self) -> TokenTree:
+        return TokenTree(self._segments, self._device)
+
+    def _initial(self, name: Recurrent, parent: Segment | None) -> Tensor:
+        if parent is None:
+            return self._states.recurrent[name].to(self._device)
+        return self._context[parent, name][0]
+
+    def _leave(self, name: State, own: Mapping[Segment, tuple[Tensor, ...]]) -> None:
+        """Told what this pass's segments leave, which only a pass of prompts has a use for."""
 
     def _bundled(self, as_trees: bool) -> list["Bundle"]:
         # The CPU kernel skips what a mask would discard, so it takes all siblings in one call.
@@ -99,19 +127,19 @@ class PackedLayout:
         return {}
 
 
-class _HaveAllKeys(Exception):
-    """Ends a prompt's forward pass from inside the last block."""
+class _HaveAllStates(Exception):
+    """Ends a prompt's forward pass from inside a block."""
 
 
 class PromptLayout(PackedLayout):
-    """Keeps each segment's keys and values for later passes."""
+    """Keeps what each segment leaves, for later passes."""
 
-    def __init__(self, policy: Policy, segments: Sequence[Segment], context: KeysValues) -> None:
+    def __init__(self, policy: Policy, segments: Sequence[Segment], context: Context) -> None:
         super().__init__(policy, segments, context)
-        self._last_layer = len(policy.blocks) - 1 if policy.may_cut_short else None
-        self._kept: KeysValues | None = {}
+        self._last = policy.states.last if policy.may_cut_short else None
+        self._kept: Context | None = {}
 
-    def release(self) -> KeysValues:
+    def release(self) -> Context:
         """Stop keeping: a checkpointed graph refers to this layout, which must not refer back."""
         kept, self._kept = self._kept, None
         return kept or {}
@@ -122,11 +150,14 @@ class PromptLayout(PackedLayout):
         sizes = [len(segment.ids) for segment in self._segments]
         pairs = zip(_split_tokens(key, sizes), _split_tokens(value, sizes), strict=True)
         own = dict(zip(self._segments, pairs, strict=True))
-        if self._kept is not None:
-            self._kept |= {(segment, layer): pair for segment, pair in own.items()}
-        if layer == self._last_layer:
-            raise _HaveAllKeys
+        self._leave(layer, own)
         return own
+
+    def _leave(self, name: State, own: Mapping[Segment, tuple[Tensor, ...]]) -> None:
+        if self._kept is not None:
+            self._kept |= {(segment, name): tensors for segment, tensors in own.items()}
+        if name == self._last:
+            raise _HaveAllStates
 
 
 def _split_tokens(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:

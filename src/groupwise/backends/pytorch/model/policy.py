@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from groupwise.backends.pytorch.kernels import Kernels
 from groupwise.backends.pytorch.kernels.choosing import Cpu, choose_kernels
 from groupwise.backends.pytorch.model.loading import find_blocks
+from groupwise.backends.pytorch.model.states import States
 from groupwise.backends.pytorch.model.storage import activation_dtype
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
@@ -80,6 +81,13 @@ class Policy:
         }
         """The starting values of what trains. With the frozen weights, they are the reference."""
         self.frozen_blocks = self._count_frozen_blocks()
+        self.states = States()
+        """Known once the fast path has been tried."""
+
+    def learn_states(self, states: States) -> None:
+        self.states = states
+        # A block that lends its keys has to run in every pass.
+        self.frozen_blocks = min([self.frozen_blocks, *states.lenders.values()])
 
     def _count_frozen_blocks(self) -> int:
         """How many of the first blocks compute the same for the policy and the reference."""
@@ -120,8 +128,13 @@ class Policy:
             yield
 
     def checkpointed_blocks(self) -> Forwards:
-        """Forwards that recompute a block's activations. The last block's are needed at once."""
+        """Forwards that recompute a block's activations. The last block's are needed at once.
+
+        A prompt's pass ends within the last block that has a state, so that could not run again.
+        """
+        ends = self.blocks[self.states.last_layer] if self.states.lenders else None
         return {
             block: partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
             for block in self.blocks[self.frozen_blocks : -1]
+            if block is not ends
         }

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftConfig
 
 from groupwise.backends.common.adapters import is_mlx_adapter
 from groupwise.backends.pytorch.kernels.choosing import Cpu
-from groupwise.backends.pytorch.model.storage import float32_skeleton, is_stored_in_bfloat16
+from groupwise.backends.pytorch.model.storage import float32_skeleton, stored_types
 from groupwise.config import ModelSpec
 
 
@@ -20,6 +20,8 @@ class Compact:
     skeleton: Any
     products: torch.dtype
     """The type that the inputs of those matrices are rounded to."""
+    read_as: str = "bfloat16"
+    """float32 for a checkpoint that has some vectors in that, which must not be rounded."""
 
 
 def choose_compact(spec: ModelSpec, cpu: Cpu) -> Compact | None:
@@ -29,14 +31,16 @@ def choose_compact(spec: ModelSpec, cpu: Cpu) -> Compact | None:
     if not _leaves_base_alone(spec.adapter):
         return None
     # Only a user's own word may round weights: a merged model's small updates would be lost.
-    if spec.dtype != "bfloat16" and not is_stored_in_bfloat16(spec.model):
+    matrices, others = stored_types(spec.model)
+    if spec.dtype != "bfloat16" and matrices != {"BF16"}:
         return None
     if (skeleton := float32_skeleton(spec.model)) is None:
         return None
     dtype: str = spec.dtype
     if dtype == "auto":
         dtype = spec.auto_dtype or ("bfloat16" if cpu.has_bfloat16 else "float32")
-    return Compact(skeleton, torch.bfloat16 if dtype == "bfloat16" else torch.float32)
+    read_as = "float32" if matrices == {"BF16"} and others - matrices else "bfloat16"
+    return Compact(skeleton, torch.bfloat16 if dtype == "bfloat16" else torch.float32, read_as)
 
 
 def _leaves_base_alone(adapter: str | None) -> bool:

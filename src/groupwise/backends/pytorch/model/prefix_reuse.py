@@ -3,7 +3,7 @@
 import torch
 
 from groupwise.backends.common.packing import Segment
-from groupwise.backends.pytorch.model.packed import KeysValues, keys_and_values
+from groupwise.backends.pytorch.model.packed import Context, context_of
 from groupwise.backends.pytorch.model.policy import Policy
 
 
@@ -12,17 +12,17 @@ class PrefixReuse:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._held: tuple[Segment, KeysValues] | None = None
+        self._held: tuple[Segment, Context] | None = None
         self._stamp: list[float] = []
 
-    def compute(self, prefix: Segment) -> KeysValues:
+    def compute(self, prefix: Segment) -> Context:
         """Run the prefix as the learner would, and hold on to it."""
         with torch.inference_mode(False), torch.enable_grad():
-            computed = keys_and_values(self._policy, [prefix], {})
+            computed = context_of(self._policy, [prefix], {})
         self._held, self._stamp = (prefix, computed), self._current_stamp()
         return computed
 
-    def take(self) -> tuple[Segment | None, KeysValues]:
+    def take(self) -> tuple[Segment | None, Context]:
         """The pass if it is still good, once: a graph goes backward only once."""
         held, self._held = self._held, None
         return held if held and self._stamp == self._current_stamp() else (None, {})

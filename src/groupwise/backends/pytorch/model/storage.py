@@ -16,8 +16,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from groupwise.backends.pytorch.model.multimodal import auto_class
 
 
 class _Widen(nn.Module):
@@ -67,24 +69,32 @@ def kind_of(module: nn.Module) -> type:
     return parametrize.type_before_parametrizations(module) if is_compact(module) else type(module)
 
 
-def is_stored_in_bfloat16(name: str) -> bool:
-    """By the files' own headers, since a config can misname the type."""
+def stored_types(name: str) -> tuple[set[str], set[str]]:
+    """Of the matrices and of the other floats, by the files' headers: a config can misname them."""
+    matrices, others = set[str](), set[str]()
+    try:
+        for file in weight_files(name):
+            with safe_open(file, "pt") as tensors:
+                for part in map(tensors.get_slice, tensors.keys()):
+                    if "F" in part.get_dtype():
+                        (matrices if len(part.get_shape()) == 2 else others).add(part.get_dtype())
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+        return set(), set()  # It is in another format, or loading it will say what is wrong.
+    return matrices, others
+
+
+def weight_files(name: str) -> list[Path]:
+    """The safetensors files of a folder or a Hub model."""
 
     def fetch(file: str) -> Any:
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
-    try:
-        files = {SAFE_WEIGHTS_NAME}
-        if not fetch(SAFE_WEIGHTS_NAME):
-            index = json.loads(Path(fetch(SAFE_WEIGHTS_INDEX_NAME)).read_bytes())
-            files = set(index["weight_map"].values())
-        kinds = set()
-        for file in files:
-            with safe_open(fetch(file), "pt") as tensors:
-                kinds |= {tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
-        return False  # It is in another format, or loading it will say what is wrong.
-    return {kind for kind in kinds if "F" in kind} == {"BF16"}
+    if single := fetch(SAFE_WEIGHTS_NAME):
+        return [Path(single)]
+    if not (index := fetch(SAFE_WEIGHTS_INDEX_NAME)):
+        raise FileNotFoundError(f"it has no {SAFE_WEIGHTS_NAME}")
+    files = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+    return [Path(cached_file(name, file)) for file in sorted(files)]
 
 
 def float32_skeleton(name: str) -> Any | None:
@@ -96,22 +106,23 @@ def float32_skeleton(name: str) -> Any | None:
         if getattr(config, "quantization_config", None):
             return None
         with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            skeleton = AutoModelForCausalLM.from_config(
+            skeleton = auto_class(config).from_config(
                 config, dtype=torch.float32, trust_remote_code=False
             )
     except (OSError, ValueError, ImportError):  # Loading it will say what is wrong.
         return None
-    has_others = any(
-        weight.ndim > 1 and not isinstance(module, nn.Linear | nn.Embedding)
+    others = sum(
+        weight.numel()
         for module in skeleton.modules()
         for weight in module.parameters(recurse=False)
+        if weight.ndim > 1 and not isinstance(module, nn.Linear | nn.Embedding)
     )
-    return None if has_others else skeleton
+    return None if others > skeleton.num_parameters() / 10 else skeleton
 
 
 def make_compact(model: Any, skeleton: Any) -> None:
-    """Turn a model that was loaded in bfloat16 into such a float32 one."""
-    saved = set(model.state_dict())
+    """Turn a model whose matrices have bfloat16's values into such a one."""
+    saved, was_widened = set(model.state_dict()), model.dtype == torch.float32
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if buffer.is_floating_point():
             # Those that the model computes for itself were rounded when it was built.
@@ -120,7 +131,8 @@ def make_compact(model: Any, skeleton: Any) -> None:
     for module in list(model.requires_grad_(False).modules()):
         for name, weight in list(module.named_parameters(recurse=False)):
             is_matrix = name == "weight" and type(module) in (nn.Linear, nn.Embedding)
-            if is_matrix and weight.dtype == torch.bfloat16:
+            if is_matrix and (weight.dtype == torch.bfloat16 or was_widened):
+                weight.data = weight.data.bfloat16()
                 parametrize.register_parametrization(module, name, widen, unsafe=True)
             elif weight.is_floating_point():  # A new parameter, since a head may share this one.
                 setattr(module, name, nn.Parameter(weight.float(), requires_grad=False))

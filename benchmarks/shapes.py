@@ -1,0 +1,53 @@
+"""Save random weights in a published model's shape: `python -m benchmarks.shapes NAME FOLDER`.
+
+They serve `benchmarks.step --model FOLDER` where the model itself cannot be had.
+"""
+
+import argparse
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.workloads import MODEL
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "LFM2-350M": {
+        "model_type": "lfm2",
+        "vocab_size": 65_536,
+        "num_hidden_layers": 16,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+        "intermediate_size": 6656,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+    },
+    "Qwen3.5-0.8B": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248_320,
+        "num_hidden_layers": 24,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=SHAPES)
+    parser.add_argument("folder")
+    arguments, tokenizer = parser.parse_args(), AutoTokenizer.from_pretrained(MODEL)
+    ids = {f"{k}_token_id": getattr(tokenizer, f"{k}_token_id") for k in ("bos", "eos", "pad")}
+    shape = SHAPES[arguments.name] | {"hidden_size": 1024, "tie_word_embeddings": True}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape, **ids))
+    model.bfloat16().save_pretrained(arguments.folder)
+    tokenizer.save_pretrained(arguments.folder)
+    print(f"{model.num_parameters():,} weights")
+
+
+if __name__ == "__main__":
+    main()

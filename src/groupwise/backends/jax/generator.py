@@ -1,0 +1,115 @@
+"""Write completions in a jitted loop over a fixed KV cache, each from its group's one prefill."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from groupwise.backends.common.packing import batches
+from groupwise.backends.common.planner import SamplingPlan
+from groupwise.backends.common.scheduling import TokenSequence
+from groupwise.backends.jax.attention import Decoding, Pair, Tree
+from groupwise.backends.jax.devices import Devices, bucket, fetch
+from groupwise.backends.jax.network import Network, Weights
+from groupwise.backends.jax.sampling import Choice
+from groupwise.types import Progress
+
+BURST = 8
+"""Steps between visits from the host, which alone can tell where a completion ends."""
+
+Cache = dict[int, Pair]
+
+
+class JaxGenerator:
+    def __init__(self, network: Network, place: Devices, weights: Callable[[], Weights]) -> None:
+        self._network, self._place, self._weights = network, place, weights
+        self.prefill = jax.jit(self._prefill, out_shardings=place.rows)
+        self.decode = jax.jit(
+            self._decode, static_argnames="choice", donate_argnames="own", out_shardings=place.rows
+        )
+
+    def generate(
+        self, sequences: Sequence[Sequence[TokenSequence]], plan: SamplingPlan, progress: Progress
+    ) -> None:
+        devices, every = self._place.mesh.size, [each for group in sequences for each in group]
+        fitting = 1 << max(1, plan.width // len(sequences[0])).bit_length() - 1
+        size = min(devices * fitting, bucket(len(sequences), least=devices))
+        width = bucket(max(len(each.request.prompt_ids) for each in every))
+        length = bucket(max(each.request.max_tokens for each in every))
+        weights = self._weights()
+        for groups in batches(sequences, lambda _: 1, size):
+            for _ in self._bursts(weights, groups, size, width, length):
+                done = sum(bool(each.finish_reason) for each in every)
+                progress(sum(len(each.ids) for each in every), done / len(every))
+
+    def _bursts(
+        self,
+        weights: Weights,
+        groups: Sequence[Sequence[TokenSequence]],
+        size: int,
+        width: int,
+        length: int,
+    ) -> Iterator[None]:
+        """For `size` prompts of `width` tokens, and completions of `length`, with padding."""
+        sampling, put = groups[0][0].sampling, self._place.put_rows
+        rows = {(g, n): each for g, group in enumerate(groups) for n, each in enumerate(group)}
+        ids, lengths = np.zeros((size, width), np.int32), np.zeros(size, np.int32)
+        last = np.zeros((size, sampling.count), np.int32)
+        uniforms = np.zeros((*last.shape, length, 2), np.float32)
+        for (g, n), each in rows.items():
+            *prompt, last[g, n] = each.request.prompt_ids
+            ids[g, : len(prompt)], lengths[g] = prompt, len(prompt)
+            uniforms[g, n, : each.request.max_tokens] = each.uniforms()
+
+        prompts, inputs = self.prefill(weights, put(ids)), put(last)
+        own = jax.tree.map(
+            lambda x: jnp.zeros(
+                (*last.shape, x.shape[1], length, x.shape[3]), x.dtype, device=self._place.rows
+            ),
+            prompts,
+        )
+        choice = Choice(sampling.temperature, sampling.top_k, sampling.top_p)
+        for start in range(0, length, BURST):
+            given = put((lengths, uniforms[:, :, start : start + BURST]))
+            own, inputs, *new = self.decode(weights, prompts, own, inputs, start, *given, choice)
+            tokens, logprobs = map(fetch, new)
+            for at, each in rows.items():
+                for token, logprob in zip(tokens[at].tolist(), logprobs[at].tolist(), strict=True):
+                    each.append(token, logprob)
+            yield
+            if all(each.finish_reason for each in rows.values()):
+                return
+
+    def _prefill(self, weights: Weights, ids: jax.Array) -> Cache:
+        positions, pairs = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape), Cache()
+        layout = Tree(positions, jnp.full_like(ids, ids.shape[1]), pairs)
+        self._network.hidden(self._network.narrowed(weights), ids, positions, layout)
+        return pairs
+
+    def _decode(
+        self,
+        weights: Weights,
+        prompts: Cache,
+        own: Cache,
+        inputs: jax.Array,
+        start: int,
+        lengths: jax.Array,
+        uniforms: jax.Array,
+        choice: Choice,
+    ) -> tuple[Cache, jax.Array, jax.Array, jax.Array]:
+        """The cache, the last tokens, and tokens and log-probabilities [groups, count, BURST]."""
+        network, weights = self._network, self._network.narrowed(weights)
+
+        def advance(state: tuple[Cache, jax.Array], step: Any) -> Any:
+            (cache, ids), (number, draws) = state, step
+            layout = Decoding(prompts, cache, lengths, number)
+            positions = jnp.broadcast_to(lengths[:, None] + number, ids.shape)
+            hidden = network.hidden(weights, ids, positions, layout)
+            tokens, logprobs = choice.tokens(network.logits(weights, hidden), draws)
+            return (layout.written, tokens), (tokens, logprobs)
+
+        steps = start + jnp.arange(BURST), jnp.moveaxis(uniforms, 2, 0)
+        (own, inputs), (tokens, logprobs) = jax.lax.scan(advance, (own, inputs), steps)
+        return own, inputs, jnp.moveaxis(tokens, 0, 2), jnp.moveaxis(logprobs, 0, 2)

@@ -1,0 +1,154 @@
+"""The JAX `Learner`: the objective's gradient, and files in the PyTorch back end's formats."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from groupwise.algorithm.objective import Tokens, grpo_loss
+from groupwise.backends.common.learning import (
+    STATE_FILE,
+    BaseLearner,
+    Outputs,
+    StepInputs,
+    dropout_mask,
+)
+from groupwise.backends.common.planner import LearningPlan
+from groupwise.backends.common.tensor_files import read_tensors, write_tensors
+from groupwise.backends.jax.backend import JaxModel, Scoring, gathered
+from groupwise.backends.jax.devices import bucket, fetch
+from groupwise.backends.jax.network import Weights
+from groupwise.backends.jax.optimizer import Optimizer
+from groupwise.backends.jax.packing import MicroBatch
+from groupwise.backends.protocols import Model
+from groupwise.backends.pytorch.learn.learner import save_model
+from groupwise.config import Config
+from groupwise.types import Backward, LossSums, Progress
+
+
+class JaxLearner(BaseLearner):
+    """Among several hosts its methods are collectives, and the first host writes the files."""
+
+    optimizer: Optimizer
+    _model: JaxModel
+
+    def __init__(self, model: JaxModel, reference: Model | None, config: Config) -> None:
+        super().__init__(model, reference, config)
+        self.optimizer = Optimizer(model, config)
+        self.compiled_gradient = jax.jit(
+            self._add_gradient,
+            static_argnames=("how", "is_exact", "entropy"),
+            donate_argnames="total",
+            out_shardings=(self.optimizer.shardings, model.place.whole, model.place.rows),
+        )
+
+    def _backward(self, inputs: StepInputs, progress: Progress, plan: LearningPlan) -> Backward:
+        model, config, optimizer = self._model, self._config, self.optimizer
+        temperature = 1.0 if inputs.is_supervised else config.temperature
+        masks = {
+            name: dropout_mask(name, down.shape[1], config.lora_dropout, config.seed, inputs.step)
+            for name, down in model.trained.items()
+            if config.lora_dropout and ".lora_A." in name
+        }
+        add_gradient = partial(
+            self.compiled_gradient,
+            how=Scoring(temperature, plan.head_chunk, plan.checkpointing),
+            is_exact=bool(inputs.exact),
+            entropy=config.entropy_bonus > 0 and not inputs.is_supervised,
+        )
+        sums, done, found = np.zeros(len(LossSums())), 0, []
+        optimizer.zero()
+        with model.precision():
+            for batch in model.micro_batches(inputs.groups, plan):
+                given = model.place.put_rows((batch.rows, self._columns(inputs, batch)))
+                optimizer.gradients, terms, logprobs = add_gradient(
+                    optimizer.gradients, model.trained, model.frozen, masks, *given
+                )
+                sums += fetch(terms)
+                found.append((batch, logprobs))
+                progress(done := done + len(batch.places), done / inputs.token_count)
+        return Backward(LossSums(*sums.tolist()), 0.0, gathered(inputs.groups, found))
+
+    def _columns(self, inputs: StepInputs, batch: MicroBatch) -> dict[str, Any]:
+        """The loss's inputs at their tokens' places in the rows, and zero at all others."""
+        floats, blank = partial(np.array, dtype=np.float32), np.zeros(len(batch.places), np.float32)
+        tokens = inputs.tokens(batch.indices, Outputs(blank), self._config, floats, np.asarray)
+        columns = {name: x for name, x in vars(tokens).items() if isinstance(x, np.ndarray)}
+        if (members := columns.get("membership")) is not None:
+            spare = bucket(len(members)) - len(members)
+            columns["membership"] = np.pad(members, ((0, spare), (0, 0))).T
+
+        def placed(values: Any) -> Any:
+            table = np.zeros((batch.rows.ids.size, *values.shape[1:]), values.dtype)
+            table[batch.places] = values
+            return table
+
+        return {name: placed(values) for name, values in columns.items()}
+
+    def _add_gradient(
+        self,
+        total: Weights,
+        trained: Weights,
+        frozen: Weights,
+        masks: Weights,
+        rows: Any,
+        columns: dict[str, jax.Array],
+        *,
+        how: Scoring,
+        is_exact: bool,
+        entropy: bool,
+    ) -> tuple[Weights, jax.Array, jax.Array]:
+        """Also returns the `LossSums` and the log-probabilities."""
+
+        def loss_of(own: Weights) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+            dropped = own | {name: own[name] * mask for name, mask in masks.items()}
+            outputs = self._model.outputs(frozen | dropped, rows, how)
+            logprobs, entropies = (each.ravel() for each in outputs)
+            if is_exact:  # Their values, with the gradient of the pass with dropout.
+                logprobs = columns["logprobs"] + (logprobs - jax.lax.stop_gradient(logprobs))
+            fields: dict[str, Any] = {"reference_logprobs": None, **columns, "logprobs": logprobs}
+            fields |= {"membership": columns["membership"].T} if "membership" in columns else {}
+            tokens = Tokens(
+                **fields,
+                entropies=entropies if entropy else None,
+                importance_cap=self._config.importance_cap,
+            )
+            loss = grpo_loss(tokens, self._config, jnp, jax.lax.stop_gradient)
+            return loss.total, (
+                jnp.stack([loss.total, loss.policy, loss.kl, loss.clipped]),
+                logprobs,
+            )
+
+        gradients, (terms, logprobs) = jax.grad(loss_of, has_aux=True)(trained)
+        return jax.tree.map(jnp.add, total, gradients), terms, logprobs
+
+    def restart(self) -> None:
+        if self._model.reference:
+            self._model.reference = self._model.trained
+        self.optimizer.forget()
+
+    def save_state(self, folder: Path) -> None:
+        tensors = {f"reference/{name}": fetch(x) for name, x in self._model.reference.items()}
+        tensors |= self.optimizer.state()
+        if not jax.process_index():
+            write_tensors(tensors, folder / STATE_FILE)
+
+    def load_state(self, folder: Path) -> None:
+        model, tensors = self._model, read_tensors(folder / STATE_FILE)
+        self.optimizer.load(tensors)
+        # A run that measures the KL only from now on began from the same weights.
+        saved = {name: tensors.get(f"reference/{name}") for name in model.reference}
+        model.reference = model.reference | {
+            name: model.place.put_weight(x) for name, x in saved.items() if x is not None
+        }
+
+    def save_result(self, folder: Path) -> None:
+        policy = self._model.network.policy
+        for name, weight in policy.trainable.items():
+            weight.data = torch.tensor(fetch(self._model.trained[name])).to(weight.dtype)
+        if not jax.process_index():
+            save_model(policy.model, folder)

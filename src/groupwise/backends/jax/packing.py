@@ -1,0 +1,86 @@
+"""Groups as rows of a few fixed lengths: trees of a shared prefix, prompts and completions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from groupwise.backends.common.packing import batches, shared_length
+from groupwise.backends.jax.devices import bucket
+from groupwise.types import Index, TokenGroup, TokenIds
+
+Integers = npt.NDArray[np.int32]
+
+FULL_ROW = 512
+"""Small groups share a row up to this length. Past it, the mask would discard too much."""
+
+
+class Rows(NamedTuple):
+    """Each is [rows, tokens]. A padding token sees only itself."""
+
+    ids: Integers
+    positions: Integers
+    reach: Integers
+    targets: Integers
+
+
+class MicroBatch(NamedTuple):
+    rows: Rows
+    indices: list[Index]
+    places: Integers
+    """Where those completions' tokens are, with the rows laid end to end."""
+
+
+@dataclass
+class _Row:
+    tokens: list[tuple[int, int, int, int]] = field(default_factory=list)
+    indices: list[Index] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)
+
+    def add(self, ids: TokenIds, start: int, below: int, targets: TokenIds = ()) -> None:
+        """A run of tokens from position `start`, which the next `below` tokens descend from."""
+        here = len(self.tokens)
+        self.places += range(here, here + len(targets))
+        pairs = enumerate(zip(ids, targets or (0,) * len(ids), strict=True), start)
+        self.tokens += [(token, at, here + len(ids) + below, after) for at, (token, after) in pairs]
+
+
+def micro_batches(groups: Sequence[TokenGroup], most: int, devices: int) -> Iterator[MicroBatch]:
+    """A row for each device. Only a group with over `most` tokens of completions is split."""
+    shared = shared_length([group.prompt_ids for group in groups])
+    pieces = [
+        (number, part)
+        for number, group in enumerate(groups)
+        for part in batches(enumerate(group.completions), lambda each: len(each[1]), most)
+    ]
+
+    def size(piece: tuple[int, list[tuple[int, TokenIds]]]) -> int:
+        own = len(groups[piece[0]].prompt_ids) - 1 - shared
+        return own + sum(len(ids) for _, ids in piece[1])
+
+    even = min(FULL_ROW, most, shared + sum(map(size, pieces)) // devices)
+    length = bucket(max(shared + max(map(size, pieces)), even))
+    rows = []
+    for members in batches(pieces, size, length - shared):
+        rows.append(row := _Row())
+        row.add(groups[0].prompt_ids[:shared], 0, sum(map(size, members)))
+        for number, part in members:
+            prompt = groups[number].prompt_ids
+            row.add(prompt[shared:-1], shared, sum(len(ids) for _, ids in part))
+            for index, ids in part:
+                row.add(prompt[-1:] + ids[:-1], len(prompt) - 1, 0, targets=ids)
+                row.indices.append((number, index))
+    for part_of_rows in batches(rows, lambda _: 1, devices):
+        yield _stacked(part_of_rows, devices, length)
+
+
+def _stacked(rows: Sequence[_Row], count: int, length: int) -> MicroBatch:
+    table = np.zeros((4, count, length), np.int32)
+    Rows(*table).reach[:] = np.arange(1, length + 1)
+    for number, row in enumerate(rows):
+        table[:, number, : len(row.tokens)] = np.transpose(row.tokens)
+    places = [number * length + at for number, row in enumerate(rows) for at in row.places]
+    indices = [index for row in rows for index in row.indices]
+    return MicroBatch(Rows(*table), indices, np.array(places, np.int32))

@@ -1,0 +1,100 @@
+"""The layers of hybrid models that mix tokens by a short convolution or the gated delta rule.
+
+transformers has an interface for attention, but none for these. So each such layer runs its own
+code, in which the names of those two operations are bound to a `Layout`'s.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from groupwise.backends.pytorch.model.policy import Forwards, Policy
+from groupwise.backends.pytorch.model.states import Recurrent
+
+_CLASSES = (
+    *("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Qwen3NextGatedDeltaNet"),
+    *("Lfm2ShortConv", "Lfm2MoeShortConv"),
+)
+_CONVOLUTION, _DELTA_RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
+
+
+class DeltaInputs(NamedTuple):
+    """Each is [tokens, heads, dim], or [tokens, heads]. Queries and keys are not yet normalised."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    log_decay: Tensor
+    beta: Tensor
+
+
+DeltaRule = Callable[..., tuple[Tensor, Tensor]]
+"""The model's own, which works in chunks from an initial state."""
+
+
+class RecurrentLayout(Protocol):
+    def convolve(self, name: Recurrent, x: Tensor, taps: Tensor) -> Tensor:
+        """From x [tokens, channels] and taps [width, channels], oldest first, the same shape."""
+
+    def recur(self, name: Recurrent, inputs: DeltaInputs, rule: DeltaRule) -> Tensor:
+        """The gated delta rule's output, in the shape of the values."""
+
+
+def is_mixer(module: nn.Module) -> bool:
+    kind = type(module)
+    return (
+        kind.__name__ in _CLASSES
+        and kind.__module__.startswith("transformers.")
+        and _CONVOLUTION in inspect.unwrap(kind.forward).__code__.co_names
+    )
+
+
+def mixer_forwards(policy: Policy) -> Forwards:
+    modules = (module for block in policy.blocks for module in block.modules())
+    return {module: _rebound(module) for module in modules if is_mixer(module)}
+
+
+def _rebound(module: Any) -> Callable[..., Tensor]:
+    own = inspect.unwrap(type(module).forward)
+    rule = partial(_recur, own.__globals__.get(_DELTA_RULE), module.layer_idx)
+    names = own.__globals__ | {_CONVOLUTION: _convolve, _DELTA_RULE: rule}
+    return MethodType(FunctionType(own.__code__, names, None, own.__defaults__), module)
+
+
+def _convolve(
+    convolution: nn.Conv1d,
+    x: Tensor,
+    _cache: None,
+    layer: int,
+    activation: str | None = None,
+    *,
+    groupwise_layout: RecurrentLayout,
+    **_: Any,
+) -> Tensor:
+    """From [1, channels, tokens], the same."""
+    taps = convolution.weight[:, 0].T.contiguous()
+    out = groupwise_layout.convolve(Recurrent(layer, "convolution"), x[0].T, taps)
+    if convolution.bias is not None:
+        out = out + convolution.bias
+    return (ACT2FN[activation](out) if activation else out).T[None]
+
+
+def _recur(
+    rule: DeltaRule,
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    g: Tensor,
+    beta: Tensor,
+    groupwise_layout: RecurrentLayout,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    inputs = DeltaInputs(*(x.squeeze(0) for x in (query, key, value, g, beta)))
+    return groupwise_layout.recur(Recurrent(layer, "delta_rule"), inputs, rule)[None], None

@@ -1,0 +1,107 @@
+"""A convolution and the gated delta rule over a tree of tokens. The state forks where it does."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from groupwise.backends.common.packing import Segment
+from groupwise.backends.pytorch.model.mixers import DeltaInputs, DeltaRule
+
+CHUNK = 64
+"""Tokens that the delta rule takes at once, as transformers has it."""
+
+Initial = Callable[[Segment | None], Tensor]
+"""The state after a segment of an earlier pass or, for None, before any token."""
+Finals = dict[Segment, Tensor]
+"""The state after each prompt segment."""
+
+
+class TokenTree:
+    """The tokens of one pass, laid end to end, and which one each follows."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self._device = device
+        self._offsets = [0, *accumulate(len(segment.ids) for segment in segments)]
+        ends = {each: end - 1 for each, end in zip(segments, self._offsets[1:], strict=True)}
+        self._ends = {each: end for each, end in ends.items() if not each.completions}
+        self._roots = list(dict.fromkeys(s.parent for s in segments if s.parent not in ends))
+        self._before = [0] * self._offsets[-1]
+        """Each token's predecessor. For one that follows root number n, ~n."""
+        for segment, offset in zip(segments, self._offsets, strict=False):
+            parent = segment.parent
+            first = ends[parent] if parent and parent in ends else ~self._roots.index(parent)
+            for path in segment.paths:
+                for before, index in pairwise([first, *(offset + each for each in path)]):
+                    self._before[index] = before
+        self._windows: dict[int, Tensor] = {}
+
+    def convolve(self, x: Tensor, taps: Tensor, initial: Initial) -> tuple[Tensor, Finals]:
+        """A state is the last inputs, [width - 1, channels]."""
+        windows = self._window(len(taps))
+        known = torch.cat([*map(initial, self._roots), x])
+        out = (x * taps[-1]).float()
+        for rows, tap in zip(windows[:-1], taps[:-1], strict=True):
+            out = torch.addcmul(out, known.index_select(0, rows), tap)
+        finals = {each: known[windows[1:, end]] for each, end in self._ends.items()}
+        return out.to(x.dtype), finals
+
+    def _window(self, width: int) -> Tensor:
+        """[width, tokens]: what each tap meets, among the roots' states and then the tokens."""
+        if width not in self._windows:
+            held = len(self._roots) * (width - 1)
+            own = (held + at if at >= 0 else -at * (width - 1) - 1 for at in self._before)
+            before = torch.tensor([*range(-1, held - 1), *own], device=self._device)
+            rows = [torch.arange(held, len(before), device=self._device)]
+            while len(rows) < width:
+                rows.insert(0, before[rows[0]])
+            self._windows[width] = torch.stack(rows)
+        return self._windows[width]
+
+    def recur(
+        self, inputs: DeltaInputs, rule: DeltaRule, initial: Initial
+    ) -> tuple[Tensor, Finals]:
+        """A state is [heads, key dim, value dim]. Padding neither decays it nor writes to it."""
+        after = {~number: initial(root) for number, root in enumerate(self._roots)}
+        lengths = [len(chain) for chain in self._chains]
+        pieces = [dict(zip(self._chains, x.split(lengths), strict=True)) for x in inputs]
+        outputs: dict[range, Tensor] = {}
+        for batch in self._batches:
+            query, key, value, decay, beta = (
+                pad_sequence([piece[chain] for chain in batch], batch_first=True)
+                for piece in pieces
+            )
+            out, states = rule(
+                *(query, key, value),
+                g=decay,
+                beta=beta,
+                chunk_size=min(CHUNK, query.shape[1]),
+                initial_state=torch.stack([after[self._before[chain[0]]] for chain in batch]),
+                output_final_state=True,
+                use_qk_l2norm_in_kernel=True,
+            )
+            for chain, own, state in zip(batch, out.unbind(), states.unbind(), strict=True):
+                outputs[chain], after[chain[-1]] = own[: len(chain)], state
+        finals = {segment: after[end] for segment, end in self._ends.items()}
+        return torch.cat([outputs[chain] for chain in self._chains]), finals
+
+    @cached_property
+    def _chains(self) -> list[range]:
+        """The runs of tokens within which nothing forks and no segment ends."""
+        children = Counter(self._before)
+        forks = (i for i, at in enumerate(self._before) if at != i - 1 or children[at] > 1)
+        return [range(*pair) for pair in pairwise(sorted({*forks, *self._offsets}))]
+
+    @cached_property
+    def _batches(self) -> list[list[range]]:
+        """Chains that are equally deep and about as long, each after the one that it follows."""
+        depths: dict[int, int] = {}
+        alike = defaultdict(list)
+        for chain in self._chains:
+            depths[chain[-1]] = depth = depths.get(self._before[chain[0]], 0) + 1
+            alike[depth, (len(chain) - 1).bit_length()].append(chain)
+        return [alike[key] for key in sorted(alike)]

@@ -1,0 +1,81 @@
+"""All hosts' workers as one back end, where the framework itself splits the work, as JAX does.
+
+Every host makes each call, with the same arguments. No call is cut short, since one host would
+then be left within a collective.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from groupwise.backends.protocols import Backend, Pending
+from groupwise.distributed.group import WorkerGroup
+from groupwise.system.signals import signals_held
+from groupwise.types import (
+    Backward,
+    Logprobs,
+    Progress,
+    Request,
+    SampleGroup,
+    Sampling,
+    TokenGroup,
+    no_progress,
+)
+
+
+def mirrored(own: Backend, workers: WorkerGroup) -> Backend:
+    hosts = _Hosts(workers)
+    return replace(
+        own,
+        info=replace(own.info, description=f"{own.info.description}; {workers.place.size} hosts"),
+        model=hosts,
+        reference=own.reference and _Hosts(workers, "reference_logprobs"),
+        sampler=hosts,
+        learner=hosts,
+        teacher=own.teacher and _Hosts(workers, "teacher_logprobs"),
+    )
+
+
+@dataclass(frozen=True)
+class _Hosts:
+    """A `Model`, a `Sampler` and a `Learner`."""
+
+    workers: WorkerGroup
+    scoring: str = "logprobs"
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        with signals_held():
+            return self.workers.broadcast(method, *arguments)[0]
+
+    def logprobs(self, groups: Sequence[TokenGroup]) -> Logprobs:
+        found: Logprobs = self._call(self.scoring, groups)
+        return found
+
+    def start(self, requests: Sequence[Request], sampling: Sampling) -> Pending:
+        sent = replace(sampling, is_finished=bool)  # Each host has its own stop rule.
+        return lambda _: self._call("sample", requests, sent, no_progress)
+
+    def close(self) -> None:
+        """The hosts are let go by whoever joined them."""
+
+    def forward_backward(
+        self, groups: Sequence[SampleGroup], step: int = 0, progress: Progress = no_progress
+    ) -> Backward:
+        found: Backward = self._call("forward_backward", groups, step)
+        return found
+
+    def optimizer_step(self, loss: float, learning_rate: float) -> float:
+        return float(self._call("optimizer_step", loss, learning_rate))
+
+    def restart(self) -> None:
+        self._call("restart")
+
+    def save_state(self, folder: Path) -> None:
+        self._call("save_state", folder.absolute())
+
+    def load_state(self, folder: Path) -> None:
+        self._call("load_state", folder.absolute())
+
+    def save_result(self, folder: Path) -> None:
+        self._call("save_result", folder.absolute())
