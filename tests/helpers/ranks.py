@@ -64,7 +64,7 @@ def assert_same_result(run, expected, evaluations=True):
     for log in ("samples", "eval_samples") if evaluations else ("samples",):
         assert texts(run, log) == texts(expected, log)
     for key in ("reward", "kl", "loss", "grad_norm", "clipped"):
-        ours, theirs = ([step[key] or 0 for step in each.metrics] for each in (run, expected))
+        ours, theirs = ([step.get(key) or 0 for step in each.metrics] for each in (run, expected))
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5, err_msg=key)
     (name,) = (
         file.relative_to(expected.path) for file in expected.path.glob("[am]*/*.safetensors")

@@ -61,6 +61,11 @@ class Network:
 
         blocks = policy.blocks[policy.frozen_blocks :] if checkpointing else []
         forwards = {block: partial(_checkpointed, block.forward) for block in blocks}
+        if (
+            getattr(table := policy.causal_lm.get_input_embeddings(), "padding_idx", None)
+            is not None
+        ):
+            forwards[table] = partial(_embed, table, table.forward)
         with (
             grouped_attention(policy),
             overriding({policy.model: body, **forwards}),
@@ -94,6 +99,19 @@ class Network:
         parts = jax.lax.map(jax.checkpoint(chunk), (split(hidden), split(targets)))
         logprobs, entropies = (each.swapaxes(0, 1).reshape(targets.shape) for each in parts)
         return logprobs, entropies
+
+
+def _embed(table: Any, forward: Callable[[Any], Any], ids: Any) -> Any:
+    """The padding token's embedding gets no gradient, as in PyTorch.
+
+    torchax zeroes that row of the gradient, and in a sharded table the wrong row is zeroed.
+    """
+    padding, table.padding_idx = table.padding_idx, None
+    try:
+        rows = forward(ids)
+    finally:
+        table.padding_idx = padding
+    return torch.where((ids == padding)[..., None], rows.detach(), rows)
 
 
 def _checkpointed(forward: Callable[..., Any], hidden: Any, *args: Any, **kwargs: Any) -> Any:
