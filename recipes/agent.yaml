@@ -13,7 +13,7 @@ sft_steps: 30
 sft_batch_size: 4
 sft_learning_rate: 2e-3
 
-steps: 10
+steps: 20
 prompts_per_step: 8
 group_size: 4
 max_turns: 4

@@ -7,7 +7,6 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: data/classification
 output: runs/classification
 
-# The examples let the untrained model give every label now and then, so that it can learn them all.
 prompt_template: |-
   Label each ticket as billing, shipping, login or defect.
 

@@ -67,7 +67,7 @@ def test_full_tuning_leaves_the_vision_model_alone_and_keeps_its_files():
     assert (run.model / families.PROCESSOR).is_file()
 
 
-def test_an_adapter_and_a_checkpoint_of_the_text_model_alone_still_load():
+def test_an_adapter_and_a_checkpoint_of_the_text_model_alone_still_load(cli):
     text = AutoModelForCausalLM.from_pretrained(families.publish("Qwen3.5"), dtype=torch.float32)
     older = get_peft_model(text, LoraConfig(target_modules=["in_proj_z", "q_proj"]))
     tiny.disturb(older)
@@ -75,6 +75,9 @@ def test_an_adapter_and_a_checkpoint_of_the_text_model_alone_still_load():
     backend = tiny.frozen(Config(model="base", adapter="older", dtype="float32"))
     for prompt, ids, found in tiny.logprobs(backend.model, GROUPS):
         close(torch.tensor(found), tiny.own_logprobs(older, prompt, ids).detach())
+
+    assert cli("export", "older", "--format", "adapter", "--output", "out").status == 0
+    assert all("model.language_model." in name for name in families.stored("out"))
 
     first, second = (load_backend(Config(model="base")) for _ in range(2))
     tiny.step(first, GROUPS, 1e-2)
@@ -85,10 +88,12 @@ def test_an_adapter_and_a_checkpoint_of_the_text_model_alone_still_load():
     }
     save_file(kept, "learner.safetensors")
     second.learner.load_state(Path())
+    (on_mlx := load_backend(Config(model="base", backend="mlx"))).learner.load_state(Path())
     for name, weight in second.model.policy.trainable.items():
         if "lora_B" in name:
             expected = first.model.policy.trainable[name] * ("out_proj" not in name)
             assert torch.equal(weight, expected)
+            assert on_mlx.model.policy.weights()[name].tolist() == expected.tolist()
 
 
 def test_an_adapter_for_layers_that_the_model_lacks_is_refused(model_folder):
@@ -234,3 +239,14 @@ def test_older_terms_leave_transformers_reading_the_same():
     model_config.complete_model(Path("base"), None)
     assert json.loads(Path("base/config.json").read_text())["global_head_dim"] == 16
     close(exports.logits(families.stock("base")), exports.logits(before))
+
+
+def test_a_fully_tuned_result_keeps_the_draft_head():
+    run = exports.train(families.publish("Qwen3.5"), "run", tuning="full")
+    assert families.stored(run.model).keys() == families.stored("base").keys()
+
+
+def test_a_rope_for_each_kind_of_layer_gives_its_older_terms():
+    rope = {"full_attention": tiny.PLAIN_ROPE, "sliding_attention": tiny.PLAIN_ROPE}
+    config = {"model_type": "olmo3", "rope_parameters": rope}
+    assert model_config.with_older_terms(config)["rope_theta"] == 500

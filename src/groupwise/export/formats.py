@@ -13,6 +13,7 @@ from typing import ClassVar
 
 from groupwise.backends.common import adapters
 from groupwise.backends.common.model_config import has_long_rope
+from groupwise.backends.common.names import IN_MLX, IN_TRANSFORMERS
 from groupwise.config import ModelOptions, ModelSpec
 from groupwise.errors import UsageError, require
 from groupwise.export.comparison import logprobs
@@ -126,8 +127,8 @@ class Adapter(Format):
             )
 
     def write(self, folder: Path, bits: int | None) -> None:
-        if adapters.is_mlx_adapter(self.adapter):
-            adapters.write_peft(adapters.read_adapter(self.adapter), folder)
+        if adapters.is_mlx_adapter(self.adapter) or self._names_text_model():
+            adapters.write_peft(self._read(), folder)
         else:  # Copied, since PEFT's format holds more than plain factors.
             for file in [self.adapter / adapters.CONFIG, *self.adapter.glob("adapter_model.*")]:
                 shutil.copyfile(file, folder / file.name)
@@ -143,7 +144,29 @@ class Adapter(Format):
         quantised = f"It was trained on a {how} base, so other programs must load that as {how}."
         if self.spec.backend == "mlx":
             quantised += " That is MLX's form, which only mlx-lm has."
-        return [*super().caveats(), *[quantised] * (how != "none")]
+        whole = (
+            "Its layers have the multimodal model's names. Load the base with "
+            "AutoModelForImageTextToText: on the text model alone, PEFT would apply nothing."
+        )
+        is_whole = "text_config" in self.architecture and type(self) is Adapter
+        return [*super().caveats(), *[quantised] * (how != "none"), *[whole] * is_whole]
+
+    def _names_text_model(self) -> bool:
+        """Whether it was trained on a multimodal checkpoint's text model, loaded by itself."""
+        if "text_config" not in self.architecture:
+            return False
+        try:
+            return all(
+                n.startswith("model.layers.") for n in adapters.read_adapter(self.adapter).layers
+            )
+        except UsageError:  # It holds more than plain factors.
+            return False
+
+    def _read(self) -> adapters.Adapter:
+        adapter = adapters.read_adapter(self.adapter)
+        if self._names_text_model():
+            return adapter.renamed(lambda name: name.replace("model.", IN_TRANSFORMERS, 1))
+        return adapter.renamed(lambda name: name.replace(IN_MLX, IN_TRANSFORMERS))
 
     @property
     def inexactness(self) -> str | None:
@@ -165,7 +188,7 @@ class MlxAdapter(Adapter):
         require("mlx_lm", extra="mlx", purpose="--format mlx-adapter")
 
     def write(self, folder: Path, bits: int | None) -> None:
-        adapter = replace(adapters.read_adapter(self.adapter), base=self.base)
+        adapter = replace(self._read(), base=self.base)
         adapters.write_mlx(adapter, folder)
         furnish_adapter(folder, self.prompting)
 

@@ -112,8 +112,8 @@ def _completion(attempt: Attempt) -> Any:
         {"role": "assistant", "content": completion.text},
         attempt.tags[:2],
     )
-    if completion.has_channels and attempt.reply.startswith(opening):
-        thought, _, final = attempt.reply.removeprefix(opening).partition(closing)
+    if completion.has_channels and completion.text.startswith(opening):
+        thought, _, final = completion.text.removeprefix(opening).partition(closing)
         message |= {"reasoning_content": thought.strip(), "content": final}
     return message["content"] if isinstance(attempt.group.problem.prompt, str) else [message]
 

@@ -33,24 +33,25 @@ class Channels:
         """Whether a prompt ends inside the thought."""
         return self.markers == GEMMA and prompt.rstrip().endswith("<|channel>thought")
 
-    def tagged(self, text: str, *, opened: bool = False) -> str:
+    def tagged(self, text: str, *, inside: bool = False) -> str:
         """A thought that the model never leaves stays open, and so has no answer."""
-        if not (opened or self.markers[0] in text):
-            return self._bare(text, tags=True)
-        if self.markers == HARMONY:
+        thought, answer = self.split(text, inside=inside)
+        if answer is None:
+            return f"<{self.tag}>{thought}"
+        return f"<{self.tag}>{thought}</{self.tag}>{answer}" if thought.strip() else answer
+
+    def split(self, text: str, *, inside: bool = False) -> tuple[str, str | None]:
+        """The thought, and any answer. `inside` is for a text whose prompt `opens` the thought."""
+        if self.markers == HARMONY and HARMONY[0] in text:
             messages = _HARMONY_MESSAGE.findall(text)
             thought = "\n".join(body for channel, body in messages if channel != "final")
             answer = next((body for channel, body in messages if channel == "final"), None)
         else:
             thought, closed, answer = text.rpartition(GEMMA[1])
-            if not closed or GEMMA[0] in answer:
+            if (inside and not closed) or GEMMA[0] in answer:
                 thought, answer = text, None
-        opening = "" if opened else f"<{self.tag}>"
         thought = self._bare(_GEMMA_OPENING.sub("", thought), tags=False)
-        if answer is None:
-            return opening + thought
-        answer = self._bare(answer, tags=True)
-        return f"{opening}{thought}</{self.tag}>{answer}" if opened or thought.strip() else answer
+        return thought, answer and self._bare(answer, tags=True)
 
     def _bare(self, text: str, *, tags: bool) -> str:
         """A thought that wrote the closing tag itself must not pass for an answer."""

@@ -136,8 +136,10 @@ class Collector:
         ]
 
     def _with_text(self, completion: Completion, prompt: Prompt) -> Completion:
-        text = self._renderer.reply(completion.ids, prompt.prefill)
-        return replace(completion, text=text, has_channels=bool(self._renderer.channels))
+        renderer, both = self._renderer, (completion.ids, prompt.ids)
+        return replace(
+            completion, text=renderer.reply(*both), has_channels=renderer.has_channels(*both)
+        )
 
     def requests(
         self, prompts: Sequence[Prompt], params: SamplingParams

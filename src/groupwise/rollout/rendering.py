@@ -252,8 +252,6 @@ class Renderer:
 
     def opened(self, prompt: str) -> str:
         """The reasoning tag that a prompt's text has opened for the model, if any."""
-        if self.channels and self.channels.opens(prompt):
-            return f"<{self.channels.tag}>"
         return found[0] if (found := self._opened_reasoning.search(prompt)) else ""
 
     def _leading_ids(self) -> TokenIds:
@@ -269,22 +267,33 @@ class Renderer:
         visible = [token for token in ids if token not in hidden]
         return str(self.tokenizer.decode(visible, clean_up_tokenization_spaces=False))
 
-    def reply(self, ids: Sequence[int], opened: str = "") -> str:
-        """A completion's text after the tag `opened`, without the start of a next turn."""
+    def reply(self, ids: Sequence[int], before: Sequence[int] = ()) -> str:
+        """The text of a completion that follows `before`, without the start of a next turn."""
         text = self._without(self._hidden_in_replies, ids)
         if self.channels:
-            text = self.channels.tagged(text, opened=bool(opened))
+            text = self.channels.tagged(text, inside=self._opens_channel(before))
         return text.partition(PLAIN_NEXT_TURN)[0] if self.format == "plain" else text
 
-    def tokens_up_to(self, ids: Sequence[int], end: int, opened: str = "") -> int:
+    def has_channels(self, ids: Sequence[int], before: Sequence[int] = ()) -> bool:
+        """Whether `reply` has put a channel's thought in the reasoning tag."""
+        if not self.channels:
+            return False
+        text = self._without(self._hidden_in_replies, ids)
+        thought, answer = self.channels.split(text, inside=self._opens_channel(before))
+        return answer is None or bool(thought.strip())
+
+    def _opens_channel(self, ids: Sequence[int]) -> bool:
+        return bool(self.channels and self.channels.opens(self._without((), ids[-16:])))
+
+    def tokens_up_to(self, ids: Sequence[int], end: int, before: Sequence[int] = ()) -> int:
         """How many tokens write the reply's first `end` characters. The last has the stop token."""
-        text = self.reply(ids, opened)
+        text = self.reply(ids, before)
         if not text[end:].strip():
             return len(ids)
         # Length alone would not do: half a character's bytes decode as one character too.
         counts = range(1, len(ids))
         return 1 + bisect_left(
-            counts, True, key=lambda n: self.reply(ids[:n], opened)[:end] == text[:end]
+            counts, True, key=lambda n: self.reply(ids[:n], before)[:end] == text[:end]
         )
 
     def stop_rule(self, model_stop_ids: Collection[int], strings: Sequence[str]) -> StopRule:

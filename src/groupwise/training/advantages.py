@@ -81,7 +81,7 @@ def compute_advantages(
         for group, values, credits in zip(groups, advantages, steps, strict=True):
             for index, (each, own) in enumerate(zip(group.completions, credits, strict=True)):
                 placed = tuple(
-                    (renderer.tokens_up_to(each.ids, end, group.prefill), a) for end, a in own
+                    (renderer.tokens_up_to(each.ids, end, group.prompt_ids), a) for end, a in own
                 )
                 parts = per_token(each, values[index]), credit_to_go(placed, len(each.ids))
                 values[index] = tuple(a + weight * b for a, b in zip(*parts, strict=True))

@@ -109,5 +109,7 @@ class HeldOutSet:
         # Earlier releases did not save the ids.
         ids = sample.get("ids") or tokenizer(text, add_special_tokens=False)["input_ids"]
         said = Transcript(sample["messages"], sample["ending"]) if "messages" in sample else None
-        reason, step, channels = sample["finish_reason"], sample["step"], self._renderer.channels
-        return Completion(tuple(ids), (), (), reason, step, text, None, said, bool(channels))
+        reason, step = sample["finish_reason"], sample["step"]
+        return Completion(
+            tuple(ids), (), (), reason, step, text, None, said, self._renderer.has_channels(ids)
+        )

@@ -19,14 +19,16 @@ FORMS = {
 each_form = pytest.mark.parametrize("form", FORMS)
 
 
-def attempt(form, written, prompt="Sum?"):
-    markers, opening, _ = FORMS[form]
+def attempt(form, written, prompt="Sum?", opening=None):
+    markers, opening = FORMS[form][0], opening or FORMS[form][1]
     tokenizer = tiny.tokenizer(tiny.TEMPLATE + "{{ " + repr(opening) + " }}")
     tokenizer.add_tokens(list(markers), special_tokens=True)
     renderer = Renderer(config := Config(tokenizer=tokenizer))
     (encoded,), ids = renderer.encode([Problem(prompt, "42")]), renderer.ids(written)
-    text = renderer.reply(ids, encoded.prefill)
-    completion = Completion(ids, (), (), "stop", 0, text, has_channels=True)
+    text = renderer.reply(ids, encoded.ids)
+    completion = Completion(
+        ids, (), (), "stop", 0, text, has_channels=renderer.has_channels(ids, encoded.ids)
+    )
     return Attempt(Group(encoded.problem, (), (completion,), encoded.prefill), completion, config)
 
 
@@ -65,3 +67,14 @@ def test_a_template_that_reads_only_parts_is_given_them():
         "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}a:"
     )
     assert Renderer(Config(tokenizer=tiny.tokenizer(template))).render(Problem("Sum?")) == "Sum?a:"
+
+
+@pytest.mark.parametrize("form", ["harmony", "gemma"])
+def test_tags_that_the_model_or_the_prompt_writes_stay_as_they_are(form):
+    text = "<think>add</think><answer>42</answer>"
+    assert custom._completion(attempt(form, text)) == text
+    assert accuracy(attempt(form, text.removeprefix("<think>"), opening="<think>")) == 1
+
+
+def test_a_thought_that_an_earlier_turn_opened_ends_at_its_marker():
+    assert attempt("gemma", "= 42<channel|>41").response == "41"

@@ -21,7 +21,9 @@ def with_older_terms(config: dict[str, Any]) -> dict[str, Any]:
     period = layers.index("full_attention") + 1 if "full_attention" in layers else None
     if kind == "gemma3_text" and rope:
         older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-        older["sliding_window_pattern"], rope = period, rope["full_attention"]
+        older["sliding_window_pattern"] = period
+    if not kind.startswith("gemma4"):  # It never had the older terms, and would misread them.
+        rope = rope.get("full_attention", rope)
     older |= {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     if (scaling := rope.get("rope_type", "default")) != "default":
         older["rope_scaling"] = {name: rope[name] for name in rope if name not in older}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from groupwise.backends.common import probe as probing
+from groupwise.backends.common.model_config import has_long_rope
 from groupwise.backends.jax.attention import Tree
 from groupwise.backends.jax.devices import Devices
 from groupwise.backends.jax.network import Network, Weights
@@ -30,6 +31,8 @@ def load_policy(spec: ModelSpec, training: Config | None) -> Policy:
     model = load_model(spec)
     if getattr(model, "is_quantized", False):
         raise _refusal(model, "its weights are quantised")
+    if has_long_rope(model.config.get_text_config().to_dict()):
+        raise _refusal(model, "its rope chooses its factors by the positions' values")
     if expert_weights(model):
         raise _refusal(model, "torchax has no lowering for its experts' grouped product")
     model = make_trainable(model, training, spec.seed) if training else model

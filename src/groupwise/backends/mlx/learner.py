@@ -18,6 +18,7 @@ from groupwise.backends.common.learning import (
     dropout_mask,
     in_order,
 )
+from groupwise.backends.common.names import upgraded
 from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.common.tensor_files import read_tensors, write_tensors
 from groupwise.backends.mlx.backend import MlxModel
@@ -139,6 +140,7 @@ class MlxLearner(BaseLearner):
 
     def load_state(self, folder: Path) -> None:
         tensors, reference = read_tensors(folder / STATE_FILE), self._policy.reference
+        tensors = upgraded(tensors, self._policy.weights())
         self.optimizer.load(tensors)
         for name, value in reference.items():
             # A run that measures the KL only from now on began from the same weights.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import mlx.core as mx
 import numpy as np
 
+from groupwise.backends.common.names import may_be_new
 from groupwise.backends.common.tensor_files import Array
 from groupwise.backends.mlx.policy import Policy, Weights
 from groupwise.config import OptimizerOptions
@@ -68,14 +69,16 @@ class Optimizer:
         return tensors
 
     def load(self, tensors: Mapping[str, Array]) -> None:
-        def part(kind: str) -> Weights:
-            shapes = {name: master.shape for name, master in self._masters.items()}
-            return {n: mx.array(tensors[f"{kind}/{n}"]).reshape(s) for n, s in shapes.items()}
+        def part(kind: str, start: Weights) -> Weights:
+            saved = (n for n in start if f"{kind}/{n}" in tensors or not may_be_new(n))
+            return start | {
+                n: mx.array(tensors[f"{kind}/{n}"]).reshape(start[n].shape) for n in saved
+            }
 
-        self._masters = part("policy")
+        self._masters = part("policy", self._masters)
         counts = (value.item() for key, value in tensors.items() if key.startswith("step/"))
         self._steps = int(next(counts, 0))
         if self._steps:
-            self._means, self._squares = part("exp_avg"), part("exp_avg_sq")
+            self._means, self._squares = (part(k, self._zeros()) for k in ("exp_avg", "exp_avg_sq"))
         weights = self._policy.weights()
         self._policy.assign({n: self._masters[n].astype(w.dtype) for n, w in weights.items()})

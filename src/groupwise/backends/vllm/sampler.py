@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from groupwise.backends.common.adapters import PEFT_WEIGHTS
 from groupwise.backends.common.scheduling import TokenSequence
+from groupwise.backends.common.tensor_files import read_tensors
 from groupwise.backends.protocols import Backend, Pending
 from groupwise.backends.vllm.probe import Probe, question
 from groupwise.backends.vllm.request_batch import RequestBatch
@@ -72,8 +74,14 @@ class ServedSampler:
         probe = Probe.of(every, self._model, self._vocabulary)
         for server, sequences in zip(servers, written, strict=True):
             gap = probe.check(sequences, server.url)
-            rounding = self._first_gaps.setdefault(server, gap)
-            if weights and self._config.tuning != "full" and gap > 2 * rounding + LEAST_DRIFT:
+            if not weights or self._config.tuning == "full":
+                continue
+            if server in self._first_gaps:
+                is_suspect = gap > 2 * self._first_gaps[server] + LEAST_DRIFT
+            else:  # With an adapter that has already trained, this gap may be more than rounding.
+                self._first_gaps[server] = gap
+                is_suspect = gap > LEAST_DRIFT and _has_trained(weights.folder)
+            if is_suspect:
                 self._check_applied(server, sequences)
         return probe
 
@@ -96,6 +104,12 @@ class ServedSampler:
         batch = RequestBatch(servers, weights, requests, sampling, self._config.server_concurrency)
         self._batches.append(batch)
         return batch
+
+
+def _has_trained(adapter: Path) -> bool:
+    return any(
+        x.any() for name, x in read_tensors(adapter / PEFT_WEIGHTS).items() if "lora_B" in name
+    )
 
 
 def _completion(sequence: TokenSequence) -> Completion:

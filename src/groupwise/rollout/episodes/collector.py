@@ -137,7 +137,7 @@ class EpisodeCollector(Collector):
                     loss_mask=(False,) * len(own) + each.loss_mask,
                     sampler_logprobs=each.sampler_logprobs and zeros + each.sampler_logprobs,
                     finish_reason="length" if transcript.ending == "length" else "stop",
-                    text=self._text(last, sound[0].prefill),
+                    text=self._text(last, prompt.ids + each.ids, sound[0].prefill),
                     transcript=transcript,
                 )
             )
@@ -145,10 +145,11 @@ class EpisodeCollector(Collector):
             sound[0].problem, shared[: self._longest_prompt], tuple(completions), sound[0].prefill
         )
 
-    def _text(self, last: Sequence[int] | str, opened: str) -> str:
+    def _text(self, last: Sequence[int] | str, whole: Sequence[int], opened: str) -> str:
+        """Of the `last` turn, with which `whole` ends."""
         if isinstance(last, str):
             return f"</{self._config.reasoning_tag}>" * bool(opened and last) + last
-        return self._renderer.reply(last, opened)
+        return self._renderer.reply(last, whole[: len(whole) - len(last)])
 
 
 def _with_observation(problem: Problem, said: str) -> Problem:

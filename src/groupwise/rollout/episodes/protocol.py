@@ -90,7 +90,7 @@ class ToolProtocol:
     def parse(self, text: str, opened: str, tools: Sequence[Schema]) -> tuple[Message, bool]:
         """A turn as a message, and whether it began a call that cannot be read."""
         channels = self._renderer.channels
-        tagged = channels.tagged(text, opened=bool(opened)) if channels else text
+        tagged = channels.tagged(text) if channels else text
         thought, closed, said = (opened + tagged).rpartition(f"</{self._tag}>")
         message: Message = {"role": "assistant", "content": said.strip()}
         if thought := thought.strip().removeprefix(f"<{self._tag}>").strip():

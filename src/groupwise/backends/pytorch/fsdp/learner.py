@@ -23,7 +23,7 @@ from groupwise.backends.common.tensor_files import plain_errors
 from groupwise.backends.protocols import Model
 from groupwise.backends.pytorch.backend import TorchModel
 from groupwise.backends.pytorch.fsdp.policy import ShardedPolicy
-from groupwise.backends.pytorch.learn.learner import TorchLearner
+from groupwise.backends.pytorch.learn.learner import TorchLearner, save_model
 from groupwise.backends.pytorch.model.adapter_files import save_adapter
 from groupwise.backends.pytorch.model.multimodal import auto_class
 from groupwise.config import Config
@@ -109,7 +109,7 @@ class ShardedLearner(TorchLearner):
             ):
                 plain.tie_weights()
             plain.generation_config = policy.model.generation_config
-            plain.save_pretrained(folder)
+            save_model(plain, folder)
 
 
 @contextmanager

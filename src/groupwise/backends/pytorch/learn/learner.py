@@ -1,6 +1,5 @@
 """The PyTorch `Learner`: the objective's gradient, and the state for a resume."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,15 +20,17 @@ from groupwise.backends.common.learning import (
     StepInputs,
     in_order,
 )
-from groupwise.backends.common.names import text_name
+from groupwise.backends.common.names import may_be_new, upgraded
 from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.common.tensor_files import plain_errors
 from groupwise.backends.protocols import Model
 from groupwise.backends.pytorch.backend import TorchModel
+from groupwise.backends.pytorch.exporting import keep_unloaded
 from groupwise.backends.pytorch.learn.dropout import adapter_dropout
 from groupwise.backends.pytorch.learn.optimizer import Optimizer
 from groupwise.backends.pytorch.learn.scoring import Wanted
 from groupwise.backends.pytorch.model.adapter_files import save_adapter
+from groupwise.backends.pytorch.model.multimodal import is_multimodal
 from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.types import Backward, Index, LossSums, Progress
@@ -84,12 +85,7 @@ class TorchLearner(BaseLearner):
 
     def load_state(self, folder: Path) -> None:
         with plain_errors():
-            tensors = load_file(folder / STATE_FILE)
-        # An older run held only the text model of some multimodal checkpoints.
-        keys = {text_name(name): name for name in self._policy.trainable}
-        for saved in list(tensors):
-            kind, _, name = saved.partition("/")
-            tensors[f"{kind}/{keys.get(name, name)}"] = tensors.pop(saved)
+            tensors = upgraded(load_file(folder / STATE_FILE), self._policy.trainable)
         with self._loading(tensors.keys()) as own:
             for name, value in own.items():
                 value.copy_(tensors[name] if value.ndim else tensors[name].squeeze())
@@ -102,12 +98,11 @@ class TorchLearner(BaseLearner):
     def _loading(self, saved: Collection[str]) -> Iterator[dict[str, Tensor]]:
         """The tensors to fill from a state that has these names."""
         with self.optimizer.loading(stepped=any(name.startswith("step/") for name in saved)):
-            # A run that measures the KL only from now on began from the same weights. An older
-            # one had no adapter on the gated delta rule's output, which then starts at zero.
+            # A run that measures the KL only from now on began from the same weights.
             yield {
                 name: value
                 for name, value in self._state().items()
-                if name in saved or not re.match(r"reference/|.*linear_attn\.out_proj\.lora_", name)
+                if name in saved or not (name.startswith("reference/") or may_be_new(name))
             }
 
     def save_result(self, folder: Path) -> None:
@@ -120,3 +115,5 @@ def save_model(model: Any, folder: Path) -> None:
             save_adapter(model, folder)
         else:
             model.save_pretrained(folder)
+            if is_multimodal(model.config) and model.name_or_path:
+                keep_unloaded(model.name_or_path, folder)
