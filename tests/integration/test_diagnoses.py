@@ -47,10 +47,19 @@ PROBLEMS = {
     ),
     "cut_off": ({}, r"\d+% of completions are cut off.* Raise max_completion_length"),
     "length_collapse": (
-        LONG | {"rewards": [brevity], "max_completion_length": 12, "steps": 20},
+        LONG
+        | {
+            "rewards": ["accuracy", brevity],
+            "max_completion_length": 12,
+            "steps": 20,
+            "system_prompt": "Think.",
+        },
         r"shrunk from \d+ tokens to \d,",
     ),
-    "entropy_collapse": (RASH | {"steps": 16}, "Entropy has fallen.* entropy_bonus"),
+    "entropy_collapse": (
+        LONG | {"rewards": ["accuracy", only_x]},
+        "Entropy has fallen.* entropy_bonus",
+    ),
     "kl_runaway": (RASH | {"beta": 1e-3}, "KL to the reference is .* raise beta"),
     "hollow_gain": (LONG | {"rewards": ["accuracy", only_x]}, "The reward only_x moved most"),
     "leak": ({"eval_data": ROWS[:2] + HELD_OUT}, "2 of 22 held-out problems"),

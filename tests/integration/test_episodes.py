@@ -168,6 +168,7 @@ def test_an_environment_ends_its_episode_and_keeps_its_thread(play):
 
 
 @pytest.mark.parametrize("options", [{}, {"backend": "mlx"}, {"fast_path": False}])
+@pytest.mark.slow
 def test_a_model_learns_from_an_environment_that_speaks(talk, options):
     run = talk(steps=12, learning_rate=3e-2, eval_size=2, **options)
     samples = list(read_log(run, "samples"))
@@ -177,6 +178,7 @@ def test_a_model_learns_from_an_environment_that_speaks(talk, options):
     assert sum(rewards[-4:]) > 1.5 * sum(rewards[:4])
 
 
+@pytest.mark.slow
 def test_a_kill_within_an_episode_resumes_exactly(talk, monkeypatch):
     options, turns = {"updates_per_batch": 2, "beta": 0.1, "save_every": 1}, iter(range(999))
 
@@ -215,6 +217,7 @@ def test_a_broken_environment_is_no_wrong_answer_and_stops_the_run(talk):
     assert Path("run/checkpoints/step-000004").exists()
 
 
+@pytest.mark.slow
 def test_a_real_mcp_server_serves_and_its_death_loses_nothing(play):
     Path("server.py").write_text(SERVER)
     options = {"mcp_server": f"{sys.executable} server.py"}
@@ -225,6 +228,7 @@ def test_a_real_mcp_server_serves_and_its_death_loses_nothing(play):
     assert Path("run/checkpoints/step-000003").exists()
 
 
+@pytest.mark.slow
 def test_the_result_is_used_with_its_tools_and_exported_with_its_template(play, cli, jsonl):
     tools, turns = f"{ROOT}/tests/helpers/episodes.py:add", [call("add", a=3, b=4), "7"]
     rows = jsonl("rows.jsonl", [{"prompt": f"{n}?", "answer": 7} for n in range(3)])
@@ -254,6 +258,7 @@ def test_the_agent_recipe_runs_and_names_the_tools_that_go_unused(roomy):
     assert run.evaluations[0]["leaked"] == 0
 
 
+@pytest.mark.slow
 def test_reasoning_gym_avoids_its_three_traps():
     from groupwise.data.splits import training_problems
 

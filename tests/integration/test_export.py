@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -111,19 +112,19 @@ def test_a_merged_model_stays_tied_stops_as_trained_and_names_no_path(base, run,
 def test_best_and_checkpoints_of_an_unfinished_run_with_their_own_results(base, run, export, cli):
     shutil.copytree(run.path, "copy", ignore=shutil.ignore_patterns("adapter", "summary.json"))
     kept = [row for row in run.evaluations if row["step"] != 2]
-    rows = [row | {"accuracy": None, "reward": row["step"] / 8} for row in kept]
+    rows = [row | {"truncated": row["step"] / 8} for row in kept]
     Path("copy/evaluations.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert "--checkpoint latest" in cli("export", "copy", "--output", "out").err
 
     export("copy", "--checkpoint", "latest", output="latest")
     assert gap(logits(stock("latest")), logits(stock(base, run.adapter))) < 1e-4
-    assert "export: reward 0.375" in Path("latest/README.md").read_text()
+    assert re.search(r"export: [^;]*; 37.5% cut off", Path("latest/README.md").read_text())
 
     export("copy", "--checkpoint", "best", "--format", "adapter", output="best")
     export("copy/checkpoints/step-000001", output="first")
     assert gap(logits(stock("first")), logits(stock(base, "best"))) < 1e-4
     assert gap(logits(stock("first")), logits(stock("latest"))) > 0.1
-    assert "export: reward 0.125" in Path("best/README.md").read_text()
+    assert re.search(r"export: [^;]*; 12.5% cut off", Path("best/README.md").read_text())
     assert "chosen for this score" in Path("best/README.md").read_text()
     assert "not evaluated" in held_out_result(find_source("copy", "2"))
 

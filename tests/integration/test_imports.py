@@ -15,6 +15,7 @@ sys.exit(status or sorted({"torch", "mlx"} & sys.modules.keys()) or None)
 WITH_MODELS = ("backends", "tasks/test_local_models.py", "rewards/test_reward_models.py")
 WITH_TRANSFORMERS = (
     "data/test_published.py",
+    "rollout/test_channels.py",
     "rollout/test_rendering.py",
     "rollout/test_tool_protocol.py",
     "rewards/test_rewards.py",

@@ -78,6 +78,7 @@ def test_six_tasks_with_a_curriculum_survive_a_resume(train, cli, jsonl, serve, 
         "prompts_per_step": 4,
         "group_size": 2,
         "keep_best": False,
+        "eval_every": 3,  # A finished run keeps its last evaluation.
     }
     train(**options, steps=3)
     run = train(**options, steps=5, resume=True)

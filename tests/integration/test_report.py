@@ -1,6 +1,7 @@
 """The report, as headless Chromium shows it."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -65,7 +66,7 @@ def test_one_run(train, visit, monkeypatch):
     assert "2 of 2 held-out problems" in page.locator(".diagnosis").first.inner_text()
     assert (
         page.locator("#curves .line").evaluate_all("l => l.map(e => e.getBBox().width > 100)")
-        == [True] * 8
+        == [True] * 6
     )
     assert page.locator(".reward h3").last.inner_text().startswith("<i>mine")
     assert page.locator(".outliers summary").all_inner_texts() == ["50 at step 3"]
@@ -96,7 +97,7 @@ def test_several_runs_compared(train, visit, cli):
     assert page.locator("#curves figure").first.locator(".line").count() == 3
     rows = [row.locator("th, td").all_inner_texts() for row in page.locator("#comparison tr").all()]
     assert ["algorithm", "null", '"dr_grpo"', "null"] in rows
-    assert "points (95% interval" in rows[2][2]
+    assert re.match(r"reward [-+]0\.\d+ \(95% interval", rows[2][2])
     assert rows[2][3] == "not measured in the same way"
 
 

@@ -102,7 +102,7 @@ def test_a_quantised_base_learns_and_stays_with_mlx(train, quantization, tuning)
     options |= {"rewards": [digits], "steps": 20, "group_size": 16, "eval_data": None}
     assert_learned(train(backend="mlx", **options))
     with pytest.raises(UsageError, match="backend was 'mlx'"):
-        train(resume=True, **options)
+        train(resume=True, backend="pytorch", **options)
 
 
 def test_a_folder_that_mlx_lm_quantised_is_taken_as_it_is(tmp_path):

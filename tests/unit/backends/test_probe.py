@@ -66,7 +66,8 @@ def test_a_wrong_decode_is_caught(load, monkeypatch, caplog, fault):
 
     def wrong(decoder, ids, positions, *rest):
         if fault == "history":
-            decoder._own.values.copy_(decoder._own.values.roll(1, 1))  # Another row's.
+            (own,) = decoder._own.by_shape.values()
+            own.values.copy_(own.values.roll(1, 1))  # Another row's.
         return logits(decoder, ids, positions + (fault == "position"), *rest)
 
     monkeypatch.setattr(Decoder, "_logits", wrong)

@@ -89,6 +89,8 @@ def read_model(folder: Path, settings: dict[str, Any] | None = None) -> tuple[An
         adds_one = config["model_type"].startswith(("qwen3_5", "qwen3_next"))
         return type(kind.__name__, (kind,), {"sanitize": sanitize}) if adds_one else kind, arguments
 
+    # Without eos_token_id, since mlx-lm takes that from the generation config.
+    settings = {name: value for name, value in (settings or {}).items() if name != "eos_token_id"}
     model, config = utils.load_model(folder, True, model_config=settings, get_model_classes=classes)
     return model, config
 
