@@ -122,13 +122,14 @@ def with_trl(model: str, dtype: str, micro_batch: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trl-dtype", default="bfloat16")
+    parser.add_argument("--trl-dtype", default="bfloat16", help="Or float32, where that is faster.")
+    parser.add_argument("--skip-trl", action="store_true")
     parser.add_argument("--trl-micro-batch", type=int, default=1)
     arguments = parser.parse_args()
     theirs = {"dtype": arguments.trl_dtype, "micro_batch": arguments.trl_micro_batch}
     with tempfile.TemporaryDirectory() as folder:
         isolated("benchmarks.episodes:prepare", folder=folder)
-        for name, options in (("groupwise", {}), ("trl", theirs)):
+        for name, options in [("groupwise", {}), ("trl", theirs)][: 2 - arguments.skip_trl]:
             found = isolated(f"benchmarks.episodes:with_{name}", model=f"{folder}/model", **options)
             print(
                 f"{name}: {found['seconds']:.1f} s for {found['tokens']:.0f} sampled tokens in "

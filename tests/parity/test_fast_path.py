@@ -1,6 +1,7 @@
 """The fast path against the plain path, and both against the stock forward pass."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from groupwise.backends.common.planner import LearningPlan
+from groupwise.backends.pytorch.model.head import Head
 from groupwise.types import SampleGroup
 from tests.helpers import tiny
 from tests.helpers.watching import close, count_tokens
@@ -202,3 +204,16 @@ def test_bfloat16_stays_near_float32():
     ((completion,),) = tiny.sample(half, [(5, 6, 7)], count=1, stop_below=0)
     expected = tiny.own_logprobs(full.model.policy.model, (5, 6, 7), completion.ids)
     assert completion.logprobs == pytest.approx(expected.tolist(), abs=0.02)
+
+
+def test_tokens_that_are_only_read_skip_the_head(monkeypatch):
+    rows, real = [], Head.logprobs
+    monkeypatch.setattr(
+        Head, "logprobs", lambda h, x, *rest: rows.append(len(x)) or real(h, x, *rest)
+    )
+    fast, plain = (tiny.backend(beta=0.1, fast_path=each) for each in (True, False))
+    weights = (0.1, 0.0, 0.0, 0.1)
+    partly = replace(tiny.sample_of((5, 6, 7, 8)), policy_weights=weights, kl_weights=weights)
+    rows.clear()
+    same_gradients(fast, plain, [SampleGroup((4, 9, 9), (partly, tiny.sample_of((5, 6, 9))))])
+    assert rows == [4, 4]  # Of five in the trie, for the reference and for the policy.

@@ -72,6 +72,18 @@ class StepInputs:
     def token_count(self) -> int:
         return sum(len(ids) for group in self.groups for ids in group.completions)
 
+    @property
+    def masks(self) -> dict[Index, list[bool]]:
+        """Which tokens have a weight, in the samples where only some do, as in an episode."""
+        every = {
+            (number, index): list(
+                map(any, zip(s.policy_weights, s.kl_weights, s.cross_entropy_weights, strict=True))
+            )
+            for number, group in enumerate(self.samples)
+            for index, s in enumerate(group.samples)
+        }
+        return {at: mask for at, mask in every.items() if any(mask) and not all(mask)}
+
     def tokens(
         self,
         indices: Sequence[Index],

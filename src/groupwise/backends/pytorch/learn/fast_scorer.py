@@ -8,9 +8,11 @@ prompt, once.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from groupwise.backends.common.learning import Outputs
@@ -145,11 +147,24 @@ def head_outputs(
     """From the hidden states of completion segments, their completions' outputs in order."""
     head, entropies = Head.of(policy), wanted.entropies and torch.is_grad_enabled()
     predictions = policy.tensor([token for part in segments for token in part.predictions])
-    order = policy.tensor([index for path in joined_paths(segments) for index in path])
+    order = [index for path in joined_paths(segments) for index in path]
+    places = policy.tensor(order)
+    if any(at in wanted.masks for at in indices_of(segments)):  # A tool's result needs no head.
+        completions = (pair for segment in segments for pair in segment.completions.items())
+        mask = [flag for at, ids in completions for flag in wanted.masks.get(at, [True] * len(ids))]
+        needed = policy.tensor(sorted(set(compress(order, mask))))
+        hidden, predictions = hidden.index_select(0, needed), predictions[needed]
+        places = torch.where(
+            policy.tensor(mask, torch.bool), torch.searchsorted(needed, places), len(needed)
+        )
+
+    def in_place(values: Tensor) -> Tensor:
+        return F.pad(values, (0, 1)).index_select(0, places)
+
     arguments = hidden, predictions, temperature, plan.head_chunk
     if not (entropies or head.trains):
-        return Outputs(head.logprobs(*arguments).index_select(0, order))
-    logprobs, entropy = (x.index_select(0, order) for x in logprobs_and_entropies(head, *arguments))
+        return Outputs(in_place(head.logprobs(*arguments)))
+    logprobs, entropy = map(in_place, logprobs_and_entropies(head, *arguments))
     return Outputs(logprobs, entropy if entropies else None)
 
 

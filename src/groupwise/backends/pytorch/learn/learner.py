@@ -70,6 +70,7 @@ class TorchLearner(BaseLearner):
         scorer: Any = self._scorer
         if inputs.is_supervised:
             scorer = replace(scorer, temperature=1.0, wanted=Wanted())
+        scorer = replace(scorer, wanted=replace(scorer.wanted, masks=inputs.masks))
         with self.optimizer.accumulating(), dropout, torch.enable_grad():
             seconds = scorer.score(inputs.groups, plan, consume)
         return Backward(LossSums(*sums.tolist()), seconds, in_order(inputs.groups, logprobs))

@@ -1,9 +1,9 @@
 """What the fast and the plain path both offer the learner."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -22,6 +22,8 @@ class Wanted:
 
     entropies: bool = False
     reference: bool = False
+    masks: Mapping[Index, Sequence[bool]] = field(default_factory=dict)
+    """For a completion with tokens that are only read, the others. Those may be scored as 0."""
 
 
 Consumer = Callable[[Sequence[Index], Outputs], None]
