@@ -138,6 +138,13 @@ def test_a_run_compiles_a_bounded_number_of_times_and_keeps_them(model_folder):
     assert folder == Path(os.environ["XDG_CACHE_HOME"], "groupwise", "jax")
 
 
+def test_a_completion_outgrows_its_first_cache(model_folder):
+    built = tiny.frozen(Config(model=model_folder, backend="jax"))
+    ((each,),) = tiny.sample(built, [(5, 6, 7)], count=1, max_tokens=70, stop_below=0)
+    expected = tiny.own_logprobs(tiny.model(initializer_range=0.3), (5, 6, 7), each.ids)
+    assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 def test_a_prompt_stands_once_for_its_group():
     from groupwise.backends.jax.packing import micro_batches
 

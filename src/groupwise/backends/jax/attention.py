@@ -66,7 +66,7 @@ class Decoding:
     prompts: dict[int, Pair]
     """[groups, kv heads, prompt tokens, dim], stored once for a group."""
     own: dict[int, Pair]
-    """[groups, completions, kv heads, tokens, dim]"""
+    """[groups, kv heads, completions, tokens, dim]"""
     prompt_lengths: jax.Array
     step: jax.Array
     written: dict[int, Pair] = field(default_factory=dict)
@@ -75,16 +75,16 @@ class Decoding:
     def attend(self, layer: int, query: Any, key: Any, value: Any, variant: Variant) -> Any:
         query, *new = jax_view((query, key, value))
         keys, values = (
-            jax.lax.dynamic_update_index_in_dim(store, x.swapaxes(1, 2), self.step, 3)
+            jax.lax.dynamic_update_index_in_dim(store, x, self.step, 3)
             for store, x in zip(self.own[layer], new, strict=True)
         )
         self.written[layer] = keys, values
         shared_keys, shared_values = self.prompts[layer]
         (groups, heads, count, dim), width = query.shape, shared_keys.shape[2]
-        grouped = query.reshape(groups, keys.shape[2], -1, count, dim)
+        grouped = query.reshape(groups, keys.shape[1], -1, count, dim)
         scores = [
             _product("ghsnd,ghkd->ghsnk", grouped, shared_keys),
-            _product("ghsnd,gnhkd->ghsnk", grouped, keys),
+            _product("ghsnd,ghnkd->ghsnk", grouped, keys),
         ]
         lengths, at, own_at = (
             self.prompt_lengths[:, None],
@@ -96,5 +96,5 @@ class Decoding:
         visible = jnp.concatenate([at < lengths, own_behind >= 0], 1)[:, None]
         weights = _weights(jnp.concatenate(scores, -1), behind, visible, variant)
         out = _product("ghsnk,ghkd->gnhsd", weights[..., :width], shared_values)
-        out += _product("ghsnk,gnhkd->gnhsd", weights[..., width:], values)
+        out += _product("ghsnk,ghnkd->gnhsd", weights[..., width:], values)
         return torch_view(out.reshape(groups, count, heads, -1).astype(values.dtype))

@@ -1,6 +1,7 @@
 """Write completions in a jitted loop over a fixed KV cache, each from its group's one prefill."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ class JaxGenerator:
     def __init__(self, network: Network, place: Devices, weights: Callable[[], Weights]) -> None:
         self._network, self._place, self._weights = network, place, weights
         self.prefill = jax.jit(self._prefill, out_shardings=place.rows)
+        self._doubled = jax.jit(partial(jax.tree.map, _twice_as_long), out_shardings=place.rows)
         self.decode = jax.jit(
             self._decode, static_argnames="choice", donate_argnames="own", out_shardings=place.rows
         )
@@ -66,12 +68,16 @@ class JaxGenerator:
         prompts, inputs = self.prefill(weights, put(ids)), put(last)
         own = jax.tree.map(
             lambda x: jnp.zeros(
-                (*last.shape, x.shape[1], length, x.shape[3]), x.dtype, device=self._place.rows
+                (size, x.shape[1], sampling.count, bucket(1), x.shape[3]),
+                x.dtype,
+                device=self._place.rows,
             ),
             prompts,
         )
         choice = Choice(sampling.temperature, sampling.top_k, sampling.top_p)
         for start in range(0, length, BURST):
+            if start == bucket(start):  # Every step reads the whole cache, so it starts small.
+                own = self._doubled(own)
             given = put((lengths, uniforms[:, :, start : start + BURST]))
             own, inputs, *new = self.decode(weights, prompts, own, inputs, start, *given, choice)
             tokens, logprobs = map(fetch, new)
@@ -113,3 +119,7 @@ class JaxGenerator:
         steps = start + jnp.arange(BURST), jnp.moveaxis(uniforms, 2, 0)
         (own, inputs), (tokens, logprobs) = jax.lax.scan(advance, (own, inputs), steps)
         return own, inputs, jnp.moveaxis(tokens, 0, 2), jnp.moveaxis(logprobs, 0, 2)
+
+
+def _twice_as_long(store: jax.Array) -> jax.Array:
+    return jnp.concatenate([store, jnp.zeros_like(store)], 3)
