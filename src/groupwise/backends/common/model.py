@@ -11,7 +11,13 @@ from groupwise.backends.common.packing import shape_of, shape_of_groups
 from groupwise.backends.common.planner import LearningPlan, Planner, SamplingPlan
 from groupwise.backends.common.scheduling import TokenSequence, start_sequences
 from groupwise.backends.protocols import Pending
+from groupwise.config import Config
 from groupwise.types import Completion, Logprobs, ModelInfo, Progress, Request, Sampling, TokenGroup
+
+
+def keeps_reference(training: Config | None) -> bool:
+    """Whether a model has to keep the starting values of what trains, as its own reference."""
+    return bool(training and training.uses_reference and training.reference_model is None)
 
 
 class Generator(Protocol):

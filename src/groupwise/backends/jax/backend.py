@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from groupwise.backends.common.learning import in_order
-from groupwise.backends.common.model import LocalModel
+from groupwise.backends.common.model import LocalModel, keeps_reference
 from groupwise.backends.common.planner import (
     DeviceLimits,
     LearningPlan,
@@ -53,8 +53,7 @@ class JaxModel(LocalModel):
         }
         """The float32 masters."""
         self.frozen: Weights = {name: self.place.put_weight(x) for name, x in arrays.items()}
-        keeps = bool(training and training.uses_reference and training.reference_model is None)
-        self.reference = self.trained if keeps else {}
+        self.reference = self.trained if keeps_reference(training) else {}
         self._frozen_for_sampling = self._for_sampler(self.frozen)
         with self.precision():
             check_lowering(network, self.frozen | self.trained, self.place, spec)

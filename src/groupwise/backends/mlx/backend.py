@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 import mlx.core as mx
 
-from groupwise.backends.common.model import LocalModel
+from groupwise.backends.common.model import LocalModel, keeps_reference
 from groupwise.backends.common.planner import DeviceLimits, LearningPlan, Planner, usable
 from groupwise.backends.mlx import probe
 from groupwise.backends.mlx.generator import MlxGenerator
@@ -25,9 +25,8 @@ CPU_LIMITS = DeviceLimits(decode_width=64, micro_batch_tokens=1024, head_chunk=2
 class MlxModel(LocalModel):
     def __init__(self, spec: ModelSpec, training: Config | None) -> None:
         loaded = load_model(spec)
-        keeps = bool(training and training.uses_reference and training.reference_model is None)
         slots = tune(loaded, spec, training)
-        self.policy = policy = Policy(loaded, slots, keep_reference=keeps)
+        self.policy = policy = Policy(loaded, slots, keep_reference=keeps_reference(training))
         probe.check_model(policy, spec)
         self.scorer = Scorer(policy, spec.temperature or 1.0)
 

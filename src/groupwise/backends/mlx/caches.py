@@ -67,7 +67,9 @@ class Rows:
         self.offset, self._extent = lengths, extent
 
     def fill(self, rows: Sequence[int], prompt: Pair) -> None:
-        for store, new in zip(self._stores_for(prompt), prompt, strict=False):
+        if not prompt:
+            return
+        for store, new in zip(self._stores_for(prompt), prompt, strict=True):
             for row in rows:
                 store[row : row + 1, :, : new.shape[2]] = new
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from groupwise.backends.common.model import LocalModel
+from groupwise.backends.common.model import LocalModel, keeps_reference
 from groupwise.backends.common.planner import LearningPlan, MemoryModel, Planner, usable
 from groupwise.backends.pytorch import device, probe
 from groupwise.backends.pytorch.generate.generator import CudaGraphs, FastGenerator
@@ -42,9 +42,7 @@ class TorchModel(LocalModel):
 
     def __init__(self, spec: ModelSpec, training: Config | None) -> None:
         self._spec, self._training, self._trains = spec, training, ""
-        self._keeps_reference = bool(
-            training and training.uses_reference and training.reference_model is None
-        )
+        self._keeps_reference = keeps_reference(training)
         self._assemble()
         self.info = model_info(self.policy, self._describe(), self._trains, pauses=self.fast)
 
