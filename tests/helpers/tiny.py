@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
+from torch.overrides import TorchFunctionMode
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -203,6 +204,29 @@ def disturb(peft_model, size=0.03):
         for name, parameter in peft_model.named_parameters():
             if "lora_B" in name:
                 parameter.copy_(size * torch.randn(parameter.shape, generator=generator))
+
+
+class _Widened(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widen(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
+
+
+def compute_in_float64(a_backend):
+    """Also where the model's code asks for float32."""
+    policy = a_backend.model.policy
+    policy.model.double()
+    policy.reference = {name: weight.double() for name, weight in policy.reference.items()}
+    narrow = a_backend.learner.forward_backward
+
+    def forward_backward(*arguments):
+        with _Widened():
+            return narrow(*arguments)
+
+    a_backend.learner.forward_backward = forward_backward
 
 
 def gradients(a_backend):

@@ -21,7 +21,7 @@ def same_gradients(first, second, groups):
     losses = [backend.learner.forward_backward(groups).sums for backend in (first, second)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4, rel=1e-5)  # Some sums pass 100.
     assert tiny.gradients(second).abs().max() > 1e-3
-    close(tiny.gradients(first), tiny.gradients(second))
+    close(tiny.gradients(first), tiny.gradients(second).float())
 
 
 @pytest.mark.parametrize("kind", tiny.FAST)
@@ -41,6 +41,8 @@ def test_logprobs_and_gradients_equal_the_plain_paths(kind):
         policy, reference = tiny.scored(backend, groups, ONE_PASS)
         close(policy, stock(plain.model.policy.model))
         close(reference, stock(tiny.model(kind)))
+    if kind == "qwen3_5_text":  # In float32, transformers' own gradient is nearly 1e-4 off.
+        tiny.compute_in_float64(plain)
     same_gradients(fast, plain, groups)
 
 

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 
 from groupwise.backends.common.packing import completion_segments
 from groupwise.backends.pytorch.kernels import library
+from groupwise.backends.pytorch.kernels.convolution import convolve
 from groupwise.backends.pytorch.kernels.decode import DecodeAttention
+from groupwise.backends.pytorch.kernels.delta import delta_tree
 from groupwise.backends.pytorch.kernels.elementwise import RmsNorm, Rotate, SwiGlu
 from groupwise.backends.pytorch.kernels.library import Format
 from groupwise.backends.pytorch.kernels.linear import DecodeLinear, LinearWeights
@@ -83,7 +85,7 @@ LAYOUTS = st.sampled_from(["rows", "columns", "gaps"])
 @few
 @given(
     rows=st.integers(1, 40),
-    inner=st.sampled_from([1, 7, 32, 65, 289, 576, 1201]),
+    inner=st.sampled_from([1, 7, 32, 65, 289, 576, 1201, 2048]),
     columns=st.sampled_from([1, 16, 47, 96, 200, 433]),
     layouts=st.tuples(LAYOUTS, LAYOUTS),
     add=st.booleans(),
@@ -246,6 +248,55 @@ def test_decoding_reads_each_rows_own_history(kernels, lengths, dim, window, cap
         torch.testing.assert_close(out[0, row], expected[0, :, 0], atol=3e-5, rtol=0)
 
 
+@few
+@given(
+    seed=st.integers(0, 99),
+    dims=st.sampled_from([(1, 1), (5, 19), (16, 64), (24, 140)]),
+    forgetting=st.sampled_from([0.01, 1.0, 100.0]),
+)
+def test_the_delta_rule_on_a_tree_equals_each_chain_alone(kernels, seed, dims, forgetting):
+    torch.manual_seed(seed)
+    rng, (key_dim, value_dim), chains = random.Random(seed), dims, []
+    for number in range(rng.randint(1, 6)):
+        first = chains[-1][1] if chains else 0
+        chains.append((first, first + rng.choice([1, 2, 16, 35]), rng.randrange(2 + number)))
+    tokens = chains[-1][1]
+
+    def by_definition(roots, query, key, value, log_decay, beta):
+        states, out = list(roots), []
+        for first, end, source in chains:
+            state = states[source]
+            for t in range(first, end):
+                state = state * log_decay[t].exp()[:, None, None]
+                error = value[t] - torch.einsum("hk,hkv->hv", key[t], state)
+                state = state + torch.einsum("h,hk,hv->hkv", beta[t], key[t], error)
+                out.append(torch.einsum("hk,hkv->hv", query[t], state))
+            states.append(state)
+        return torch.stack(out), torch.stack(states)
+
+    agree(
+        lambda roots, *inputs: torch.cat([x.flatten() for x in delta_tree(chains, roots, inputs)]),
+        lambda *inputs: torch.cat([x.flatten() for x in by_definition(*inputs)]),
+        draw(2, 3, key_dim, value_dim, scale=0.3),
+        *F.normalize(draw(2, tokens, 3, key_dim), dim=-1),
+        draw(tokens, 3, value_dim, scale=0.3),
+        -forgetting * torch.rand(tokens, 3),
+        torch.rand(tokens, 3),
+    )
+
+
+@few
+@given(st.integers(1, 4), st.integers(1, 20), st.sampled_from([1, 37, 600]))
+def test_a_convolution_meets_the_rows_of_its_windows(kernels, width, tokens, channels):
+    torch.manual_seed(0)
+    taps, windows = draw(width, channels), torch.randint(7, (width, tokens))
+    agree(
+        lambda x: convolve(x, taps, windows),
+        lambda x: (x[windows] * taps[:, None]).sum(0),
+        draw(7, channels),
+    )
+
+
 def test_a_nan_comes_through(kernels):
     x = torch.full((1, 1, 2, 4), torch.nan)
     assert SwiGlu.run(x, torch.ones_like(x)).isnan().all()
@@ -260,10 +311,19 @@ def test_another_number_type_is_refused_not_misread():
         SwiGlu.run(*torch.ones(2, 4, dtype=torch.bfloat16))
 
 
+def varied(kind, **changes):
+    """Norms start at one and biases at zero, which would hide a mix-up."""
+    model = tiny.model(kind, **changes)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += draw(len(parameter), scale=0.2)
+    return model
+
+
 @pytest.mark.parametrize("kind", tiny.FAST)
 def test_a_model_learns_the_same_without_them(kind):
     groups = tiny.random_groups(random.Random(0), (9, 300, 6))
-    backends = [tiny.backend(kind, beta=0.1, cpu_kernels=on) for on in (True, False)]
+    backends = [tiny.backend(varied(kind), beta=0.1, cpu_kernels=on) for on in (True, False)]
     assert ["C kernels" in backend.info.description for backend in backends] == [True, False]
     for backend in backends:
         backend.learner.forward_backward(groups)
@@ -280,13 +340,7 @@ def test_a_model_learns_the_same_without_them(kind):
     ],
 )
 def test_whole_blocks_decode_as_the_model_does(kind, changes, monkeypatch):
-    model, calls = tiny.model(kind, **changes), []
-    for parameter in model.parameters():
-        if (
-            parameter.dim() == 1
-        ):  # Norms start at one and biases at zero, which would hide a mix-up.
-            parameter.data += draw(len(parameter), scale=0.2)
-    backend = tiny.backend(model)
+    backend, calls = tiny.backend(varied(kind, **changes)), []
     monkeypatch.setattr(fused_blocks, "call", lambda *args: (calls.append(1), library.call(*args)))
     prompts = [group.prompt_ids for group in tiny.random_groups(random.Random(1))]
     for prompt, group in zip(

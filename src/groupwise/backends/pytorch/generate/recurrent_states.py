@@ -43,17 +43,9 @@ class RowStates:
         return (window.float() * taps).sum(1).to(x.dtype)
 
     def recur(self, name: Recurrent, inputs: DeltaInputs) -> Tensor:
-        query, key, value, log_decay, beta = (x.float() for x in inputs)
-        query, key = (
-            _unit(x).repeat_interleave(value.shape[1] // x.shape[1], 1) for x in (query, key)
-        )
-        states, scale = self._stores[name][: len(value)], query.shape[2] ** -0.5
-        out = self._step(states, query * scale, key, value, log_decay.exp(), beta)
+        query, key, value, log_decay, beta = inputs.normalized()
+        out = self._step(self._stores[name][: len(value)], query, key, value, log_decay.exp(), beta)
         return out.to(inputs.value.dtype)
-
-
-def _unit(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
 def delta_step(

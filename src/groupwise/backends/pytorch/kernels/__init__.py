@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from groupwise.backends.pytorch.kernels.decode import DecodeAttention
+from groupwise.backends.pytorch.kernels.delta import DeltaTree
 from groupwise.backends.pytorch.kernels.linear import DecodeLinear, LinearWeights
 from groupwise.backends.pytorch.kernels.matmul import Matmul, torch_matmul
 from groupwise.backends.pytorch.kernels.tree import TreeAttention
@@ -26,6 +27,8 @@ class Kernels:
     decode_attention: type[DecodeAttention] | None = None
     tree_attention: TreeAttention | None = None
     delta_step: Callable[..., Tensor] | None = None
+    delta_tree: DeltaTree | None = None
+    convolve: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None

@@ -10,8 +10,9 @@ from functools import partial
 import torch
 
 from groupwise.backends.pytorch.kernels import Kernels, library
+from groupwise.backends.pytorch.kernels.convolution import convolve
 from groupwise.backends.pytorch.kernels.decode import DecodeAttention
-from groupwise.backends.pytorch.kernels.delta import delta_step
+from groupwise.backends.pytorch.kernels.delta import delta_step, delta_tree
 from groupwise.backends.pytorch.kernels.elementwise import RmsNorm, Rotate, SwiGlu
 from groupwise.backends.pytorch.kernels.library import Format
 from groupwise.backends.pytorch.kernels.linear import DecodeLinear
@@ -90,6 +91,8 @@ def choose_kernels(cpu: Cpu, activations: torch.dtype, products: torch.dtype) ->
         decode_attention=DecodeAttention,
         tree_attention=tree_attention,
         delta_step=delta_step,
+        delta_tree=delta_tree,
+        convolve=convolve,
         swiglu=SwiGlu.run,
         rms_norm=RmsNorm.run,
         rotate=lambda x, cos, sin: Rotate.run(x, cos, sin, 1.0),

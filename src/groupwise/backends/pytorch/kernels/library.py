@@ -21,6 +21,7 @@ import torch
 
 from groupwise.errors import first_line
 from groupwise.system import atomic
+from groupwise.system.cache import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def build(*extra_flags: str) -> ctypes.CDLL:
     identity += [path.read_text() for path in sorted(FOLDER.glob("*.[ch]"))]
     name = f"kernels-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
     with suppress(OSError, RuntimeError):  # It is missing or damaged, or the user has no home.
-        return _declare(ctypes.CDLL(str(_cache() / name)))
+        return _declare(ctypes.CDLL(str(cache_folder() / name)))
 
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, name)
@@ -50,9 +51,9 @@ def build(*extra_flags: str) -> ctypes.CDLL:
             list(pool.map(lambda c: _run(*compiler, "-fPIC", "-c", c, "-o", objects[c]), SOURCES))
         _run(*compiler, *LINKING, *objects.values(), "-o", built, "-lm")
         with suppress(OSError, RuntimeError):  # Without a cache, each start takes longer.
-            with atomic.new_file(_cache() / name) as draft:
+            with atomic.new_file(cache_folder() / name) as draft:
                 shutil.copy(built, draft)
-            return _declare(ctypes.CDLL(str(_cache() / name)))
+            return _declare(ctypes.CDLL(str(cache_folder() / name)))
         return _declare(ctypes.CDLL(str(built)))
 
 
@@ -62,10 +63,6 @@ def _x86_flags() -> tuple[str, ...]:
         return ()
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return ("-mprefer-vector-width=512",) if is_wide else ("-mno-avx512f",)
-
-
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "groupwise")
 
 
 def _run(*command: str | Path) -> str:

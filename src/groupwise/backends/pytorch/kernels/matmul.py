@@ -48,9 +48,23 @@ class CompiledMatmul:
         if product is None or product.dtype != torch.float32 or not product.is_contiguous():
             product, in_place = torch.empty(rows, columns, dtype=torch.float32, device="cpu"), False
         assert product.shape == (rows, columns)
-        sizes = *b.stride(), rows, inner, columns
-        call("matmul", product, left.contiguous(), b, *sizes, how, add and in_place)
+        left = _staggered(left) if columns >= _WORTH_COPYING else left.contiguous()
+        sizes = *b.stride(), rows, inner, columns, left.stride(0) * left.itemsize // 4
+        call("matmul", product, left, b, *sizes, how, add and in_place)
         return product if in_place else _delivered(product, a, out, add)
+
+
+_WORTH_COPYING = 256
+"""Columns of a product, for a copy of its left side to cost next to nothing."""
+_PAGE, _CACHE_LINE = 4096, 64
+
+
+def _staggered(x: Tensor) -> Tensor:
+    """With dense rows, not whole pages apart: those would all compete for one set of the cache."""
+    rows, width = x.shape
+    if width * x.itemsize % _PAGE:
+        return x.contiguous()
+    return x.new_empty(rows, width + _CACHE_LINE // x.itemsize)[:, :width].copy_(x)
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,26 @@
-"""Forwards on the kernels, for the norms and the attention of Llama and its close relatives.
+"""Forwards on the kernels, for the attention of Llama and its close relatives, and for norms.
 
 They go by the class's name, since a look-alike may differ in ways that a few tokens do not show.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
+from groupwise.backends.pytorch.kernels import Kernels
 from groupwise.backends.pytorch.model.attention import Layout, Variant
 from groupwise.backends.pytorch.model.policy import Forwards, Policy
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+_DELTA_FAMILIES = ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next")
 
 
-def is_standard(module: nn.Module, kind: str) -> bool:
+def is_standard(module: nn.Module, kind: str, families: Collection[str] = FAMILIES) -> bool:
     """Whether this is transformers' own class of that kind, in one of the families."""
     family = type(module).__name__.removesuffix(kind)
-    return family in FAMILIES and type(module).__module__.startswith("transformers.")
+    return family in families and type(module).__module__.startswith("transformers.")
 
 
 def is_silu(activation: Any) -> bool:
@@ -32,18 +33,27 @@ def variant_of(attention: Any) -> Variant:
 
 
 def fused_forwards(policy: Policy) -> Forwards:
-    rms_norm, rotate = policy.kernels.rms_norm, policy.kernels.rotate
+    rotate = policy.kernels.rotate
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in [] if policy.patched else policy.causal_lm.modules():
-        if rms_norm and is_standard(module, "RMSNorm") and not module.weight.requires_grad:
-            forwards[module] = partial(_norm, rms_norm, module)
+        if (norm := _norm_forward(module, policy.kernels)) and not module.weight.requires_grad:
+            forwards[module] = norm
         elif rotate and is_standard(module, "Attention"):
             forwards[module] = _Attention(module, rotate)
     return forwards
 
 
-def _norm(kernel: Callable[[Tensor, Tensor, float], Tensor], module: Any, x: Tensor) -> Tensor:
-    return kernel(x, module.weight, module.variance_epsilon)
+def _norm_forward(module: Any, kernels: Kernels) -> Callable[..., Tensor] | None:
+    norm, swiglu = kernels.rms_norm, kernels.swiglu
+    if not (norm and swiglu):
+        return None
+    if is_standard(module, "RMSNorm", (*FAMILIES, "Lfm2", "Lfm2Moe")):
+        return lambda x: norm(x, module.weight, module.variance_epsilon)
+    if is_standard(module, "RMSNorm", _DELTA_FAMILIES):
+        return lambda x: norm(x, 1 + module.weight, module.eps)
+    if is_standard(module, "RMSNormGated", _DELTA_FAMILIES):
+        return lambda x, gate: swiglu(gate, norm(x, module.weight, module.variance_epsilon))
+    return None
 
 
 class _Attention:

@@ -1,6 +1,6 @@
 """The leaner forwards that the fast path gives a model's modules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,38 +22,47 @@ from groupwise.backends.pytorch.model.storage import is_compact, stored_weight
 
 DECODE_ROWS = 64
 """Past this many rows it pays to pack the weights, as the general product does."""
-
-
-def _is_gated(mlp: Any, layers: Mapping[nn.Module, Layer], dtype: torch.dtype) -> bool:
-    """Whether the module computes down(act(gate(x)) * up(x)) and no more."""
-    parts = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
-    if not all(isinstance(part, nn.Module) and part in layers for part in parts):
-        return False
-    activation = getattr(mlp, "act_fn", None)
-    if activation is None or (isinstance(activation, nn.Module) and list(activation.parameters())):
-        return False
-    weight = layers[mlp.gate_proj].weight
-    x = torch.linspace(-50, 50, weight.shape[1]).to(weight.device, dtype)[None, None]
-    with torch.no_grad(), suppress(TypeError, RuntimeError):  # It may want other arguments.
-        return torch.equal(mlp(x), mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)))
-    return False
+_MLP_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
 class _GatedForward:
     """Keeps two of the MLP's four wide activations. The others cost little to compute again."""
 
-    def __init__(self, mlp: Any, layers: Mapping[nn.Module, Layer], kernels: Kernels) -> None:
-        self._mlp, self._down = mlp, layers[mlp.down_proj]
-        self._swiglu = kernels.swiglu if is_silu(mlp.act_fn) else None
+    def __init__(
+        self, parts: Sequence[nn.Module], activation: Any, down: Layer, kernels: Kernels
+    ) -> None:
+        (self._gate, self._up, self._down), self._down_layer = parts, down
+        self._activation = activation
+        self._swiglu = kernels.swiglu if is_silu(activation) else None
+
+    @classmethod
+    def of(
+        cls, mlp: nn.Module, layers: Mapping[nn.Module, Layer], policy: Policy
+    ) -> "_GatedForward | None":
+        """If the module computes down(act(gate(x)) * up(x)) and no more."""
+        children = dict(mlp.named_children())
+        names = next((each for each in _MLP_PARTS if children.keys() >= set(each)), ())
+        parts = [children[name] for name in names if children[name] in layers]
+        if len(parts) < 3:
+            return None
+        (gate, up, down), activation = parts, getattr(mlp, "act_fn", nn.SiLU())
+        if isinstance(activation, nn.Module) and list(activation.parameters()):
+            return None
+        weight = layers[gate].weight
+        x = torch.linspace(-50, 50, weight.shape[1]).to(weight.device, policy.dtype)[None, None]
+        with torch.no_grad(), suppress(TypeError, RuntimeError):  # It may want other arguments.
+            if torch.equal(mlp(x), down(activation(gate(x)) * up(x))):
+                return cls(parts, activation, layers[down], policy.kernels)
+        return None
 
     def __call__(self, x: Tensor) -> Any:
-        gate, up = self._mlp.gate_proj(x), self._mlp.up_proj(x)
-        if self._down.up is None or not torch.is_grad_enabled():
-            return self._mlp.down_proj(self._gated(gate, up))
-        return self._down.forward(gate, up, combine=self._gated)
+        gate, up = self._gate(x), self._up(x)
+        if self._down_layer.up is None or not torch.is_grad_enabled():
+            return self._down(self._gated(gate, up))
+        return self._down_layer.forward(gate, up, combine=self._gated)
 
     def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self._swiglu(gate, up) if self._swiglu else self._mlp.act_fn(gate) * up
+        return self._swiglu(gate, up) if self._swiglu else self._activation(gate) * up
 
 
 class Linears:
@@ -81,10 +90,10 @@ class Linears:
         """For the layers that hold matrices, and no others."""
         with overriding(self.products):
             modules = nn.ModuleList(policy.blocks).modules()
-            gated = [mlp for mlp in modules if _is_gated(mlp, self.layers, policy.dtype)]
+            gated = {mlp: _GatedForward.of(mlp, self.layers, policy) for mlp in modules}
         self.learning: Forwards = {
             **self.products,
-            **{mlp: _GatedForward(mlp, self.layers, kernels) for mlp in gated},
+            **{mlp: forward for mlp, forward in gated.items() if forward},
             **fused_forwards(policy),
         }
         # A new adapter starts at zero, so its reference need not compute the update at all.

@@ -10,6 +10,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
@@ -31,6 +32,18 @@ class DeltaInputs(NamedTuple):
     value: Tensor
     log_decay: Tensor
     beta: Tensor
+
+    def normalized(self) -> "DeltaInputs":
+        """In float32, with a key of length 1 and a query of length dim^-0.5 for each value."""
+        query, key, value, log_decay, beta = (x.float() for x in self)
+        sharing = value.shape[1] // key.shape[1]
+
+        def scaled(x: Tensor, length: float) -> Tensor:
+            x = x * (length * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6))
+            return x.repeat_interleave(sharing, 1) if sharing > 1 else x
+
+        query, key = scaled(query, query.shape[2] ** -0.5), scaled(key, 1.0)
+        return DeltaInputs(query, key, value, log_decay, beta)
 
 
 DeltaRule = Callable[..., tuple[Tensor, Tensor]]

@@ -65,8 +65,7 @@ def _positions(segments: Sequence[Segment]) -> list[int]:
 class PackedLayout:
     def __init__(self, policy: Policy, segments: Sequence[Segment], context: Context) -> None:
         self._segments, self._context = segments, context
-        self._states, self._device = policy.states, policy.device
-        self._kernel = policy.kernels.tree_attention
+        self._states, self._device, self._kernels = policy.states, policy.device, policy.kernels
         self._bundle_tokens = CUDA_BUNDLE_TOKENS if policy.device.type == "cuda" else BUNDLE_TOKENS
         self._bundles: dict[bool, list[Bundle]] = {}
 
@@ -75,7 +74,7 @@ class PackedLayout:
     ) -> Tensor:
         layer = self._states.lenders.get(layer, layer)
         textbook = not variant.softcap and variant.sinks is None and key.shape == value.shape
-        bundles = self._bundled(as_trees=bool(self._kernel) and textbook)
+        bundles = self._bundled(as_trees=bool(self._kernels.tree_attention) and textbook)
         sizes = [bundle.length for bundle in bundles]
         pieces = zip(*(_split_tokens(x, sizes) for x in (query, key, value)), strict=True)
         packed_here = self._own_context(layer, key, value)
@@ -99,7 +98,7 @@ class PackedLayout:
 
     @cached_property
     def _tree(self) -> TokenTree:
-        return TokenTree(self._segments, self._device)
+        return TokenTree(self._segments, self._device, self._kernels)
 
     def _initial(self, name: Recurrent, parent: Segment | None) -> Tensor:
         if parent is None:
@@ -114,7 +113,7 @@ class PackedLayout:
         limit = sys.maxsize if as_trees else self._bundle_tokens
         if as_trees not in self._bundles:
             self._bundles[as_trees] = [
-                Bundle(part, self._kernel if as_trees else None)
+                Bundle(part, self._kernels.tree_attention if as_trees else None)
                 for _, siblings in groupby(self._segments, lambda segment: segment.parent)
                 for part in batches(siblings, lambda segment: len(segment.ids), limit)
             ]

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from groupwise.backends.common.packing import Segment
+from groupwise.backends.pytorch.kernels import Kernels
+from groupwise.backends.pytorch.kernels.delta import DeltaTree
 from groupwise.backends.pytorch.model.mixers import DeltaInputs, DeltaRule
 
 CHUNK = 64
@@ -24,8 +26,8 @@ Finals = dict[Segment, Tensor]
 class TokenTree:
     """The tokens of one pass, laid end to end, and which one each follows."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._device = device
+    def __init__(self, segments: Sequence[Segment], device: torch.device, kernels: Kernels) -> None:
+        self._device, self._kernels = device, kernels
         self._offsets = [0, *accumulate(len(segment.ids) for segment in segments)]
         ends = {each: end - 1 for each, end in zip(segments, self._offsets[1:], strict=True)}
         self._ends = {each: end for each, end in ends.items() if not each.completions}
@@ -44,10 +46,12 @@ class TokenTree:
         """A state is the last inputs, [width - 1, channels]."""
         windows = self._window(len(taps))
         known = torch.cat([*map(initial, self._roots), x])
+        finals = {each: known[windows[1:, end]] for each, end in self._ends.items()}
+        if self._kernels.convolve and not taps.requires_grad:
+            return self._kernels.convolve(known, taps, windows), finals
         out = (x * taps[-1]).float()
         for rows, tap in zip(windows[:-1], taps[:-1], strict=True):
             out = torch.addcmul(out, known.index_select(0, rows), tap)
-        finals = {each: known[windows[1:, end]] for each, end in self._ends.items()}
         return out.to(x.dtype), finals
 
     def _window(self, width: int) -> Tensor:
@@ -65,8 +69,27 @@ class TokenTree:
     def recur(
         self, inputs: DeltaInputs, rule: DeltaRule, initial: Initial
     ) -> tuple[Tensor, Finals]:
-        """A state is [heads, key dim, value dim]. Padding neither decays it nor writes to it."""
-        after = {~number: initial(root) for number, root in enumerate(self._roots)}
+        """A state is [heads, key dim, value dim]."""
+        roots = list(map(initial, self._roots))
+        if self._kernels.delta_tree:
+            return self._recur_on_kernel(inputs, self._kernels.delta_tree, roots)
+        return self._recur_in_chunks(inputs, rule, roots)
+
+    def _recur_on_kernel(
+        self, inputs: DeltaInputs, kernel: DeltaTree, roots: list[Tensor]
+    ) -> tuple[Tensor, Finals]:
+        lasts = [*(~number for number in range(len(roots))), *(each[-1] for each in self._chains)]
+        after = {token: number for number, token in enumerate(lasts)}
+        chains = [(each.start, each.stop, after[self._before[each.start]]) for each in self._chains]
+        out, states = kernel(chains, torch.stack(roots), inputs.normalized())
+        finals = states[[after[end] for end in self._ends.values()]]
+        return out, dict(zip(self._ends, finals.unbind(), strict=True))
+
+    def _recur_in_chunks(
+        self, inputs: DeltaInputs, rule: DeltaRule, roots: list[Tensor]
+    ) -> tuple[Tensor, Finals]:
+        """Padding neither decays a state nor writes to it."""
+        after = {~number: state for number, state in enumerate(roots)}
         lengths = [len(chain) for chain in self._chains]
         pieces = [dict(zip(self._chains, x.split(lengths), strict=True)) for x in inputs]
         outputs: dict[range, Tensor] = {}

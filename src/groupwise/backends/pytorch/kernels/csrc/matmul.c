@@ -103,8 +103,8 @@ static void ragged_tile(int pairs, float *to, count stride, const Strip *strip, 
 }
 
 // One thread's rows and columns of the product.
-INLINE void part(int format, float *out, count stride, const word *a, Operand b, Range rows,
-                 count inner, Range columns, count mode) {
+INLINE void part(int format, float *out, count stride, const word *a, count pitch, Operand b,
+                 Range rows, count inner, Range columns, count mode) {
     ALIGNED Panel block[COLUMNS / PANEL];
     const int pairs = format == PAIRED, per_word = 1 + pairs;
     const count length = ceil_div(inner, per_word), end = rows.first + rows.size;
@@ -114,8 +114,8 @@ INLINE void part(int format, float *out, count stride, const word *a, Operand b,
         const count depth = ceil_div(slice.size, per_word);
         pack_block(format, block, b, slice, columns);
         for (count r = rows.first; r < end; r += HEIGHT) {
-            const Strip strip = {a + r * length + k / per_word, length, least(HEIGHT, end - r)};
-            const Ahead ahead = {(char *)(strip.data + HEIGHT * length), 4 * length, 4};
+            const Strip strip = {a + r * pitch + k / per_word, pitch, least(HEIGHT, end - r)};
+            const Ahead ahead = {(char *)(strip.data + HEIGHT * pitch), 4 * pitch, 4};
             for (count c = 0; c < columns.size; c += PANEL) {
                 float *to = out + r * stride + columns.first + c;
                 const count width = least(PANEL, columns.size - c), p = c / PANEL;
@@ -130,9 +130,9 @@ INLINE void part(int format, float *out, count stride, const word *a, Operand b,
 
 // Sets out [rows, columns] to a [rows, inner] times b [inner, columns], or adds that to it. b is as
 // `format` says. a is float32 or, if PAIRED, bfloat16 with each row padded to whole pairs.
-// It is the caller who rounds a. `inner` is not 0.
+// Its rows are `pitch` words apart. It is the caller who rounds a. `inner` is not 0.
 void matmul(float *out, const void *a, const void *b, count down, count across, count rows,
-            count inner, count columns, count format, count mode, count threads) {
+            count inner, count columns, count pitch, count format, count mode, count threads) {
     // Threads share the columns, so that each block is packed once, and the rows if those are few.
     const count wide = columns / COLUMNS > threads ? columns / COLUMNS - threads : 0;
     const count blocks = wide + ceil_div(columns - wide * COLUMNS, LAST_COLUMNS);
@@ -146,8 +146,9 @@ void matmul(float *out, const void *a, const void *b, count down, count across, 
             const count width = block < wide ? COLUMNS : LAST_COLUMNS;
             const Range own = {first, least(width, columns - first)};
             const Range band = {row, least(height, rows - row)};
-            if (format == FLOAT32) part(FLOAT32, out, columns, a, right, band, inner, own, mode);
-            else if (format == PAIRED) part(PAIRED, out, columns, a, right, band, inner, own, mode);
-            else part(WIDENED, out, columns, a, right, band, inner, own, mode);
+#define PART(name) part(name, out, columns, a, pitch, right, band, inner, own, mode)
+            if (format == FLOAT32) PART(FLOAT32);
+            else if (format == PAIRED) PART(PAIRED);
+            else PART(WIDENED);
         }
 }
