@@ -9,7 +9,7 @@ import sys
 import time
 
 from groupwise import Config
-from groupwise.data.problems import to_problem
+from groupwise.data.problems import ProblemReader
 from groupwise.rewards.protocol import Context
 from groupwise.tasks.loading import load_environment
 from groupwise.types import Completion, Group
@@ -29,7 +29,7 @@ def main() -> None:
     for name, body in {"reference": None, **HOLLOW}.items():
         groups = [
             Group(
-                to_problem(row, row["task_id"]),
+                ProblemReader().problem(row, row["task_id"]),
                 (),
                 (Completion((), (), (), "stop", 0, body or row["canonical_solution"]),),
             )

@@ -104,6 +104,15 @@ def rewrite(folder, change):
     save_file({name: value.contiguous() for name, value in tensors.items()}, path, {"format": "pt"})
 
 
+def as_text_model(checkpoint):
+    """Rename a checkpoint's weights as format 1 first had them, without the multimodal wrapper."""
+    path = Path(checkpoint, "learner.safetensors")
+    state = {name: value.clone() for name, value in load_file(path).items()}
+    assert all("language_model." in name for name in state)
+    save_file({name.replace("language_model.", ""): value for name, value in state.items()}, path)
+    Path(checkpoint, "checksums.json").unlink(missing_ok=True)
+
+
 def stock(folder):
     is_wrapped = hasattr(AutoConfig.from_pretrained(folder), "text_config")
     kind = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM

@@ -1,10 +1,10 @@
 """One maths problem, and replies to it for each task."""
 
 from groupwise import Config
-from groupwise.data.problems import to_problem
 from groupwise.rewards.protocol import Context
 from groupwise.tasks.loading import load_environment
 from groupwise.types import Completion, Group
+from tests.helpers.rows import to_problem
 
 PROBLEM = "A crate holds 6 rows of 9 pears, and 18 more lie beside it. How many pears are there?"
 ROW = {"problem": PROBLEM, "answer": "72"}

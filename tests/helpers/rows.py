@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from groupwise import Config
+from groupwise.data.problems import ProblemReader
 from groupwise.data.splits import training_problems
 
 PAIRS = [
@@ -13,6 +14,10 @@ PAIRS = [
     ("No answer", None),
 ]
 ROWS = [{"question": prompt, "answer": answer} for prompt, answer in PAIRS]
+
+
+def to_problem(row, where):
+    return ProblemReader().problem(row, where)
 
 
 def load(path, **options):

@@ -1,10 +1,10 @@
 """Apply rewards to texts, with no model."""
 
 from groupwise import Config
-from groupwise.data.problems import to_problem
 from groupwise.rewards.protocol import Context
 from groupwise.tasks.loading import load_environment
 from groupwise.types import Completion, Group
+from tests.helpers.rows import to_problem
 
 ROW = {"prompt": "2 + 2?", "answer": "2 + 2 is 4\n#### 4", "level": 3}
 

@@ -8,11 +8,10 @@ import pytest
 
 from groupwise import Config, UsageError
 from groupwise.data.curriculum import Curriculum, Cursor
-from groupwise.data.problems import to_problem
 from groupwise.runs.folder import read_log
 from groupwise.tasks.math import TASKS
 from tests.helpers import tiny
-from tests.helpers.rows import worked
+from tests.helpers.rows import to_problem, worked
 from tests.helpers.task import assert_same_run, digits
 
 

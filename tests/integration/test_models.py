@@ -16,8 +16,8 @@ from groupwise.backends import load_backend
 from groupwise.backends.common import model_config
 from groupwise.backends.mlx.memory import MlxMemory
 from groupwise.backends.pytorch.model import loading
-from groupwise.data.problems import to_problem
 from tests.helpers import exports, families, tiny
+from tests.helpers.rows import to_problem
 from tests.helpers.watching import close
 
 GROUPS = tiny.random_groups(random.Random(0))

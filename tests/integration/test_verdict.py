@@ -127,7 +127,9 @@ def test_a_reward_that_changes_across_a_resume_is_no_gain(train, script, replies
         (run.path / "eval_samples.jsonl").unlink()
     summary = train(steps=3, resume=True, **options).summary
     if replies_kept:
-        assert summary["verdict"].startswith("No clear change: held-out reward moved by +0.000")
+        assert summary["verdict"].startswith(
+            "No clear change: held-out reward moved by +0.000 (it is the same on all 100 problems)"
+        )
         assert [each["score"] for each in run.evaluations] == [5.5] * 4
         assert summary["best"] == {"step": 1, "score": 5.5}
         assert [row["reward"] for row in held_out_samples(run)[0]] == [5, 6] * 50

@@ -10,13 +10,12 @@ import torch
 
 import groupwise
 from groupwise import Config, UsageError
-from groupwise.data.problems import to_problem
 from groupwise.rollout.rendering import Renderer
 from groupwise.rollout.supervision import Supervision
 from groupwise.tasks.loading import load_environment
 from tests.helpers import tiny
 from tests.helpers.mock_vllm import mocking
-from tests.helpers.rows import worked
+from tests.helpers.rows import to_problem, worked
 from tests.helpers.scoring import score
 from tests.helpers.task import HELD_OUT, ROWS, assert_same_run
 

@@ -17,7 +17,7 @@ from groupwise.backends import load_backend
 from groupwise.backends.common.adapters import read_adapter, write_mlx
 from groupwise.backends.common.tensor_files import read_tensors
 from groupwise.types import SampleGroup
-from tests.helpers import masked, tiny
+from tests.helpers import families, masked, tiny
 from tests.helpers.task import assert_learned, digits
 
 OTHERS = ["mlx", pytest.param("jax", marks=pytest.mark.jax)]
@@ -236,6 +236,16 @@ def test_a_resume_is_exact_and_may_change_back_end(other, begins_there, train):
         if then == backend:
             file = "adapter/adapter_model.safetensors"
             assert (resumed.path / file).read_bytes() == (whole.path / file).read_bytes()
+
+
+@each_backend
+def test_a_checkpoint_of_a_multimodal_models_text_model_resumes(backend, tmp_path):
+    model = families.publish("Gemma 3", tmp_path / "base")
+    tiny.step(first := load("pytorch", model), GROUPS, 1e-2)
+    saved = state(first.learner, tmp_path / "older")
+    families.as_text_model(tmp_path / "older")
+    (learner := load(backend, model).learner).load_state(tmp_path / "older")
+    np.testing.assert_equal(state(learner, tmp_path / "again"), saved)
 
 
 @each_backend

@@ -104,6 +104,11 @@ def test_each_family_under_fsdp(jsonl):
         recipe(name, model=families.publish(family, f"{name}-base"), sharding="fsdp", **options)
         for family, name in names.items()
     ]
+    # This one goes on from a checkpoint with the text model's own names.
+    resumed = {"model": f"{names['Gemma 3']}-base", **options}
+    groupwise.train(**resumed | {"steps": 1}, output="older")
+    families.as_text_model("older/checkpoints/step-000001")
+    recipes.append(recipe("older", **resumed, sharding="fsdp", resume=True))
     Path("many.py").write_text("import sys, groupwise\nlist(map(groupwise.train, sys.argv[1:]))")
     status, said = finish([*torchrun(), "many.py", *recipes], seconds=400)
     assert status == 0, said
@@ -111,3 +116,4 @@ def test_each_family_under_fsdp(jsonl):
         alone = groupwise.train(model=f"{name}-base", output=f"{name}-alone", **options)
         assert_same_result(Run(name), alone, evaluations=False)
         assert documented(family)["FSDP2"] == "yes"
+    assert_same_result(Run("older"), Run(f"{names['Gemma 3']}-alone"), evaluations=False)

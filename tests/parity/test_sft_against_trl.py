@@ -7,11 +7,11 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from groupwise.data.problems import to_problem
 from groupwise.training.engine import Engine
 from groupwise.training.warm_up import WarmUp
 from groupwise.types import no_progress
 from tests.helpers import tiny
+from tests.helpers.rows import to_problem
 
 MARKED = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'assistant' %}"

@@ -38,9 +38,9 @@ def load_backend(
     config: Config, *, among_ranks: bool = False, teacher: ModelSpec | None = None
 ) -> Backend:
     """The policy, ready to train, with its reference and any teacher."""
-    if among_ranks and config.backend != "jax":
+    if among_ranks and not config.is_spmd:
         return _join("fsdp" if config.sharding == "fsdp" else "ddp", config, teacher)
-    if config.sharding != "none" and config.backend != "jax":
+    if config.sharding != "none" and not config.is_spmd:
         log.warning("sharding has no effect in one process. To start several, use torchrun.")
     others = [config.reference_model, teacher and teacher.model]
     return _on_best_framework(config, others, lambda name: _join(name, config, teacher))

@@ -144,9 +144,14 @@ class Config(
         return self._auto_dtype or ("float32" if is_bound else None)
 
     @property
+    def is_spmd(self) -> bool:
+        """Whether the framework itself lays the work over all hosts' devices, as JAX does."""
+        return self.backend == "jax"
+
+    @property
     def splits_devices(self) -> bool:
-        """Between the trainer and vLLM. JAX splits its own mesh."""
-        return super().splits_devices and self.backend != "jax"
+        """Between the trainer and vLLM."""
+        return super().splits_devices and not self.is_spmd
 
     @property
     def has_episodes(self) -> bool:

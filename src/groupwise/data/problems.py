@@ -169,11 +169,6 @@ class ProblemReader:
             log.warning("%s", message)
 
 
-def to_problem(row: Any, where: str, *, needs_prompt: bool = True) -> Problem:
-    """One row, with no template to fill."""
-    return ProblemReader().problem(row, where, needs_prompt=needs_prompt)
-
-
 def wording(problem: Problem) -> str:
     """What a problem asks, whatever its case, its spacing and its task."""
     *earlier, last = (message["content"] for message in problem.messages)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from groupwise.distributed.links import connect
 from groupwise.distributed.worker import Worker
 from groupwise.errors import UsageError
 from groupwise.system.placement import Placement
+from groupwise.system.ports import free_ports
 
 
 def on_all_ranks(config: Config, lead: Callable[[WorkerGroup | None], Path | None]) -> Any:
@@ -26,12 +26,15 @@ def on_all_ranks(config: Config, lead: Callable[[WorkerGroup | None], Path | Non
     _refuse_early(config)
     from groupwise.backends.pytorch.process_group import broadcast_value, join_group
 
-    join_group(place, ModelOptions(device="cpu") if config.backend == "jax" else config)
-    if config.backend == "jax":
+    if config.is_spmd:
+        join_group(place, ModelOptions(device="cpu"))
         check_environment()
         from groupwise.backends.jax.devices import join_hosts
 
-        join_hosts(f"{place.leader_host}:{broadcast_value(_free_port())}", place.size, place.rank)
+        (port,) = broadcast_value(free_ports(1))
+        join_hosts(f"{place.leader_host}:{port}", place.size, place.rank)
+    else:
+        join_group(place, config)
     leaders, dtype = broadcast_value((_settings(config), config.auto_dtype))
     links = connect(place, broadcast_value)
     if place.rank:
@@ -54,11 +57,6 @@ def check_shared(workers: WorkerGroup, file: Path) -> None:
             f"With sharding=fsdp or JAX every rank uses {file.parent}, but rank "
             f"{seen.index(False)} does not see it. Give an --output that all hosts share."
         )
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 def _follow(follower: Follower, config: Config, leaders: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from groupwise.backends.common.model_config import complete_model
+from groupwise.backends.common.model_config import complete_model, stop_ids
 from groupwise.errors import UsageError, hub_fault
 from groupwise.export.prompting import Prompting
 from groupwise.runs.manifest import write_manifest
@@ -34,15 +34,11 @@ def furnish_model(folder: Path, prompting: Prompting) -> None:
 
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
-    ends = [*_ends(generation), *prompting.stop_ids, *_ends(architecture)]
-    ends += _ends(architecture.get("text_config") or {})
+    configs = generation, architecture, architecture.get("text_config") or {}
+    first, *others = (each.get("eos_token_id") for each in configs)
+    ends = stop_ids(first, prompting.stop_ids, *others)
     generation.pop("_from_model_config", None)  # Or transformers might derive it afresh.
-    write_json(generation | {"eos_token_id": list(dict.fromkeys(ends)) or None}, path)
-
-
-def _ends(config: dict[str, Any]) -> list[int]:
-    found = config.get("eos_token_id")
-    return [found] if isinstance(found, int) else found or []
+    write_json(generation | {"eos_token_id": ends or None}, path)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Training's prompt as one chat template, which is all that other programs read."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -82,9 +81,7 @@ class Prompting:
         return "".join([*lines, opening, _TRANSCRIPTS[spec.prompt_format]])
 
     def save_tokenizer(self, folder: Path) -> None:
-        tokenizer = copy.copy(self.tokenizer)
-        tokenizer.chat_template = self.template()
-        tokenizer.save_pretrained(folder)
+        self.renderer.save_tokenizer(folder, self.template())
 
     def check(self, tokenizer: Any, template: str | None = None) -> None:
         """Refuse a tokenizer that, told nothing of the run, does not give training's ids."""

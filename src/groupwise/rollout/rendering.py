@@ -179,10 +179,10 @@ class Renderer:
             return False
         return "Hello" in text and "'text'" not in text
 
-    def save_tokenizer(self, folder: Path) -> None:
-        """Write the tokenizer with the chat template that is in use."""
+    def save_tokenizer(self, folder: Path, template: str | None = None) -> None:
+        """Write the tokenizer with that chat template, or else the one that is in use."""
         tokenizer = copy.copy(self.tokenizer)
-        tokenizer.chat_template = self.template or tokenizer.chat_template
+        tokenizer.chat_template = template or self.template or tokenizer.chat_template
         tokenizer.save_pretrained(folder)
 
     def render(self, problem: Problem) -> str:

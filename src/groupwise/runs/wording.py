@@ -144,6 +144,8 @@ def describe_change(change: Record, measure: str = "accuracy") -> str:
     mean, (low, high) = change["mean"], change["interval"]
     if measure == "accuracy":
         return f"{100 * mean:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
+    if low == high:  # With no change to give it a scale, an interval would claim a certainty.
+        return f"{mean:+.3f} (it is the same on all {change['n']} problems)"
     return f"{mean:+.3f} (95% interval {low:+.3f} to {high:+.3f})"
 
 

@@ -84,7 +84,7 @@ class Engine:
             check_vocabulary(self.renderer.tokenizer, reference, "reference_model")
         if workers:
             workers.worker = worker
-        if workers and config.backend == "jax":
+        if workers and config.is_spmd:
             backend = mirrored(backend, workers)
         elif workers:
             backend, shared = data_parallel(backend, workers, config)

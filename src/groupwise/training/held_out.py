@@ -7,6 +7,7 @@ from typing import Any
 from groupwise.config import SET_GRADING, Config
 from groupwise.config.presets import SAMPLING_PRESETS
 from groupwise.data.order import fixed_subset
+from groupwise.data.store import batched
 from groupwise.errors import UsageError
 from groupwise.eval.evaluate import Evaluation, evaluate
 from groupwise.eval.metrics import main_metrics
@@ -18,7 +19,7 @@ from groupwise.runs.display import Display
 from groupwise.runs.evidence import Record
 from groupwise.tasks.loading import load_environment
 from groupwise.training.engine import Engine
-from groupwise.types import Completion, Group, Problem, Transcript
+from groupwise.types import Completion, Group, Problem, TokenIds, Transcript
 
 
 class HeldOutSet:
@@ -76,13 +77,11 @@ class HeldOutSet:
         size = self.config.eval_samples
         if len(samples) != size * len(self.prompts):
             return None
-        each = map(self._completion, samples)
-        return [
-            Group(
-                prompt.problem, prompt.ids, tuple(next(each) for _ in range(size)), prompt.prefill
-            )
-            for prompt in self.prompts
-        ]
+        groups = []
+        for prompt, own in zip(self.prompts, batched(samples, size), strict=True):
+            completions = tuple(self._completion(sample, prompt.ids) for sample in own)
+            groups.append(Group(prompt.problem, prompt.ids, completions, prompt.prefill))
+        return groups
 
     def record(self, found: Evaluation) -> dict[str, Any]:
         """Its part of a line of evaluations.jsonl."""
@@ -104,12 +103,11 @@ class HeldOutSet:
             found, scores=self.environment.compare(found.groups, found.scores, self.baseline)
         )
 
-    def _completion(self, sample: Record) -> Completion:
+    def _completion(self, sample: Record, prompt_ids: TokenIds) -> Completion:
         text, tokenizer = sample["completion"], self._renderer.tokenizer
         # Earlier releases did not save the ids.
         ids = sample.get("ids") or tokenizer(text, add_special_tokens=False)["input_ids"]
         said = Transcript(sample["messages"], sample["ending"]) if "messages" in sample else None
         reason, step = sample["finish_reason"], sample["step"]
-        return Completion(
-            tuple(ids), (), (), reason, step, text, None, said, self._renderer.has_channels(ids)
-        )
+        has_channels = self._renderer.has_channels(ids, prompt_ids)
+        return Completion(tuple(ids), (), (), reason, step, text, None, said, has_channels)

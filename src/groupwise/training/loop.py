@@ -77,7 +77,7 @@ def _lead(config: Config, callbacks: Callbacks, workers: WorkerGroup | None) -> 
         engine, backend = job.engine, job.engine.backend
         opened = writer.open(job.config, backend.info.dtype, engine.sft_steps)
         with opened as run, closing(backend.sampler):
-            if workers and (config.sharding == "fsdp" or config.backend == "jax"):
+            if workers and (config.sharding == "fsdp" or config.is_spmd):
                 check_shared(workers, run.path / "run.json")
             source = config.data if config.eval_data is None else config.eval_data
             if held_out and not isinstance(source, str):  # So that it can be evaluated again.

@@ -36,8 +36,7 @@ class Trainer:
     @property
     def step(self) -> int:
         """The number of updates made."""
-        state = self._engine.state
-        return state.step
+        return self._engine.state.step
 
     def generate(self, prompts: Sequence[Any], *, progress: Progress = no_progress) -> list[Group]:
         """Sample `group_size` completions for each prompt: text, a list of messages, or a row."""

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from groupwise import Config, UsageError
 from groupwise.data.order import draw, fixed_subset
-from groupwise.data.problems import to_problem
 from groupwise.data.splits import training_problems
 from groupwise.data.word_problems import generate
+from tests.helpers.rows import to_problem
 
 USER = {"role": "user", "content": "Q"}
 

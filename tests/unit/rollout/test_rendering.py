@@ -1,9 +1,9 @@
 import pytest
 
 from groupwise import Config, UsageError
-from groupwise.data.problems import to_problem
 from groupwise.rollout.rendering import Renderer
 from tests.helpers import tiny
+from tests.helpers.rows import to_problem
 
 USER = {"role": "user", "content": "Q"}
 

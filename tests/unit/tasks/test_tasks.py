@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from groupwise import Config, UsageError
-from groupwise.data.problems import to_problem
 from groupwise.rewards.judging.marks import read_mark
 from groupwise.tasks.diversity import diversity
 from groupwise.tasks.loading import load_environment
@@ -31,6 +30,7 @@ from tests.helpers.maths import (
     review,
     scores,
 )
+from tests.helpers.rows import to_problem
 
 
 def assert_ranked(task, ladder, hacks, honest, **options):

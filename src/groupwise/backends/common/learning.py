@@ -4,7 +4,7 @@ import math
 import time
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -178,13 +178,17 @@ class BaseLearner(ABC):
         return norm
 
 
-def dropout_mask(
-    name: str, inputs: int, rate: float, seed: int, step: int
-) -> npt.NDArray[np.float32]:
-    """What a step multiplies the inputs of the LoRA factor `name` by.
+def dropout_masks(
+    trained: Mapping[str, Array], config: Config, step: int
+) -> dict[str, npt.NDArray[np.float32]]:
+    """What a step multiplies the inputs of each LoRA layer by, under its first factor's name.
 
     A mask for each token would give a shared prompt other keys in every completion, and make the
     gradient depend on the micro-batches.
     """
-    rng = np.random.default_rng((seed, step, zlib.crc32(name.encode())))
-    return ((rng.random(inputs) >= rate) / (1 - rate)).astype(np.float32)
+    rate, masks = config.lora_dropout, {}
+    for name, down in trained.items():
+        if rate and ".lora_A." in name:
+            rng = np.random.default_rng((config.seed, step, zlib.crc32(name.encode())))
+            masks[name] = ((rng.random(down.shape[1]) >= rate) / (1 - rate)).astype(np.float32)
+    return masks

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,12 @@ def for_mlx(config: dict[str, Any]) -> dict[str, Any]:
         ropes = (name for name in ("rope_scaling", "rope_parameters") if config.get(name))
         config |= {name: config[name] | short for name in ropes}
     return config
+
+
+def stop_ids(*ends: int | Sequence[int] | None) -> list[int]:
+    """From the `eos_token_id` of each of a model's configs, in order and once each."""
+    ids = (i for end in ends for i in ([end] if isinstance(end, int) else end or ()))
+    return list(dict.fromkeys(ids))
 
 
 def has_long_rope(config: dict[str, Any]) -> bool:

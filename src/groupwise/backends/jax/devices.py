@@ -1,9 +1,7 @@
 """The meshes that a model is laid over, and their devices' memory."""
 
 import math
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.system import host_memory
+from groupwise.system.cache import cache_folder
 from groupwise.system.placement import shares_of
 
 AXES = ("data", "fsdp")
@@ -22,8 +21,7 @@ AXES = ("data", "fsdp")
 def keep_compilations() -> None:
     """Between runs, unless the user has chosen a place for that."""
     if not jax.config.values["jax_compilation_cache_dir"]:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "groupwise" / "jax"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
 
 
 def join_hosts(address: str, hosts: int, host: int) -> None:

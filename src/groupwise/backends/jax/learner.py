@@ -15,8 +15,9 @@ from groupwise.backends.common.learning import (
     BaseLearner,
     Outputs,
     StepInputs,
-    dropout_mask,
+    dropout_masks,
 )
+from groupwise.backends.common.names import upgraded
 from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.common.tensor_files import read_tensors, write_tensors
 from groupwise.backends.jax.backend import JaxModel, Scoring, gathered
@@ -25,7 +26,7 @@ from groupwise.backends.jax.network import Weights
 from groupwise.backends.jax.optimizer import Optimizer
 from groupwise.backends.jax.packing import MicroBatch
 from groupwise.backends.protocols import Model
-from groupwise.backends.pytorch.learn.learner import save_model
+from groupwise.backends.pytorch.model.saving import save_model
 from groupwise.config import Config
 from groupwise.types import Backward, LossSums, Progress
 
@@ -49,11 +50,7 @@ class JaxLearner(BaseLearner):
     def _backward(self, inputs: StepInputs, progress: Progress, plan: LearningPlan) -> Backward:
         model, config, optimizer = self._model, self._config, self.optimizer
         temperature = 1.0 if inputs.is_supervised else config.temperature
-        masks = {
-            name: dropout_mask(name, down.shape[1], config.lora_dropout, config.seed, inputs.step)
-            for name, down in model.trained.items()
-            if config.lora_dropout and ".lora_A." in name
-        }
+        masks = dropout_masks(model.trained, config, inputs.step)
         add_gradient = partial(
             self.compiled_gradient,
             how=Scoring(temperature, plan.head_chunk, plan.checkpointing),
@@ -138,7 +135,8 @@ class JaxLearner(BaseLearner):
             write_tensors(tensors, folder / STATE_FILE)
 
     def load_state(self, folder: Path) -> None:
-        model, tensors = self._model, read_tensors(folder / STATE_FILE)
+        model = self._model
+        tensors = upgraded(read_tensors(folder / STATE_FILE), model.trained)
         self.optimizer.load(tensors)
         # A run that measures the KL only from now on began from the same weights.
         saved = {name: tensors.get(f"reference/{name}") for name in model.reference}

@@ -15,7 +15,7 @@ from groupwise.backends.common.learning import (
     STATE_FILE,
     BaseLearner,
     StepInputs,
-    dropout_mask,
+    dropout_masks,
     in_order,
 )
 from groupwise.backends.common.names import upgraded
@@ -51,13 +51,7 @@ class MlxLearner(BaseLearner):
     def _backward(self, inputs: StepInputs, progress: Progress, plan: LearningPlan) -> Backward:
         policy, config = self._policy, self._config
         sums, done, length, found = np.zeros(len(LossSums())), 0, inputs.token_count, []
-        masks = {
-            name: mx.array(
-                dropout_mask(name, down.shape[1], config.lora_dropout, config.seed, inputs.step)
-            )
-            for name, down in policy.weights().items()
-            if config.lora_dropout and ".lora_A." in name
-        }
+        masks = tree_map(mx.array, dropout_masks(policy.weights(), config, inputs.step))
         self.optimizer.zero()
         with policy.learning(), checkpointing(policy) if plan.checkpointing else nullcontext():
             for number in range(len(inputs.groups)):

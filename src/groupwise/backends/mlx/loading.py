@@ -13,7 +13,7 @@ from mlx_lm import utils
 from mlx_lm.models import cache
 
 from groupwise.backends.choosing import Unsuited
-from groupwise.backends.common.model_config import for_mlx
+from groupwise.backends.common.model_config import for_mlx, stop_ids
 from groupwise.backends.common.names import IN_TRANSFORMERS
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line, hub_fault
@@ -55,8 +55,7 @@ def load_model(options: ModelOptions) -> Loaded:
         raise Unsuited(f"mlx-lm cannot load {name}: {first_line(error)}") from error
     # mlx-lm puts those of the generation config in place of the model's.
     text = config.get("text_config") or {}
-    ends = [source.get("eos_token_id") for source in (settings, config, text)]
-    stop_ids = frozenset(i for end in ends for i in ([end] if isinstance(end, int) else end or ()))
+    ends = stop_ids(*(source.get("eos_token_id") for source in (settings, config, text)))
     model = model.get("language_model", model)
     config = vars(model.args) | text if text else config
     _check_structure(model, config)
@@ -73,7 +72,7 @@ def load_model(options: ModelOptions) -> Loaded:
     mx.eval(model.parameters())
     if dtype == mx.float32:
         unround_scale(model)
-    return Loaded(model, config, bool(text), folder, name, dtype, stop_ids)
+    return Loaded(model, config, bool(text), folder, name, dtype, frozenset(ends))
 
 
 def read_model(folder: Path, settings: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from groupwise.backends.common.model import LocalModel, keeps_reference
+from groupwise.backends.common.model_config import stop_ids
 from groupwise.backends.common.planner import LearningPlan, MemoryModel, Planner, usable
 from groupwise.backends.pytorch import device, probe
 from groupwise.backends.pytorch.generate.generator import CudaGraphs, FastGenerator
@@ -61,6 +62,7 @@ class TorchModel(LocalModel):
         cpu = compact = None
         if spec.fast_path and device.destination(spec).type == "cpu":
             cpu = detect_cpu(compile_kernels=spec.cpu_kernels)
+            logging.getLogger("transformers.integrations.hub_kernels").addFilter(_applies_to_cpu)
             compact = None if training and training.tuning == "full" else choose_compact(spec, cpu)
         linears = self._load_policy(cpu, compact)
         self.fast = spec.fast_path and self._passes_probe(linears)
@@ -164,14 +166,20 @@ class TorchModel(LocalModel):
         )
 
 
+def _applies_to_cpu(record: logging.LogRecord) -> bool:
+    """The probe's plain pass makes transformers warn that it lacks its CUDA kernels for hybrids."""
+    return "falling back to its reference PyTorch implementation" not in record.getMessage()
+
+
 def model_info(policy: Policy, description: str, trains: str, *, pauses: bool) -> ModelInfo:
     config, whole = policy.config, policy.causal_lm
+    configs = config, whole.config, whole.generation_config
     return ModelInfo(
         description=description,
         dtype=str(policy.products).removeprefix("torch."),
         vocabulary=config.vocab_size,
         context_length=_context_length(config),
-        stop_ids=_stop_ids(config, whole.config, whole.generation_config),
+        stop_ids=frozenset(stop_ids(*(getattr(each, "eos_token_id", None) for each in configs))),
         pauses=pauses,
         trains=trains,
     )
@@ -184,8 +192,3 @@ def _context_length(config: Any) -> int | None:
         return int(rope["original_max_position_embeddings"])
     length = getattr(config, "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
-
-
-def _stop_ids(*configs: Any) -> frozenset[int]:
-    ends = [getattr(config, "eos_token_id", None) for config in configs]
-    return frozenset(i for end in ends for i in ([end] if isinstance(end, int) else end or ()))

@@ -1,25 +1,18 @@
 """A policy as a plain transformers model, with no adapter and no quantisation left in it."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from groupwise.backends.common.tensor_files import Array, plain_errors
+from groupwise.backends.common.tensor_files import Array
 from groupwise.backends.pytorch.model.loading import load_model
-from groupwise.backends.pytorch.model.multimodal import is_multimodal
-from groupwise.backends.pytorch.model.storage import weight_files
+from groupwise.backends.pytorch.model.saving import save_model
 from groupwise.config import ModelOptions
 from groupwise.errors import UsageError, first_line
-
-UNLOADED = "model-unloaded.safetensors"
 
 
 def float_base(options: ModelOptions, scratch: Path) -> Any:
@@ -49,34 +42,7 @@ def save_merged(options: ModelOptions, folder: Path) -> None:
     model = float_base(options, folder.with_name(f"{folder.name}-base"))
     if options.adapter:
         model = _merged(model, options.adapter)
-    with plain_errors():
-        model.save_pretrained(folder)
-    if is_multimodal(model.config):
-        keep_unloaded(options.model, folder)
-
-
-def keep_unloaded(base: str, folder: Path) -> None:
-    """Add the tensors that transformers skips and other programs use, such as a draft head's."""
-
-    def places(name: str) -> dict[str, Path]:
-        return {key: file for file in weight_files(name) for key in safe_open(file, "pt").keys()}  # noqa: SIM118
-
-    try:
-        theirs, ours = places(base), places(str(folder))
-    except FileNotFoundError:  # The base is in another format.
-        return
-    lacking = [key for key in theirs.keys() - ours.keys() if not key.endswith("lm_head.weight")]
-    is_quantised = getattr(AutoConfig.from_pretrained(base), "quantization_config", None)
-    if is_quantised or not lacking or not ours.keys() <= theirs.keys():
-        return
-    tensors = {key: safe_open(theirs[key], "pt").get_tensor(key) for key in lacking}
-    with plain_errors():
-        save_file(tensors, folder / UNLOADED, {"format": "pt"})
-    if (single := folder / SAFE_WEIGHTS_NAME).exists():  # It would be read in place of the index.
-        ours = dict.fromkeys(ours, single.rename(folder / "model-00001-of-00001.safetensors"))
-    files = {key: file.name for key, file in ours.items()} | dict.fromkeys(lacking, UNLOADED)
-    index = {"metadata": {}, "weight_map": files}
-    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2), "utf-8")
+    save_model(model, folder)
 
 
 def _merged(model: Any, adapter: str) -> Any:
@@ -98,10 +64,7 @@ def save_rounded(source: Path, folder: Path, bits: int) -> None:
     """In bfloat16, or in bitsandbytes' int8 or NF4 with the rest in bfloat16."""
     quantization = "none" if bits == 16 else f"{bits}bit"
     model = load_model(_on_cpu(source, dtype="bfloat16", quantization=quantization))
-    with plain_errors():
-        model.save_pretrained(folder)
-    if bits == 16 and is_multimodal(model.config):
-        keep_unloaded(str(source), folder)
+    save_model(model, folder)
 
 
 def assemble(

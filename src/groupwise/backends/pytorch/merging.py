@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from groupwise.backends.common.adapters import Factors, read_adapter
 from groupwise.backends.common.names import text_name
@@ -20,7 +21,6 @@ from groupwise.errors import UsageError, first_line
 from groupwise.system import host_memory
 
 SHARD_BYTES = 250_000_000
-INDEX = "model.safetensors.index.json"
 
 
 class StoredModel:
@@ -100,7 +100,7 @@ def save_sum(
         shard.clear()
         host_memory.release()
     index = {"metadata": {"total_size": size}, "weight_map": places}
-    (folder / INDEX).write_text(json.dumps(index, indent=2), "utf-8")
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2), "utf-8")
 
 
 def _sum(

@@ -2,7 +2,6 @@
 
 import shlex
 import shutil
-import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,8 @@ from groupwise.config import Config
 from groupwise.distributed.launching.split import Kind, Split
 from groupwise.errors import UsageError
 from groupwise.system import host_memory, launched
+from groupwise.system.ports import LOOPBACK, free_ports
 
-HOST = "127.0.0.1"
 SERVER_GRACE, TRAINER_GRACE = 10, 600
 """Seconds to stop in. The trainer has a checkpoint to write."""
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -35,7 +34,7 @@ def trainer(command: str, recipe: Path, split: Split) -> Program:
     words = ["-m", "groupwise", command, str(recipe)]
     if split.kind == "GPU" and len(split.trainer) > 1:
         ranks = [f"--nproc-per-node={len(split.trainer)}"]
-        meeting = [f"--master-addr={HOST}", f"--master-port={_free_ports(1)[0]}"]
+        meeting = [f"--master-addr={LOOPBACK}", f"--master-port={free_ports(1)[0]}"]
         words = ["-m", "torch.distributed.run", *ranks, *meeting, *words]
     environment = {launched.VARIABLE: str(recipe.parent)}
     environment["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(TRAINER_GRACE)  # Or torchrun allows 30.
@@ -48,8 +47,8 @@ def servers(config: Config, split: Split) -> dict[str, Program]:
     if split.kind == "GPU" and config.sharding == "none":
         shares = [(gpu,) for gpu in split.sampler]
     return {
-        f"http://{HOST}:{port}": _server(config, split.kind, devices, port)
-        for devices, port in zip(shares, _free_ports(len(shares)), strict=True)
+        f"http://{LOOPBACK}:{port}": _server(config, split.kind, devices, port)
+        for devices, port in zip(shares, free_ports(len(shares)), strict=True)
     }
 
 
@@ -61,13 +60,13 @@ def _server(config: Config, kind: Kind, devices: tuple[str, ...], port: int) -> 
     updating = "SERVER_DEV_MODE" if config.tuning == "full" else "ALLOW_RUNTIME_LORA_UPDATING"
     environment = {
         f"VLLM_{updating}": "1",
-        "VLLM_HOST_IP": HOST,
+        "VLLM_HOST_IP": LOOPBACK,
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "VLLM_API_KEY": "",  # One meant for another server would lock the trainer out.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
-    return _placed([*words, "--host", HOST, "--port", str(port)], environment, kind, devices)
+    return _placed([*words, "--host", LOOPBACK, "--port", str(port)], environment, kind, devices)
 
 
 def _flags(config: Config, kind: Kind, count: int) -> list[tuple[str, ...]]:
@@ -127,12 +126,3 @@ def _placed(
         return Program(words, environment | {"CUDA_VISIBLE_DEVICES": ",".join(devices)})
     threads = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(len(devices))}
     return Program(words, environment | threads, devices)
-
-
-def _free_ports(count: int) -> list[int]:
-    """All are bound at once, so that they differ."""
-    sockets = [socket.create_server((HOST, 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports

@@ -40,7 +40,7 @@ def split_for(config: Config) -> Split | None:
     trainer, sampler = shares
     if config.sampler_urls:
         raise UsageError(f"{_BOTH} decide who samples, and so does sampler_urls. Give only one.")
-    if config.backend == "jax":  # It splits its own mesh.
+    if config.is_spmd:
         return None
     if "LOCAL_RANK" in os.environ:
         if trainer == sampler == 1:  # The ranks that torchrun has started share their devices.

@@ -5,6 +5,7 @@ import builtins
 import json
 import symtable
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,8 @@ from groupwise.data.columns import find_column
 from groupwise.types import Problem
 
 _TEST_COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output", "verification_info")
+_parsing = threading.Lock()
+"""Python's warning filters are shared among threads."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,11 @@ def tests_of(problem: Problem) -> UnitTests | Examples | None:
 
 
 def parsed(source: str) -> ast.Module | None:
-    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):  # noqa: SIM117
-        with warnings.catch_warnings(action="ignore"):
+    try:
+        with _parsing, warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
-    return None
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
 
 
 def defined_in(source: str) -> list[str]:

@@ -3,11 +3,10 @@
 import ast
 import re
 import textwrap
-import threading
-import warnings
 from fractions import Fraction
 
 from groupwise.rewards.answers.equivalence import plain_number
+from groupwise.rewards.code.rows import parsed
 from groupwise.tasks.math.arithmetic import calculations
 from groupwise.tasks.task import Case
 
@@ -17,9 +16,6 @@ LONGEST_LINE = 100
 _FROM_SYMPY = {"I": "i", "E": "e", "oo": "inf", "Abs": "abs", "ceiling": "ceil"}
 _FROM_SYMPY |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "cot")}
 """The names that SymPy prints, as the checker reads them."""
-
-_parsing = threading.Lock()
-"""Python's warning filters are shared among threads."""
 
 
 def find_program(text: str) -> str | None:
@@ -53,12 +49,7 @@ def from_calculator_notes(solution: str, answer: str | None) -> str | None:
 
 def parse(code: str | None) -> ast.Module | None:
     """The tree of a program that does something. A bare number is valid Python, but no program."""
-    if code is None or len(code) > LONGEST_PROGRAM:
-        return None
-    try:
-        with _parsing, warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    if code is None or len(code) > LONGEST_PROGRAM or not (tree := parsed(code)):
         return None
     acts = any(isinstance(node, ast.Call | ast.FunctionDef) for node in ast.walk(tree))
     return tree if acts else None

@@ -19,13 +19,15 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from groupwise.backends.common.learning import STATE_FILE
+from groupwise.backends.common.names import upgraded
 from groupwise.backends.common.tensor_files import plain_errors
 from groupwise.backends.protocols import Model
 from groupwise.backends.pytorch.backend import TorchModel
 from groupwise.backends.pytorch.fsdp.policy import ShardedPolicy
-from groupwise.backends.pytorch.learn.learner import TorchLearner, save_model
+from groupwise.backends.pytorch.learn.learner import TorchLearner
 from groupwise.backends.pytorch.model.adapter_files import save_adapter
 from groupwise.backends.pytorch.model.multimodal import auto_class
+from groupwise.backends.pytorch.model.saving import save_model
 from groupwise.config import Config
 
 
@@ -67,15 +69,13 @@ class ShardedLearner(TorchLearner):
             shutil.rmtree(scratch)
 
     def load_state(self, folder: Path) -> None:
-        with (
-            plain_errors(),
-            safe_open(folder / STATE_FILE, "pt") as file,
-            self._loading(set(file.keys())) as own,
-            _own_errors(),
-        ):
-            load(self._wholes(own), storage_reader=HuggingFaceStorageReader(str(folder)))
-            for key in (key for key, value in own.items() if not value.ndim):
-                own[key].fill_(file.get_tensor(key).item())
+        with plain_errors(), safe_open(folder / STATE_FILE, "pt") as file:
+            stored = upgraded({key: key for key in file.offset_keys()}, self._policy.trainable)
+            with self._loading(stored) as own, _own_errors():
+                wholes = {stored[key]: value for key, value in self._wholes(own).items()}
+                load(wholes, storage_reader=HuggingFaceStorageReader(str(folder)))
+                for key in (key for key, value in own.items() if not value.ndim):
+                    own[key].fill_(file.get_tensor(stored[key]).item())
 
     def _wholes(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """All but the step counts, which are not split."""

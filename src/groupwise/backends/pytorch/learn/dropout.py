@@ -5,18 +5,17 @@ from contextlib import contextmanager
 
 import torch
 
-from groupwise.backends.common.learning import dropout_mask
+from groupwise.backends.common.learning import dropout_masks
 from groupwise.backends.pytorch.model.policy import Policy
+from groupwise.config import Config
 
 
 @contextmanager
-def adapter_dropout(policy: Policy, rate: float, seed: int, step: int) -> Iterator[None]:
+def adapter_dropout(policy: Policy, config: Config, step: int) -> Iterator[None]:
     """Drop some of each adapter's inputs, from the passes inside and from their gradients."""
-    downs = {name: p for name, p in policy.trainable.items() if rate and ".lora_A." in name}
-    masks = {
-        name: policy.tensor(dropout_mask(name, down.shape[1], rate, seed, step), torch.float32)
-        for name, down in downs.items()
-    }
+    drawn = dropout_masks(policy.trainable, config, step)
+    masks = {name: policy.tensor(mask, torch.float32) for name, mask in drawn.items()}
+    downs = {name: policy.trainable[name] for name in masks}
     with policy.holding({name: down.detach() * masks[name] for name, down in downs.items()}):
         yield
     for name, down in downs.items():

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -25,12 +24,10 @@ from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.common.tensor_files import plain_errors
 from groupwise.backends.protocols import Model
 from groupwise.backends.pytorch.backend import TorchModel
-from groupwise.backends.pytorch.exporting import keep_unloaded
 from groupwise.backends.pytorch.learn.dropout import adapter_dropout
 from groupwise.backends.pytorch.learn.optimizer import Optimizer
 from groupwise.backends.pytorch.learn.scoring import Wanted
-from groupwise.backends.pytorch.model.adapter_files import save_adapter
-from groupwise.backends.pytorch.model.multimodal import is_multimodal
+from groupwise.backends.pytorch.model.saving import save_model
 from groupwise.config import Config
 from groupwise.errors import UsageError
 from groupwise.types import Backward, Index, LossSums, Progress
@@ -66,7 +63,7 @@ class TorchLearner(BaseLearner):
             progress(done, done / length)
 
         policy.switch_off_dropout()
-        dropout = adapter_dropout(policy, config.lora_dropout, config.seed, inputs.step)
+        dropout = adapter_dropout(policy, config, inputs.step)
         scorer: Any = self._scorer
         if inputs.is_supervised:
             scorer = replace(scorer, temperature=1.0, wanted=Wanted())
@@ -108,13 +105,3 @@ class TorchLearner(BaseLearner):
 
     def save_result(self, folder: Path) -> None:
         save_model(self._policy.model, folder)
-
-
-def save_model(model: Any, folder: Path) -> None:
-    with plain_errors():
-        if isinstance(model, PeftModel):
-            save_adapter(model, folder)
-        else:
-            model.save_pretrained(folder)
-            if is_multimodal(model.config) and model.name_or_path:
-                keep_unloaded(model.name_or_path, folder)
