@@ -32,6 +32,7 @@ HIGH_KL = 1.0
 FEWEST_OF_A_LABEL = 3
 
 _DECIDERS = ("accuracy", "exact_match", "json_match", "code_tests")
+_TAG_CHECKS = ("format", "reasoning_format", "tag_count")
 _SHOW_HOW = "put worked examples in the prompt, or give the model a supervised warm-up."
 
 
@@ -203,7 +204,6 @@ def _constant_rewards(steps: Sequence[Record]) -> Iterator[Diagnosis]:
         if any(varied) or ("tasks" in steps[0] and len(varied) < min(len(steps), FEWEST_STEPS)):
             continue
         means = set(judged(step["rewards"].get(name) for step in steps))
-        fact = f"was always {min(means):g}" if len(means) == 1 else "never varied within a group"
         remedy = "Try it on a few completions with `groupwise score`, and mend it or remove it."
         if name in _DECIDERS and name != "code_tests":
             remedy = "Check the gold answers, and that the problems are not too hard or too easy."
@@ -211,16 +211,25 @@ def _constant_rewards(steps: Sequence[Record]) -> Iterator[Diagnosis]:
             remedy = "If that is full marks, use harder problems."
         elif len(steps[0]["varied"]) == 1:
             remedy = "Try it on a right reply with `groupwise score`. The fault may be the model's."
-        elif name in ("format", "reasoning_format", "tag_count") and means == {0}:
+        elif name in _TAG_CHECKS and means == {0}:
             remedy = (
                 "No completion has the tags that it looks for: ask for them in system_prompt, set "
                 "reasoning_tag and answer_tag, or remove it."
             )
         yield Diagnosis(
             f"constant_reward:{name}",
-            f"The reward {name} {fact if means else 'judged nothing'}, so it teaches nothing.",
+            f"The reward {name} {_describe_means(name, means)}, so it teaches nothing.",
             remedy,
         )
+
+
+def _describe_means(name: str, means: set[float]) -> str:
+    """A step's mean gives each completion's reward only at an end of that reward's range."""
+    if not means:
+        return "judged nothing"
+    if name in (*_DECIDERS, *_TAG_CHECKS) and means in ({0}, {1}):
+        return f"was always {min(means):g}"
+    return "never varied within a group" + f" (its mean was {min(means):g})" * (len(means) == 1)
 
 
 def _cut_off(steps: Sequence[Record]) -> Iterator[Diagnosis]:
