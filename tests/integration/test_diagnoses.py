@@ -9,7 +9,7 @@ import groupwise
 from groupwise import Config, UsageError
 from groupwise.runs.diagnoses import diagnose
 from groupwise.runs.summary import summarize
-from groupwise.runs.wording import describe_best
+from groupwise.runs.wording import describe_best, describe_rewards
 from groupwise.training import stopping
 from groupwise.training.state import TrainState
 from tests import ROOT
@@ -104,6 +104,37 @@ def test_flat_groups_get_their_cause_within_three_steps(changes, remedy):
     steps = [step(n, flat_groups=1, **changes) for n in (1, 2, 3)]
     assert remedy in diagnose(steps, [])[0].remedy
     assert diagnose(steps[:2], []) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "mean", "finding"),
+    [
+        ("accuracy", 0, "accuracy was always 0,"),
+        ("accuracy", 0.875, "accuracy never varied within a group (its mean was 0.875),"),
+        ("mine", 0, "mine never varied within a group (its mean was 0),"),
+    ],
+)
+def test_a_steady_mean_is_not_passed_off_as_every_completions_reward(name, mean, finding):
+    steps = [step(n, rewards={name: mean}, varied={name: 0}) for n in (1, 2, 3)]
+    assert [finding in each.finding for each in diagnose(steps, [])] == [True]
+
+
+def test_a_long_reply_that_is_its_own_answer_is_not_quoted_beside_itself():
+    def reading(reply, extracted):
+        sample = {"reward": 0, "rewards": {}, "gold": "a", "tokens": 1, "finish_reason": "stop"}
+        return describe_rewards(sample | {"completion": reply, "extracted": extracted})
+
+    long = "word " * 20 + "end"
+    assert "read the whole reply for 'a'" in reading(f"{long}\n", long)
+    assert f"read '{long}' for" in reading(f"<answer>{long}</answer>", long)
+    assert "read 'b' for" in reading("b", "b")
+
+
+def test_the_start_says_that_only_part_of_the_held_out_set_is_used(train, capsys):
+    train(steps=1, eval_data=HELD_OUT, eval_size=3)
+    assert "3 of 20 to evaluate on; eval_size=null takes all" in capsys.readouterr().out
+    train(steps=1, eval_data=HELD_OUT, eval_size=None, output="all")
+    assert ", 20 to evaluate on\n" in capsys.readouterr().out
 
 
 def test_steps_that_keep_being_skipped():

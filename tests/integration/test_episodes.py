@@ -249,13 +249,14 @@ def test_the_result_is_used_with_its_tools_and_exported_with_its_template(play, 
         assert ('"name": "add"' in text, results(text)) == (True, ["7"])
 
 
-def test_the_agent_recipe_runs_and_names_the_tools_that_go_unused(roomy):
+def test_the_agent_recipe_runs_and_names_the_tools_that_go_unused(roomy, capsys):
     small = {"sft_steps": 1, "steps": 6, "prompts_per_step": 2, "group_size": 2, "eval_size": 2}
     run = groupwise.train(
         "agent", model=roomy, max_completion_length=4, eval_max_completion_length=4, **small
     )
     assert "tools_never_called" in [each["name"] for each in run.summary["diagnoses"]]
     assert run.evaluations[0]["leaked"] == 0
+    assert "the environment draws the problems to train on, 2 to" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -78,6 +78,8 @@ SET_OPTIONS = (
     *("system_prompt", "prompt_template", *SET_GRADING),
 )
 """What one of `eval_sets` may have of its own."""
+DRAWN_BY_ENVIRONMENT = "generated:episodes"
+"""The `data` of an environment that was given none: blank rows."""
 
 
 class Config(
@@ -244,7 +246,7 @@ def _implied(options: dict[str, Any]) -> dict[str, Any]:
         options.setdefault("rewards", ["reasoning_gym"])
     if options.get("environment") is not None:
         options.setdefault("rewards", ["environment"])
-        options["data"] = "generated:episodes" if data is None else data
+        options["data"] = DRAWN_BY_ENVIRONMENT if data is None else data
     return options
 
 

@@ -8,6 +8,7 @@ from groupwise.types import Message
 
 LABELS_SHOWN = 12
 CONFUSIONS_SHOWN = 3
+LONGEST_QUOTE = 60
 
 
 def describe_evaluation(metrics: Record) -> str:
@@ -120,10 +121,17 @@ def describe_rewards(sample: Record, metric: str | None = "accuracy") -> str:
     each = ", ".join(f"{name} {describe_score(value)}" for name, value in said.items())
     parts = [f"Reward {describe_score(sample['reward'])} ({each})"]
     if sample["gold"] is not None and is_checked:
-        read = "no answer" if sample["extracted"] is None else repr(sample["extracted"])
-        parts.append(f"read {read} for {sample['gold']!r}")
+        parts.append(f"read {_describe_reading(sample)} for {sample['gold']!r}")
     parts.append(f"{sample['tokens']} tokens" + ", cut off" * (sample["finish_reason"] == "length"))
     return "; ".join([*parts, *filter(None, [sample.get("failure")])])
+
+
+def _describe_reading(sample: Record) -> str:
+    """The reply is shown beside this, so a long one is not quoted again."""
+    if (read := sample["extracted"]) is None:
+        return "no answer"
+    is_whole = read == sample["completion"].strip()
+    return "the whole reply" if is_whole and len(read) > LONGEST_QUOTE else repr(read)
 
 
 def describe_best(summary: Record) -> str | None:

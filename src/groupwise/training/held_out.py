@@ -49,6 +49,9 @@ class HeldOutSet:
         except UsageError as error:
             raise UsageError(f"In the held-out set {name}: {error}" if name else error) from error
         self.problems = [prompt.problem for prompt in self.prompts]
+        self.available = len(built)
+        """How many problems `eval_size` chose from."""
+        self.is_subset = len(chosen) < len(built)
         self.metric = self.environment.metric
         self.baseline: list[Group] | None = None
         """The untrained model's replies."""

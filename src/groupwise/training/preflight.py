@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from groupwise.backends.common.packing import shape_of, shape_of_groups
-from groupwise.config import Config, Trait, options_with
+from groupwise.config import DRAWN_BY_ENVIRONMENT, Config, Trait, options_with
 from groupwise.data.curriculum import Curriculum
 from groupwise.data.order import fixed_subset
 from groupwise.data.problems import wording
@@ -221,16 +221,12 @@ class Job:
             key=lambda shape: shape.prompt_length + shape.completion_length,
             default=None,
         )
-        counts = [
-            f"{len(each.prompts):,}" + f" ({each.name})" * bool(each.name) for each in self.held_out
-        ]
         name = config.model if isinstance(config.model, str) else type(config.model).__name__
         reuse = config.updates_per_batch
         facts = {
             "Model": f"{name}; {backend.info.description}",
             "Trains": backend.info.trains,
-            "Data": f"{len(self.problems):,} problems to train on, {' and '.join(counts) or 0} to "
-            "evaluate on",
+            "Data": self._describe_data(),
             "Metric": str(self.metric),
             "Tools": self._describe_tools(),
             "Warm-up": self._describe_warm_up(),
@@ -240,6 +236,21 @@ class Job:
             "Memory": backend.planner.describe(step, evaluation, samples=not config.uses_servers),
         }
         return {k: text for k, text in facts.items() if text and (config.steps or k != "Steps")}
+
+    def _describe_data(self) -> str:
+        is_drawn = self.config.data == DRAWN_BY_ENVIRONMENT
+        subsets = [each for each in self.held_out if each.is_subset and not is_drawn]
+        counts = [
+            f"{len(each.prompts):,}"
+            + f" of {each.available:,}" * (each in subsets)
+            + f" ({each.name})" * bool(each.name)
+            for each in self.held_out
+        ]
+        trained = "the environment draws the" if is_drawn else f"{len(self.problems):,}"
+        return (
+            f"{trained} problems to train on, {' and '.join(counts) or 0} to evaluate on"
+            + "; eval_size=null takes all" * bool(subsets)
+        )
 
     def _describe_tools(self) -> str:
         if not (toolbox := self.engine.toolbox):
@@ -257,8 +268,10 @@ class Job:
         if not (own := self.warm_up):
             return ""
         size, count = self.config.sft_batch_size, len(own.problems)
-        passes = f"{own.steps * size / count:.2g} times through {count:,}"
-        return f"{own.steps} supervised steps, each {size} demonstrations: {passes}"
+        return (
+            f"{own.steps} supervised steps, each {size} demonstrations of {count:,}: "
+            f"{own.steps * size / count:.2f} epochs"
+        )
 
     def _shape(self, prompts: Sequence[Prompt], count: int, size: int, budget: int) -> Shape:
         """The largest batch of `count` prompts that `prompts` can give."""
