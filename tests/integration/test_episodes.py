@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import re
+import shlex
 import signal
 import sqlite3
 import sys
@@ -249,14 +251,18 @@ def test_the_result_is_used_with_its_tools_and_exported_with_its_template(play, 
         assert ('"name": "add"' in text, results(text)) == (True, ["7"])
 
 
-def test_the_agent_recipe_runs_and_names_the_tools_that_go_unused(roomy, capsys):
+def test_the_agent_recipe_runs_and_names_the_tools_that_go_unused(roomy, capsys, cli):
     small = {"sft_steps": 1, "steps": 6, "prompts_per_step": 2, "group_size": 2, "eval_size": 2}
     run = groupwise.train(
         "agent", model=roomy, max_completion_length=4, eval_max_completion_length=4, **small
     )
     assert "tools_never_called" in [each["name"] for each in run.summary["diagnoses"]]
     assert run.evaluations[0]["leaked"] == 0
-    assert "the environment draws the problems to train on, 2 to" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "the environment draws the problems to train on, 2 to" in out
+    _, _, *command = shlex.split(out.splitlines()[-1])
+    said = cli(*command, "max_completion_length=4")
+    assert re.search(r"environment's text: What is the \w+ of \w+'s \w+\?\n", said.err)
 
 
 @pytest.mark.slow

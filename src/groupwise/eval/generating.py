@@ -71,9 +71,9 @@ class Answerer:
         )
         self._turn += 1
         groups = collector.start(collector.prompts(problems), params)(display.phase("Writing"))
-        for transcript in filter(
-            None, (g.completions[0].transcript for g in groups if not groups[1:])
-        ):
+        if len(groups) == 1 and (transcript := groups[0].completions[0].transcript):
+            if (asked := groups[0].problem.messages) != problems[0].messages:
+                display.say(f"With the environment's text: {asked[-1]['content']}", "dim")
             display.say(describe_transcript(transcript.messages[:-1], transcript.ending), "dim")
         for failure in {
             t.failure for g in groups if (t := g.completions[0].transcript) and t.failure

@@ -16,6 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from groupwise.config import DRAWN_BY_ENVIRONMENT, Config
 from groupwise.errors import printable
 from groupwise.runs.folder import Run, read_log
 from groupwise.runs.wording import (
@@ -137,7 +138,7 @@ class Display(logging.Handler):
         for line in (*describe_lenient(metrics), *describe_each_reward(metrics), *sets):
             self.say(f"  {line}", "cyan")
 
-    def conclude(self, run: Run) -> None:
+    def conclude(self, run: Run, config: Config) -> None:
         self._label, summary = "", run.summary
         self.say("")
         if "before" in summary:
@@ -156,10 +157,7 @@ class Display(logging.Handler):
             self.say(f"{diagnosis['finding']} {diagnosis['remedy']}", "yellow")
         if best := describe_best(summary):
             self.facts(Best=best)
-        sample = next(read_log(run, "eval_samples" if "before" in summary else "samples"), {})
-        prompt = sample.get("prompt")
-        if not (isinstance(prompt, str) and re.fullmatch(r"\w.{,200}", prompt)):
-            prompt = "Your prompt"
+        prompt = _prompt_to_try(run, config)
         self.facts(
             Report=str(run.path / "report.html"),
             Next=shlex.join(["groupwise", "generate", "--model", str(run.path), prompt]),
@@ -200,3 +198,13 @@ class Display(logging.Handler):
             done = Text(f"{self._step} of {self._steps} steps{left}")
             grid.add_row(ProgressBar(self._steps, self._step, width=16), done)
         return grid
+
+
+def _prompt_to_try(run: Run, config: Config) -> str:
+    """One of the run's own, unless an environment wrote part of it, and would do so again."""
+    if config.data == DRAWN_BY_ENVIRONMENT:
+        return ""
+    sample = next(read_log(run, "eval_samples" if "before" in run.summary else "samples"), {})
+    prompt = sample.get("prompt") if config.environment is None else None
+    is_plain = isinstance(prompt, str) and re.fullmatch(r"\w.{,200}", prompt)
+    return str(prompt) if is_plain else "Your prompt"

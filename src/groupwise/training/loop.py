@@ -89,7 +89,7 @@ def _lead(config: Config, callbacks: Callbacks, workers: WorkerGroup | None) -> 
                 with suppress(OSError, SystemExit):  # The terminal may be what has gone.
                     display.facts(Resume=resume_command(run, under_torchrun=under_torchrun))
                 raise
-        display.conclude(run)
+        display.conclude(run, job.config)
     callbacks.call("on_end", run)
     if run.summary["stopped"] and stopping.is_runaway(engine.state, job.config):
         raise UsageError(run.summary["stopped"])
