@@ -1,5 +1,6 @@
 """The C kernels against PyTorch in float64, at every vector width."""
 
+import math
 import platform
 import random
 import shutil
@@ -283,6 +284,25 @@ def test_the_delta_rule_on_a_tree_equals_each_chain_alone(kernels, seed, dims, f
         -forgetting * torch.rand(tokens, 3),
         torch.rand(tokens, 3),
     )
+
+
+def test_a_head_that_forgets_at_once_gets_a_tiny_gradient_and_not_noise(kernels):
+    """Adam would scale the noise up to a whole step."""
+    torch.manual_seed(0)
+    query, key = F.normalize(draw(2, 20, 1, 16), dim=-1)
+    value, beta, weights = draw(20, 1, 16), torch.rand(20, 1), draw(20, 1, 16)
+    log_decay = torch.full((20, 1), -20.0, requires_grad=True)
+    out, _ = delta_tree(
+        [(0, 20, 0)], torch.zeros(1, 1, 16, 16), (query, key, value, log_decay, beta)
+    )
+    (out * weights).sum().backward()
+
+    # To first order in the decay, a token finds only what the one before it wrote.
+    q, k, v, b, w = (x[:, 0].double() for x in (query, key, value, beta, weights))
+    reads = q[1:] - (b * (q * k).sum(-1))[1:, None] * k[1:]
+    expected = b[:-1] * (reads * k[:-1]).sum(-1) * (w[1:] * v[:-1]).sum(-1)
+    found = log_decay.grad[1:, 0].double() / math.exp(-20)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
 @few

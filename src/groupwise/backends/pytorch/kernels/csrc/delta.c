@@ -81,18 +81,20 @@ void delta_forward(float *out, float *errors, float *states, const Tokens *x, co
 
 // A log-decay's gradient is the sum of the state before its token times that state's gradient. The
 // two are at hand together only at every `anchor_spacing` tokens, and a running sum does the rest.
-// Its terms nearly cancel, so over a whole chain their rounding would show.
+// Its terms nearly cancel, so over a whole chain their rounding would show. What a token reads
+// of its own write cancels exactly, and is left out: its rounding would drown the gradient of a
+// head that forgets at once.
 const count anchor_spacing = 16;
 
 // Takes `flow`, the gradient of a chain's last state, back to that of its first, and leaves copies
-// in `anchors`. This gives the values' and the betas' gradients, and the keys' for what they write.
+// in `anchors`. This gives the values' and betas' gradients, and the keys' through later tokens.
 INLINE void rewind_chain(const Tokens *to, float *flow, float *anchors, const float *gradient,
                          const Tokens *x, Chain chain, count h, count heads, count K, count V) {
     for (count n = chain.end - chain.first - 1; n >= 0; n--) {
         const count at = (chain.first + n) * heads + h;
         const float *q = x->query + at * K, *k = x->key + at * K, *to_out = gradient + at * V;
         const float *error = x->value + at * V, beta = x->beta[at], decay = decay_at(x, at);
-        const float overlap = dot(q, k, K), along = dot(to_out, error, V);
+        const float overlap = dot(q, k, K);
         float *to_value = to->value + at * V;
         read_out(to_value, flow, k, K, V);
         for (count j = 0; j < V; j++) to_value[j] += overlap * to_out[j];
@@ -101,7 +103,7 @@ INLINE void rewind_chain(const Tokens *to, float *flow, float *anchors, const fl
         for (count i = 0; i < K; i++) {
             float *row = flow + i * V;
             const float asked = q[i], keyed = k[i];
-            to->key[at * K + i] = beta * (dot(row, error, V) + asked * along);
+            to->key[at * K + i] = beta * dot(row, error, V);
 #pragma omp simd
             for (count j = 0; j < V; j++)
                 row[j] = decay * (row[j] + asked * to_out[j] - keyed * to_value[j]);
@@ -119,18 +121,20 @@ INLINE void replay_chain(const Tokens *to, float *state, const float *anchors,
     for (count n = 0; n < chain.end - chain.first; n++) {
         const count at = (chain.first + n) * heads + h;
         const float *q = x->query + at * K, *k = x->key + at * K, decay = decay_at(x, at);
-        const float *error = x->value + at * V;
+        const float *error = x->value + at * V, *to_out = gradient + at * V;
+        const float own = x->beta[at] * dot(to_out, error, V);
         if (n % anchor_spacing == 0)
             running = dot(state, anchors + n / anchor_spacing * K * V, K * V);
         to->log_decay[at] = running;
         for (count i = 0; i < K; i++) {
             float *row = state + i * V, *to_key = to->key + at * K + i;
             const float read = decay * dot(row, to->value + at * V, V), share = k[i] * x->beta[at];
+            const float recalled = decay * dot(row, to_out, V);
 #pragma omp simd
             for (count j = 0; j < V; j++) row[j] = decay * row[j] + share * error[j];
-            const float to_query = to->query[at * K + i] = dot(row, gradient + at * V, V);
-            running += k[i] * (*to_key + read) - q[i] * to_query;
-            *to_key -= read;
+            running += k[i] * (*to_key + read) - q[i] * recalled;
+            to->query[at * K + i] = recalled + k[i] * own;
+            *to_key += q[i] * own - read;
         }
     }
 }
