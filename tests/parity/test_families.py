@@ -99,6 +99,8 @@ def test_each_family_under_fsdp(jsonl):
     options = {"data": jsonl("rows.jsonl", ROWS), "rewards": [f"{exports.__file__}:spread"]}
     options |= {"steps": 2, "prompts_per_step": 2, "group_size": 4, "max_completion_length": 6}
     options |= {"device": "cpu", "dtype": "float32", "learning_rate": 1e-4}
+    # Shards do not use the C kernels, and Adam magnifies two delta rules' different rounding.
+    options |= {"cpu_kernels": False}
     names = {family: f"f{number}" for number, family in enumerate(families.FAMILIES)}
     recipes = [
         recipe(name, model=families.publish(family, f"{name}-base"), sharding="fsdp", **options)
