@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from groupwise.errors import JobFailure, UsageError, first_line, printable
 from groupwise.system.placement import Placement
+from groupwise.system.ports import LOOPBACK
 
 CONNECT_SECONDS = 60
 _SILENT_HOST = {
@@ -68,13 +69,13 @@ def connect(place: Placement, broadcast: Broadcast) -> list[Link]:
     try:
         if place.rank:
             port, key = broadcast(None)
-            address = "127.0.0.1" if one_host else place.leader_host, port
+            address = LOOPBACK if one_host else place.leader_host, port
             link = Link(socket.create_connection(address, CONNECT_SECONDS))
             answer_challenge(link.connection, key)
             deliver_challenge(link.connection, key)
             link.send("rank", place.rank)
             return [link]
-        with socket.create_server(("127.0.0.1" if one_host else "", 0), backlog=place.size) as door:
+        with socket.create_server((LOOPBACK if one_host else "", 0), backlog=place.size) as door:
             door.settimeout(CONNECT_SECONDS)
             _, key = broadcast((door.getsockname()[1], secrets.token_bytes(32)))
             return _admit(door, key, place.size - 1)

@@ -204,7 +204,8 @@ def _prompt_to_try(run: Run, config: Config) -> str:
     """One of the run's own, unless an environment wrote part of it, and would do so again."""
     if config.data == DRAWN_BY_ENVIRONMENT:
         return ""
-    sample = next(read_log(run, "eval_samples" if "before" in run.summary else "samples"), {})
-    prompt = sample.get("prompt") if config.environment is None else None
-    is_plain = isinstance(prompt, str) and re.fullmatch(r"\w.{,200}", prompt)
-    return str(prompt) if is_plain else "Your prompt"
+    if config.environment is None:
+        sample = next(read_log(run, "eval_samples" if "before" in run.summary else "samples"), {})
+        if isinstance(prompt := sample.get("prompt"), str) and re.fullmatch(r"\w.{,200}", prompt):
+            return prompt
+    return "Your prompt"

@@ -49,9 +49,8 @@ class HeldOutSet:
         except UsageError as error:
             raise UsageError(f"In the held-out set {name}: {error}" if name else error) from error
         self.problems = [prompt.problem for prompt in self.prompts]
-        self.available = len(built)
-        """How many problems `eval_size` chose from."""
-        self.is_subset = len(chosen) < len(built)
+        self.subset_of = len(built) if len(chosen) < len(built) else None
+        """How many problems there were, if `eval_size` has left some out."""
         self.metric = self.environment.metric
         self.baseline: list[Group] | None = None
         """The untrained model's replies."""

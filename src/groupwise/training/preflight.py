@@ -239,10 +239,10 @@ class Job:
 
     def _describe_data(self) -> str:
         is_drawn = self.config.data == DRAWN_BY_ENVIRONMENT
-        subsets = [each for each in self.held_out if each.is_subset and not is_drawn]
+        subsets = [each for each in self.held_out if each.subset_of and not is_drawn]
         counts = [
             f"{len(each.prompts):,}"
-            + f" of {each.available:,}" * (each in subsets)
+            + (f" of {each.subset_of:,}" if each in subsets else "")
             + f" ({each.name})" * bool(each.name)
             for each in self.held_out
         ]

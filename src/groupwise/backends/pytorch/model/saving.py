@@ -40,8 +40,8 @@ def _keep_unloaded(base: str, folder: Path) -> None:
     except FileNotFoundError:  # The base is in another format.
         return
     lacking = [key for key in theirs.keys() - ours.keys() if not key.endswith("lm_head.weight")]
-    is_quantised = getattr(AutoConfig.from_pretrained(base), "quantization_config", None)
-    if is_quantised or not lacking or not ours.keys() <= theirs.keys():
+    base_is_quantized = getattr(AutoConfig.from_pretrained(base), "quantization_config", None)
+    if base_is_quantized or not lacking or not ours.keys() <= theirs.keys():
         return
     tensors = {key: safe_open(theirs[key], "pt").get_tensor(key) for key in lacking}
     save_file(tensors, folder / UNLOADED, {"format": "pt"})
