@@ -379,3 +379,16 @@ def test_a_completion_ends_at_the_models_context():
     model.config.n_positions = 8
     trainer = tiny.trainer(model, prompt_format="raw", max_completion_length=9)
     assert len(trainer.generate(["xyz"])[0].completions[0].ids) == 8 - 4
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_a_request_that_cannot_fit_in_memory_fails_alone(fast_path):
+    sampler = tiny.frozen(tiny.config(fast_path=fast_path)).sampler
+    prompt, params = ModelInput((5, 6, 7)), SamplingParams(6)
+    expected = sampler.submit(prompt, params).result()
+    huge = sampler.submit(prompt, replace(params, max_tokens=10**12))
+    assert sampler.submit(prompt, params).result().ids == expected.ids
+    with pytest.raises(UsageError, match="but the limit is"):
+        huge.result(0)
+    with pytest.raises(UsageError, match="but the limit is"):
+        sampler.submit(prompt, huge.params).result()

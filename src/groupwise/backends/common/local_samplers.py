@@ -10,6 +10,7 @@ from groupwise.backends.common.packing import shape_of
 from groupwise.backends.common.planner import Planner, SamplingPlan, warn_of_retry
 from groupwise.backends.common.scheduler import Runner, Scheduler
 from groupwise.backends.sampler import BatchSampler, Request, Sampler
+from groupwise.errors import UsageError
 from groupwise.types import EpisodeId, Progress, Shape
 
 SamplingMode = Callable[[], AbstractContextManager[None]]
@@ -54,8 +55,8 @@ class PagedSampler(Sampler):
         if not self._shape and not self.scheduler.requests:
             return
         has_new_plan = not self._shape or not self._still_serves(self._shape, arrivals)
-        if has_new_plan:
-            self._choose_plan()
+        if has_new_plan and not self._choose_plan():
+            return
         while True:
             try:
                 if has_new_plan:
@@ -69,7 +70,8 @@ class PagedSampler(Sampler):
                     raise
             # Out here the traceback is gone, and with it the failed step's tensors.
             self._planner.lower_limit(self._plan)
-            self._choose_plan()
+            if not self._choose_plan():
+                return
             warn_of_retry(self._plan)
             has_new_plan = True
 
@@ -84,8 +86,11 @@ class PagedSampler(Sampler):
             for request in arrivals
         )
 
-    def _choose_plan(self) -> None:
-        requests = self.scheduler.requests
+    def _choose_plan(self) -> bool:
+        """Plan for the requests that can fit. Return whether there are any."""
+        return _plan_or_fail(self.scheduler.requests, self._plan_for)
+
+    def _plan_for(self, requests: Sequence[Request]) -> None:
         shape = _shape_of(requests, by_prompt=True)
         shape = replace(shape, has_turns=any(map(_is_episode, requests)))
         if self._shape:  # Requests are trickling in. Each new plan copies the cache, so make few.
@@ -122,8 +127,30 @@ class GeneratorSampler(BatchSampler):
             with self._mode():  # A second attempt goes on from the tokens that the first wrote.
                 self.generator.generate([r for r in requests if not r.done()], plan, progress)
 
-        shape = _shape_of(requests, by_prompt=False)
-        self._planner.attempt(self._planner.sampling, shape, generate)
+        _plan_or_fail(requests, lambda r: self._planner.sampling(_shape_of(r, by_prompt=False)))
+        if fitting := [request for request in requests if not request.done()]:
+            shape = _shape_of(fitting, by_prompt=False)
+            self._planner.attempt(self._planner.sampling, shape, generate)
+
+
+def _plan_or_fail(requests: Sequence[Request], plan: Callable[[Sequence[Request]], object]) -> bool:
+    """Call `plan`, and fail the longest requests until it finds room for the rest.
+
+    The error belongs to those requests, and not to the thread that happens to run the sampler.
+    Returns whether any request is left.
+    """
+    while requests := [request for request in requests if not request.done()]:
+        try:
+            plan(requests)
+        except UsageError as error:
+            sizes = [(not r.ids, len(r.input) + r.params.max_tokens) for r in requests]
+            largest = max(sizes)  # One that has begun goes last.
+            for request, size in zip(requests, sizes, strict=True):
+                if size == largest:
+                    request.fail(error)
+        else:
+            return True
+    return False
 
 
 def _shape_of(requests: Sequence[Request], *, by_prompt: bool) -> Shape:
