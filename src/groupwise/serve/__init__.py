@@ -1,0 +1,9 @@
+"""OpenAI's and Anthropic's HTTP APIs in front of a sampler."""
+
+from groupwise.errors import require
+
+
+def require_extra(purpose: str) -> None:
+    """Refuse to go on without the libraries that `serve.server` imports."""
+    for package in ("starlette", "uvicorn"):
+        require(package, extra="serve", purpose=purpose)

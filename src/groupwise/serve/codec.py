@@ -1,0 +1,188 @@
+"""The `Codec`, which renders a call as token ids, and reads sampled ids as a reply."""
+
+import copy
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from groupwise.config import ModelSpec
+from groupwise.errors import UsageError
+from groupwise.rollout.episodes.formats import CALL_OPENING
+from groupwise.rollout.episodes.protocol import ToolProtocol
+from groupwise.rollout.rendering import PLAIN_NEXT_TURN, Renderer
+from groupwise.serve.calls import Call, Refusal, Reply, Token
+from groupwise.types import (
+    FinishReason,
+    ModelInfo,
+    ModelInput,
+    Problem,
+    SamplingParams,
+    StopRule,
+)
+
+_CALL_AHEAD = re.compile(rf"{CALL_OPENING}|\A\s*\{{")
+"""Matches a turn that has begun a tool call, or may be one as a whole."""
+
+
+class Encoded(NamedTuple):
+    """A call as the sampler takes it."""
+
+    input: ModelInput
+    opened: str
+    """The thought that the input leaves open, which belongs to the reply."""
+    stop: StopRule
+
+
+class Codec:
+    """One model's prompts and replies. Any thread may use it."""
+
+    def __init__(self, spec: ModelSpec, renderer: Renderer, info: ModelInfo) -> None:
+        self.renderer, self._spec, self._info = renderer, spec, info
+        self._tags = f"<{spec.reasoning_tag}>", f"</{spec.reasoning_tag}>"
+        self._stop = renderer.stop_rule(info.stop_ids, spec.stop)
+        limits = (spec.max_prompt_length, info.context_length and info.context_length - 1)
+        self._longest_prompt = min(filter(None, limits), default=None)
+        self._added = renderer.tokenizer.get_added_vocab()
+        self._longest_token = max(map(len, renderer.tokenizer.get_vocab()))
+        self._tool_renderer = copy.copy(renderer)  # The protocol may change its template.
+        self._protocol: ToolProtocol | str
+        try:
+            self._protocol = ToolProtocol(self._tool_renderer, self._stop.ids, spec.reasoning_tag)
+            self._protocol.check(has_user_turns=False)
+        except UsageError as error:  # Only a call that has tools is refused for this.
+            self._protocol = str(error)
+
+    @property
+    def protocol(self) -> ToolProtocol:
+        """The model's format for tools. Raises `UsageError` if there is none that can be read."""
+        if isinstance(self._protocol, str):
+            raise UsageError(self._protocol)
+        return self._protocol
+
+    def encode(self, call: Call) -> Encoded:
+        """Render a call as training renders a problem, with the system prompt and templates."""
+        if isinstance(call.prompt, tuple):
+            if not all(0 <= token < self._info.vocabulary for token in call.prompt):
+                last = self._info.vocabulary - 1
+                raise Refusal(f"This model's token ids go from 0 to {last}.", param="prompt")
+            return self.continuing(call, ModelInput(call.prompt))
+        texts = [call.prompt or "", *(message["content"] for message in call.messages)]
+        self._check_length(sum(map(len, texts)) // self._longest_token)  # Tokenising is slow.
+        if call.prompt is not None:
+            ids = self.renderer.tokenizer(call.prompt, verbose=False)["input_ids"]
+            return self.continuing(call, ModelInput(tuple(ids)))
+        renderer = copy.copy(self._tool_renderer if call.tools and self.protocol else self.renderer)
+        renderer.tools_for = lambda _: call.tools
+        (prompt,) = renderer.encode([Problem(list(call.messages))])
+        return self.continuing(call, prompt.input, prompt.prefill)
+
+    def continuing(self, call: Call, input: ModelInput, opened: str = "") -> Encoded:
+        """Encode a call whose token ids are known already."""
+        self._check_length(len(input))
+        ids = self.protocol.stop_ids if call.tools else self._stop.ids
+        ids |= {self._added[text] for text in call.stop if text in self._added}
+        own = self._stop.strings if call.prompt is None else self._spec.stop
+        return Encoded(input, opened, replace(self._stop, ids=ids, strings=(*own, *call.stop)))
+
+    def _check_length(self, tokens: int) -> None:
+        if self._longest_prompt and tokens > self._longest_prompt:
+            raise Refusal(
+                f"The prompt is too long: it has at least {tokens} tokens, and the maximum context "
+                f"length for a prompt is {self._longest_prompt}. Shorten it.",
+                code="context_length_exceeded",
+            )
+
+    def params(self, call: Call, encoded: Encoded, defaults: SamplingParams) -> SamplingParams:
+        """Return `defaults` with the call's settings, and no more tokens than the context holds."""
+        if call.response_format is not None or call.must_call:
+            raise Refusal("response_format and a forced tool_choice are not supported.")
+        max_tokens = call.max_tokens or defaults.max_tokens
+        if context := self._info.context_length:
+            max_tokens = min(max_tokens, context - len(encoded.input))
+        return replace(
+            defaults,
+            max_tokens=max_tokens,
+            temperature=defaults.temperature if call.temperature is None else call.temperature,
+            top_k=defaults.top_k if call.top_k is None else call.top_k,
+            top_p=defaults.top_p if call.top_p is None else call.top_p,
+            stop=encoded.stop,
+        )
+
+    def decode(
+        self,
+        call: Call,
+        encoded: Encoded,
+        ids: Sequence[int],
+        logprobs: Sequence[float],
+        finish_reason: FinishReason | None,
+    ) -> Reply:
+        """Read a reply. One that is unfinished has only the text that no later token can change."""
+        has_stop_token = bool(ids) and ids[-1] in encoded.stop.ids
+        said = ids[: len(ids) - has_stop_token]
+        reply = Reply(length=len(ids), finish_reason=finish_reason)
+        if call.logprobs:
+            texts = self.renderer.tokenizer.batch_decode([[token] for token in said])
+            reply = replace(reply, tokens=tuple(map(Token, texts, logprobs)))
+        if has_stop_token:
+            named = (text for text in call.stop if self._added.get(text) == ids[-1])
+            reply = replace(reply, stop_string=next(named, None))
+        if call.prompt is not None:
+            text = self._continuation(encoded.input.ids, said)
+        else:
+            text = self.renderer.reply(said, encoded.input.ids)
+        if stop := min((s for s in call.stop if s in text), key=text.index, default=None):
+            text, reply = text.partition(stop)[0], replace(reply, stop_string=stop)
+        elif not finish_reason:
+            text = _settled(text, [*call.stop, *self._tags, "<tool_call>", PLAIN_NEXT_TURN])
+        if call.prompt is not None:
+            return replace(reply, text=text)
+        reasoning, text = self._split(text, is_open=bool(encoded.opened))
+        reply = replace(reply, text=text, reasoning=reasoning)
+        return self._with_tool_calls(call, encoded, said, reply) if call.tools else reply
+
+    def _continuation(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """Return the text that ids add. Some tokenizers drop the space that a text begins with."""
+        context, whole = (self.renderer.decode([*before[-4:], *more]) for more in ((), ids))
+        return whole[len(context) :] if whole.startswith(context) else self.renderer.decode(ids)
+
+    def _split(self, text: str, *, is_open: bool) -> tuple[str, str]:
+        """Return the reasoning that a reply begins with, and the rest."""
+        opening, closing = self._tags
+        if not (is_open or text.lstrip().startswith(opening)):
+            return "", text
+        reasoning, _, answer = text.lstrip().removeprefix(opening).partition(closing)
+        return reasoning.strip(), answer.lstrip()
+
+    def _with_tool_calls(
+        self, call: Call, encoded: Encoded, ids: Sequence[int], reply: Reply
+    ) -> Reply:
+        """Return the reply with its tool calls taken out of its text. A malformed one stays."""
+        written, text = self.protocol.text_of(ids), reply.text.strip()
+        if not reply.finish_reason:
+            channels = self.renderer.channels
+            if channels and channels.call_start(written) is not None:
+                return replace(reply, text="", reasoning="")
+            is_call = _CALL_AHEAD.search(written) or _CALL_AHEAD.search(text)
+            return replace(reply, text="" if is_call else text)
+        if reply.stop_string:
+            written = written.partition(reply.stop_string)[0]
+        turn = self.protocol.parse(written, encoded.opened, call.tools, before=encoded.input.ids)
+        calls = turn.message.get("tool_calls", [])[: None if call.parallel_tool_calls else 1]
+        if not calls or reply.finish_reason == "length":
+            return replace(reply, text=text)
+        return replace(
+            reply,
+            text=turn.message["content"].strip(),
+            reasoning=turn.message.get("reasoning_content", ""),
+            tool_calls=[{"id": f"call_{secrets.token_hex(12)}"} | made for made in calls],
+            finish_reason="tool_calls",
+        )
+
+
+def _settled(text: str, markers: Sequence[str]) -> str:
+    """Return an unfinished text without half a character, the start of a marker, or last spaces."""
+    text = text.rstrip("\ufffd")
+    starts = (marker[:size] for marker in markers for size in range(1, len(marker)))
+    return text[: len(text) - max(map(len, filter(text.endswith, starts)), default=0)].rstrip()
