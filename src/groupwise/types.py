@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 TokenIds = tuple[int, ...]
 Message = dict[str, Any]
@@ -22,6 +22,14 @@ Advantage = float | tuple[float, ...]
 """One for a whole completion, or one for each token."""
 Progress = Callable[[int, float], None]
 """Told the tokens processed so far and the fraction of the work done."""
+ResponseFormat = dict[str, Any] | list[str]
+"""A JSON Schema, or the allowed replies."""
+TokenMask = bytes
+"""The tokens that were allowed at one place. Token `t` is bit `t % 8` of byte `t // 8`."""
+FORCED: TokenMask = b""
+"""The mask of a token that had no alternative. Its log-probability is 0 under any model."""
+Masks = tuple[TokenMask | None, ...]
+"""One for each token, with None where any was allowed. Empty if nothing was constrained."""
 
 
 def no_progress(tokens: int, fraction: float) -> None:
@@ -153,6 +161,8 @@ class Completion:
     branches: tuple[Branch, ...] = ()
     """Empty if all its tokens follow the group's prompt as one sequence. Otherwise its tuples hold
     these branches, end to end."""
+    masks: Masks = field(default=(), repr=False)
+    """What a response format allowed. `logprobs` are among those tokens alone."""
 
     @classmethod
     def from_text(cls, text: str, finish_reason: FinishReason = "stop") -> "Completion":
@@ -218,6 +228,24 @@ class StopRule:
         return any(string in text for string in self.strings)
 
 
+class Matcher(Protocol):
+    """Follows one reply through a grammar."""
+
+    def allowed(self) -> TokenMask | int:
+        """Return the mask for the next token or, if only one token can come next, that token."""
+
+    def consume(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """A response format, compiled for one tokenizer."""
+
+    grammar: str = field(repr=False)
+    start: Callable[[], Matcher] | None = field(default=None, compare=False)
+    """Makes a matcher for a new reply. None only on the way to another process."""
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
     """How to sample one request."""
@@ -241,6 +269,8 @@ class SamplingParams:
     """Whether a step on the output is expected next, so that a sampler may keep work for it."""
     policy_version: int = 0
     """How many updates the policy has had. A server is sent the weights when this changes."""
+    constraint: Constraint | None = None
+    """Masks the logits, before temperature, top-k and top-p."""
 
     @property
     def episode(self) -> EpisodeId:
@@ -262,6 +292,7 @@ class ModelOutput:
     finish_reason: FinishReason
     is_served: bool = False
     """Whether a server wrote it, whose model is only a copy of the learner's."""
+    masks: Masks = field(default=(), repr=False)
 
 
 class TokenGroup(NamedTuple):
@@ -269,6 +300,12 @@ class TokenGroup(NamedTuple):
 
     prompt: ModelInput
     completions: tuple[TokenIds, ...]
+    masks: tuple[Masks, ...] = ()
+    """Empty, or each completion's."""
+
+    def masks_of(self, index: int) -> Masks:
+        """Return a mask, or None, for every token of that completion."""
+        return (self.masks and self.masks[index]) or (None,) * len(self.completions[index])
 
 
 @dataclass(frozen=True, slots=True)
@@ -289,6 +326,7 @@ class Sample:
     """None if the ratio starts from the policy as it now stands."""
     sampler_logprobs: tuple[float, ...] | None = None
     """A server's, whose difference from the old policy's is to be corrected."""
+    masks: Masks = field(default=(), repr=False)
 
 
 class SampleGroup(NamedTuple):
@@ -299,7 +337,8 @@ class SampleGroup(NamedTuple):
 
     @property
     def tokens(self) -> TokenGroup:
-        return TokenGroup(self.prompt, tuple(sample.ids for sample in self.samples))
+        ids, masks = zip(*((sample.ids, sample.masks) for sample in self.samples), strict=True)
+        return TokenGroup(self.prompt, ids, masks if any(masks) else ())
 
 
 class LossSums(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
-from tokenizers import Tokenizer, decoders, models, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch.overrides import TorchFunctionMode
 from transformers import (
     AutoConfig,
@@ -341,3 +341,23 @@ def as_sampled(a_model, prompt_ids, completions, temperature):
     values = [own_logprobs(a_model, prompt_ids, ids, temperature).tolist() for ids in completions]
     pairs = zip(made.completions, values, strict=True)
     return replace(made, completions=tuple(replace(c, logprobs=tuple(v)) for c, v in pairs))
+
+
+def byte_tokenizer(template=TEMPLATE, added=()):
+    """A token for each byte and a few merges, as a response format needs. `added` follow them."""
+    pieces = [*PIECES[:4], *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    merges = [("a", "b"), ('"', ":"), ('"', ","), ("{", '"'), ('"', "}"), ("Ġ", '"'), ("e", "s")]
+    pieces += map("".join, merges)
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    tokens = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    made = PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, extra_special_tokens=["<turn>"], **tokens
+    )
+    made.add_tokens(list(added))
+    return made
+
+
+BYTE_VOCABULARY = 277
+"""More than `byte_tokenizer` has, as many real models do, and no multiple of 8."""

@@ -49,9 +49,10 @@ def completion_logprobs(
     """Return the log-probabilities that `score` gives each completion's tokens, by group."""
     places = [[(n, i) for i in range(len(group.completions))] for n, group in enumerate(groups)]
     by_prompt = parts_by_prompt(dict(enumerate(groups)), chain(*places))
-    tokens = [
-        TokenGroup(prompt, tuple(groups[n].completions[i].ids[a:b] for (n, i), a, b in parts))
-        for prompt, parts in by_prompt
-    ]
+    tokens = []
+    for prompt, parts in by_prompt:
+        cuts = [(groups[n].completions[i], slice(start, end)) for (n, i), start, end in parts]
+        ids, masks = zip(*((c.ids[cut], c.masks[cut]) for c, cut in cuts), strict=True)
+        tokens.append(TokenGroup(prompt, ids, masks if any(masks) else ()))
     joined = join_parts([part for _, parts in by_prompt for part in parts], score(tokens))
     return [[joined.get(place, ()) for place in group] for group in places]

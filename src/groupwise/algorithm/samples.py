@@ -56,6 +56,7 @@ def build_samples(
             cross_entropy_weights=(0.0,) * len(weights),
             old_logprobs=old_logprobs.get(place),
             sampler_logprobs=completion.sampler_logprobs,
+            masks=completion.masks,
         )
     by_prompt = parts_by_prompt(groups, samples)
     return [

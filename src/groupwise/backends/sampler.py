@@ -8,18 +8,22 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 import numpy.typing as npt
 
 from groupwise.errors import UsageError
 from groupwise.types import (
+    FORCED,
     EpisodeId,
     FinishReason,
+    Matcher,
     ModelInput,
     ModelOutput,
     Progress,
     SamplingParams,
+    TokenMask,
     no_progress,
 )
 
@@ -55,6 +59,10 @@ class Request(futures.Future[ModelOutput]):
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.finish_reason: FinishReason | None = None
+        self.mask: TokenMask | None = None
+        """What the constraint allows as the next token. None if there is no constraint."""
+        self._masks: list[TokenMask | None] = []
+        self._matcher: Matcher | None = None
 
     def result(self, timeout: float | None = None) -> ModelOutput:
         """The output. With no timeout, this runs the sampler unless another thread does."""
@@ -81,6 +89,20 @@ class Request(futures.Future[ModelOutput]):
     def fraction_done(self) -> float:
         return 1.0 if self.finish_reason else len(self.ids) / self.params.max_tokens
 
+    @property
+    def just_forced(self) -> int:
+        """How many tokens the constraint has forced since the last one that was sampled."""
+        return len(list(takewhile(lambda mask: mask == FORCED, reversed(self._masks))))
+
+    @property
+    def has_sampled(self) -> bool:
+        return len(self.ids) > self.just_forced
+
+    @property
+    def keeps_mask(self) -> bool:
+        """Whether the last token left the mask as it was, as within a string or a thought."""
+        return self.mask is None or self._masks[-1:] == [self.mask]
+
     def uniforms(self, steps: int) -> npt.NDArray[np.float32]:
         """[steps, 2] random numbers for the next tokens, whatever else is being sampled."""
         return self._uniforms.take(range(len(self.ids), len(self.ids) + steps), 0, mode="clip")
@@ -91,30 +113,63 @@ class Request(futures.Future[ModelOutput]):
         generator = np.random.default_rng((*params.seed, params.index))
         return generator.random((params.offset + params.max_tokens, 2), np.float32)[params.offset :]
 
+    def begin(self) -> None:
+        """Start the constraint, if there is one, and take the tokens that it forces first."""
+        if constraint := self.params.constraint:
+            assert constraint.start
+            try:
+                self._matcher = constraint.start()
+                self._take_forced(self._matcher)
+            except Exception as error:
+                self.fail(error)
+
     def append(self, token: int, logprob: float, *, is_served: bool = False) -> None:
-        """Take the next token, and end if it is the last. One that comes later is dropped."""
+        """Take the next token, and any that the constraint then forces. A late one is dropped."""
         if self.done():
             return
         try:
-            _check_number(logprob)
-            self.ids.append(token)
-            self.logprobs.append(logprob)
-            if self._on_token:
-                self._on_token(token, logprob)
-            has_stopped = self.params.stop(self.ids)
+            self._take(token, logprob, is_served)
+            if self._matcher:
+                self._take_forced(self._matcher)
         except Exception as error:  # It is this request's own, so the others go on.
             self.fail(error)
-            return
-        if has_stopped or not self.room:
+
+    def extend(self, ids: Sequence[int], logprobs: Sequence[float]) -> None:
+        """Take a burst that was sampled under the present mask, for as long as that mask holds."""
+        for token, logprob in zip(ids, logprobs, strict=True):
+            self.append(token, logprob)
+            if not self.keeps_mask:
+                return
+
+    def _take_forced(self, matcher: Matcher) -> None:
+        while not self.done():
+            if not isinstance(allowed := matcher.allowed(), int):
+                self.mask = allowed
+                return
+            self.mask = FORCED
+            self._take(allowed, 0.0)
+
+    def _take(self, token: int, logprob: float, is_served: bool = False) -> None:
+        """Add one token, and end if it is the last."""
+        _check_number(logprob)
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        if self._matcher:
+            self._masks.append(self.mask)
+            self._matcher.consume(token)
+        if self._on_token:
+            self._on_token(token, logprob)
+        if (has_stopped := self.params.stop(self.ids)) or not self.room:
             self.finish_reason = "stop" if has_stopped else "length"
-            ids, logprobs = tuple(self.ids), tuple(self.logprobs)
+            ids, logprobs, masks = tuple(self.ids), tuple(self.logprobs), tuple(self._masks)
             with suppress(futures.InvalidStateError):  # Another thread has just cancelled it.
-                self.set_result(ModelOutput(ids, logprobs, self.finish_reason, is_served))
+                self.set_result(ModelOutput(ids, logprobs, self.finish_reason, is_served, masks))
 
     def deliver(self, output: ModelOutput) -> None:
         """Take a whole output that was written elsewhere."""
-        for token, logprob in zip(output.ids, output.logprobs, strict=True):
-            self.append(token, logprob, is_served=output.is_served)
+        for place, (token, logprob) in enumerate(zip(output.ids, output.logprobs, strict=True)):
+            if place == len(self.ids):  # Forced tokens are there already.
+                self.append(token, logprob, is_served=output.is_served)
 
     def fail(self, error: BaseException) -> None:
         with suppress(futures.InvalidStateError):
@@ -140,6 +195,8 @@ class Sampler(ABC):
     """Whether a request can join others that are under way. If not, each step ends them all."""
     episode_limit: int | None = None
     """How many episodes may be under way at once, for all their turns to stay cached."""
+    applies_masks = False
+    """Whether it takes requests that have a constraint."""
 
     def __init__(self) -> None:
         self._submitted: deque[Request] = deque()
@@ -151,6 +208,11 @@ class Sampler(ABC):
         """Ask for one completion. `on_token` streams it."""
         if not input.ids or params.max_tokens < 1:
             raise UsageError("A request needs an input, and room for at least one token.")
+        if params.constraint and not self.applies_masks:
+            raise UsageError(
+                "response_format needs PyTorch to sample: MLX, JAX and vLLM servers cannot apply "
+                "its mask. Use backend=pytorch, with no sampler_urls."
+            )
         self._submitted.append(request := Request(input, params, on_token, self))
         return request
 
@@ -210,6 +272,8 @@ class Sampler(ABC):
 
     def _arrivals(self) -> list[Request]:
         taken = [self._submitted.popleft() for _ in range(len(self._submitted))]
+        for request in taken:
+            request.begin()
         return [request for request in taken if not request.done()]
 
 

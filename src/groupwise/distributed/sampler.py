@@ -16,6 +16,8 @@ SPARE_INPUT = ModelInput((0,))
 class PartitionedSampler(BatchSampler):
     """Each rank writes whole groups. An episode's later turns go where its earlier are cached."""
 
+    applies_masks = True
+
     def __init__(self, workers: WorkerGroup, episodes_per_rank: int | None = None) -> None:
         super().__init__()
         self._workers = workers
@@ -72,9 +74,11 @@ class MirroredSampler(BatchSampler):
 
 
 def _sent(request: Request) -> tuple[ModelInput, SamplingParams]:
-    """Without the stop rule's tokenizer, of which each rank has its own.
+    """Without the stop rule's and the constraint's tokenizer, of which each rank has its own.
 
     Groups are partitioned again for learning, so what a rank kept for that would seldom be of use.
     """
     params = request.params
-    return request.input, replace(params, stop=replace(params.stop, decode=None), to_learn=False)
+    stop = replace(params.stop, decode=None)
+    constraint = params.constraint and replace(params.constraint, start=None)
+    return request.input, replace(params, stop=stop, constraint=constraint, to_learn=False)

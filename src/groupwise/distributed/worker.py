@@ -10,6 +10,7 @@ from groupwise.config import Config, ModelSpec
 from groupwise.errors import UsageError
 from groupwise.rewards.protocol import Context
 from groupwise.rewards.scores import Score
+from groupwise.rollout.constraints import Constraints
 from groupwise.rollout.rendering import Renderer, check_vocabulary
 from groupwise.runs.resolve import resolve
 from groupwise.tasks.registry import load_grader
@@ -24,6 +25,8 @@ class Worker:
         self.backend = backend = load_backend(
             loaded, among_ranks=among_ranks, teacher=_teacher(loaded)
         )
+
+        self._constraints = Constraints(renderer, backend.info.stop_ids)
 
         learner, planner = backend.learner, backend.planner
         self.logprobs = backend.model.logprobs
@@ -40,13 +43,16 @@ class Worker:
     def sample(
         self, requests: Sequence[tuple[ModelInput, SamplingParams]], progress: Progress
     ) -> list[ModelOutput]:
-        """Return the requests' outputs. Stop strings are decoded with this rank's tokenizer."""
-        sampler, decode = self.backend.sampler, self.renderer.decode
-        submitted = [
-            sampler.submit(input, replace(params, stop=replace(params.stop, decode=decode)))
-            for input, params in requests
-        ]
+        """Return the requests' outputs."""
+        sampler = self.backend.sampler
+        submitted = [sampler.submit(input, self._local(params)) for input, params in requests]
         return sampler.wait(submitted, progress)
+
+    def _local(self, params: SamplingParams) -> SamplingParams:
+        """Give the stop rule and the constraint this rank's tokenizer."""
+        stop, sent = replace(params.stop, decode=self.renderer.decode), params.constraint
+        constraint = sent and self._constraints.of_grammar(sent.grammar)
+        return replace(params, stop=stop, constraint=constraint)
 
     def score(
         self, groups: Sequence[Group], context: Context

@@ -9,7 +9,7 @@ from groupwise.algorithm.samples import per_token
 from groupwise.rewards.protocol import Context
 from groupwise.rewards.scores import Score, Scores, has_zero_variance
 from groupwise.rollout.episodes.results import for_log
-from groupwise.types import Advantage, Completion, Ending, Group, Transcript
+from groupwise.types import FORCED, Advantage, Completion, Ending, Group, Transcript
 
 
 class GradingMetrics(TypedDict):
@@ -83,7 +83,7 @@ def _episode_metrics(transcripts: Sequence[Transcript]) -> dict[str, Any]:
 
 def own_tokens(completion: Completion) -> int:
     """Return how many tokens the model wrote, without those of tools' results."""
-    return len(completion.ids) - completion.loss_mask.count(False)
+    return len(completion.ids) - completion.loss_mask.count(False) + completion.masks.count(FORCED)
 
 
 def episode_columns(completion: Completion) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from groupwise.config import ModelSpec
 from groupwise.data.order import fixed_subset
 from groupwise.data.store import batched, select
 from groupwise.errors import GraderError, UsageError
+from groupwise.rollout.constraints import Constraints
 from groupwise.rollout.inference import GroupParams
 from groupwise.rollout.rendering import Prompt, Renderer
 from groupwise.rollout.trajectory import ModelCall, Trajectory
@@ -60,6 +61,7 @@ class Collector:
     ) -> None:
         self._spec, self._renderer, self._sampler = spec, renderer, sampler
         self.stop = renderer.stop_rule(info.stop_ids, spec.stop)
+        self.constraints = Constraints(renderer, info.stop_ids)
         self._training_version: int | None = None
         self._context = context = info.context_length
         limits = (spec.max_prompt_length, context and context - 1)

@@ -10,7 +10,7 @@ _TURN_MARKER = (
 
 class OpenThoughts:
     def __init__(self, tag: str, control_tokens: Iterable[str]) -> None:
-        self._opening, self._closing = f"<{tag}>", f"</{tag}>"
+        self.tags = self._opening, self._closing = f"<{tag}>", f"</{tag}>"
         self._boundary = re.compile("|".join([_TURN_MARKER, *map(re.escape, control_tokens)]))
 
     def in_turn(self, text: str) -> str:

@@ -490,6 +490,17 @@ class Renderer:
             counts, True, key=lambda n: self.reply(ids[:n], before)[:end] == text[:end]
         )
 
+    def end_of_turn(self, stop_ids: Collection[int]) -> int:
+        """Return the one of `stop_ids` with which a reply would end, if no model chose it."""
+        ending = ""
+        if self.format == "chat":
+            turns = [_HELLO, _HELLO | {"role": "assistant"}]
+            ending = self.write(turns, closed=True).rpartition(_HELLO["content"])[2]
+        candidates = [*self.ids(ending), self.tokenizer.eos_token_id, *sorted(stop_ids)]
+        if (stop := next((token for token in candidates if token in stop_ids), None)) is None:
+            raise UsageError("The model has no stop token to end a reply. Give tokenizer.")
+        return int(stop)
+
     def stop_rule(self, model_stop_ids: Collection[int], strings: Sequence[str]) -> StopRule:
         ids = {*model_stop_ids, self.tokenizer.eos_token_id} - {None}
         strings = [*strings, PLAIN_NEXT_TURN] if self.format == "plain" else strings

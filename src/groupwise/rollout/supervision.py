@@ -18,7 +18,6 @@ from groupwise.types import Message, Problem, Schema, TokenIds
 
 FEW_TURNS = 3
 """Up to this many turns, it costs no more to render each one after the whole conversation."""
-_PLACEHOLDER = "Hello"
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,7 @@ class Supervision:
 
     def __init__(self, spec: ModelSpec, renderer: Renderer, stop_ids: frozenset[int]) -> None:
         self._spec, self._renderer, self._stop_ids = spec, renderer, stop_ids
-        ending = ""
-        if renderer.format == "chat":
-            turns = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
-            ending = renderer.write(turns, closed=True).rpartition(_PLACEHOLDER)[2]
-        candidates = [*renderer.ids(ending), renderer.tokenizer.eos_token_id, *sorted(stop_ids)]
-        if (stop := next((token for token in candidates if token in stop_ids), None)) is None:
-            raise UsageError("The model has no stop token to end a demonstration. Give tokenizer.")
-        self._stop: int = stop
+        self._stop = renderer.end_of_turn(stop_ids)
 
     def targets(self, problem: Problem, turns: Sequence[Message], *, whole: bool) -> list[Target]:
         """Return the sequences that teach the assistant's `turns`, which follow the prompt.

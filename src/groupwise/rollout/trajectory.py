@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from groupwise.types import Branch, Completion, ModelInput, ModelOutput
+from groupwise.types import FORCED, Branch, Completion, ModelInput, ModelOutput, TokenMask
 
 
 class ModelCall(NamedTuple):
@@ -34,6 +34,7 @@ class Trajectory:
             path.take(call)
 
         logprobs = tuple(value for path in paths for value in path.logprobs)
+        masks = tuple(mask for path in paths for mask in path.allowed)
         branches = tuple(Branch(path.root, len(path.mask)) for path in paths)
         is_one_sequence = [branch.prompt for branch in branches] in ([], [prompt])
         return Completion(
@@ -44,6 +45,7 @@ class Trajectory:
             policy_version=policy_version,
             sampler_logprobs=logprobs if any(c.output.is_served for c in self.calls) else None,
             branches=() if is_one_sequence else branches,
+            masks=masks if any(call.output.masks for call in self.calls) else (),
         )
 
 
@@ -55,6 +57,7 @@ class _Path:
     whole: ModelInput
     logprobs: list[float] = field(default_factory=list)
     mask: list[bool] = field(default_factory=list)
+    allowed: list[TokenMask | None] = field(default_factory=list)
 
     @classmethod
     def opened_by(cls, input: ModelInput, prompt: ModelInput) -> "_Path":
@@ -65,7 +68,9 @@ class _Path:
     def take(self, call: ModelCall) -> None:
         given, output = len(call.input) - len(self.whole), call.output
         self.logprobs += [0.0] * given + list(output.logprobs)
-        self.mask += [False] * given + [True] * len(output.ids)
+        allowed = output.masks or (None,) * len(output.ids)
+        self.mask += [False] * given + [mask != FORCED for mask in allowed]
+        self.allowed += [None] * given + list(allowed)
         self.whole = call.input.extended(output.ids)
 
 

@@ -10,7 +10,7 @@ from itertools import compress
 from typing import Any, TypedDict
 
 from groupwise.algorithm.advantages import mean
-from groupwise.rewards.metrics import RewardMetrics
+from groupwise.rewards.metrics import RewardMetrics, own_tokens
 from groupwise.types import Backward, Group, SampleGroup
 
 
@@ -58,7 +58,7 @@ def batch_metrics(
 ) -> BatchMetrics:
     completions = [completion for group in groups for completion in group.completions]
     logprobs = [value for c in completions for value in compress(c.logprobs, c.loss_mask)]
-    tokens = len(logprobs)
+    tokens = sum(map(own_tokens, completions))
     return {
         **rewards,
         **penalties,
@@ -67,7 +67,7 @@ def batch_metrics(
         "completion_tokens": tokens,
         "completion_length": tokens / len(completions),
         # The mean surprise of sampled tokens estimates the entropy, at no cost.
-        "entropy": -math.fsum(logprobs) / max(1, tokens),
+        "entropy": -math.fsum(logprobs) / max(1, len(logprobs)),
     }
 
 

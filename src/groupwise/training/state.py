@@ -1,6 +1,8 @@
 """All that decides how a run goes on, beside the learner's tensors. Logs are only output."""
 
+import base64
 import math
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
@@ -11,7 +13,7 @@ from groupwise.algorithm.collapse import RewardTrend
 from groupwise.data.curriculum import Cursor
 from groupwise.rewards.protocol import Context
 from groupwise.training.metrics import BatchMetrics
-from groupwise.types import Advantage, Group, Index, Problem
+from groupwise.types import Advantage, Group, Index, Problem, TokenMask
 
 RUNAWAY_STEPS = 3
 """Steps in a row whose KL must be too high to stop a run: one odd token can lift a step's."""
@@ -81,8 +83,16 @@ def to_files(state: TrainState) -> dict[str, Any]:
         },
     }
     if experience := state.experience:
+        groups = [asdict(_tokens_only(group)) for group in experience.groups]
+        masks: dict[TokenMask, int] = {}  # Most repeat, so a token has only its mask's number.
+        for completion in (c for group in groups for c in group["completions"]):
+            completion["masks"] = [
+                None if mask is None else masks.setdefault(mask, len(masks))
+                for mask in completion["masks"]
+            ]
         files["batch"] = {
-            "groups": [asdict(_tokens_only(group)) for group in experience.groups],
+            "groups": groups,
+            "masks": [base64.b64encode(zlib.compress(mask)).decode() for mask in masks],
             "advantages": experience.advantages,
             "dropped": experience.dropped,
             "figures": experience.metrics,
@@ -114,8 +124,15 @@ def from_files(files: Mapping[str, Any]) -> TrainState:
 
 
 def _experience(batch: Mapping[str, Any], cursor: Cursor) -> Experience:
+    masks = [zlib.decompress(base64.b64decode(text)) for text in batch.get("masks", ())]
+
+    def with_masks(completion: dict[str, Any]) -> dict[str, Any]:
+        numbers = completion.get("masks", ())
+        return completion | {"masks": [None if n is None else masks[n] for n in numbers]}
+
+    groups = [g | {"completions": list(map(with_masks, g["completions"]))} for g in batch["groups"]]
     return Experience(
-        groups=TypeAdapter(list[Group]).validate_python(batch["groups"]),
+        groups=TypeAdapter(list[Group]).validate_python(groups),
         advantages=TypeAdapter(list[list[Advantage]]).validate_python(batch["advantages"]),
         dropped=batch["dropped"],
         metrics=batch["figures"],

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -24,11 +24,14 @@ from groupwise.backends.common.tensor_files import plain_errors
 from groupwise.backends.protocols import Model
 from groupwise.config import LearnerSpec
 from groupwise.types import (
+    FORCED,
     Backward,
     Index,
     Logprobs,
     LossSums,
+    Masks,
     Progress,
+    Sample,
     SampleGroup,
     TokenGroup,
     no_progress,
@@ -78,16 +81,22 @@ class StepInputs:
         return sum(len(ids) for group in self.groups for ids in group.completions)
 
     @property
-    def masks(self) -> dict[Index, list[bool]]:
-        """The loss mask of each sample in which only some tokens have a weight, as in episodes."""
-        masks = {
-            (number, index): list(
-                map(any, zip(s.policy_weights, s.kl_weights, s.cross_entropy_weights, strict=True))
-            )
-            for number, group in enumerate(self.samples)
-            for index, s in enumerate(group.samples)
-        }
-        return {at: mask for at, mask in masks.items() if any(mask) and not all(mask)}
+    def weighted_groups(self) -> list[TokenGroup]:
+        """`groups`, in which a token that has no weight counts as forced, and so needs no head."""
+
+        def masks(sample: Sample) -> Masks:
+            terms = sample.policy_weights, sample.kl_weights, sample.cross_entropy_weights
+            weighted = list(map(any, zip(*terms, strict=True)))
+            if all(weighted) or not any(weighted):
+                return sample.masks
+            pairs = zip(sample.masks or repeat(None), weighted, strict=False)
+            return tuple(mask if has_weight else FORCED for mask, has_weight in pairs)
+
+        by_group = (tuple(map(masks, group.samples)) for group in self.samples)
+        return [
+            group._replace(masks=masks) if any(masks) else group
+            for group, masks in zip(self.groups, by_group, strict=True)
+        ]
 
     def tokens(
         self,

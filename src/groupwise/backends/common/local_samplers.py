@@ -95,7 +95,7 @@ class PagedSampler(Sampler):
         shape = replace(shape, has_turns=any(map(_is_episode, requests)))
         if self._shape:  # Requests are trickling in. Each new plan copies the cache, so make few.
             shape = replace(shape, prompts=max(2 * shape.prompts, self._shape.prompts))
-        have_begun = any(request.ids or request.params.is_later_turn for request in requests)
+        have_begun = any(r.has_sampled or r.params.is_later_turn for r in requests)
         to_learn = not have_begun and all(request.params.to_learn for request in requests)
         self._plan, self._shape = self._planner.sampling(shape, to_learn), shape
 

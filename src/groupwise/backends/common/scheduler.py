@@ -2,6 +2,9 @@
 
 The scheduler decides in plain Python, and a back end's `Runner` computes. A request's last token
 is the input of its first decoding step, so a prefill is needed only for the tokens before that.
+
+When a constraint forces tokens, the row leaves the batch and enters again at once, with those
+tokens as part of its prefix. They are then prefilled like a prompt's, once for all rows that agree.
 """
 
 from collections import deque
@@ -37,6 +40,7 @@ class Row:
         self.request, self.lease = request, lease
         self.prompt_slots = lease.slots[: len(request.prompt) - 1]
         self._spans: tuple[int, Slots] = 0, lease.slots
+        self._entered_with = len(request.ids)
 
     @property
     def slots(self) -> Slots:
@@ -46,6 +50,11 @@ class Row:
     def length(self) -> int:
         """How many of its tokens have keys and values, which is the position of `last_id`."""
         return len(self.request.input) - 1 + len(self.request.ids)
+
+    @property
+    def unread(self) -> int:
+        """By how many tokens `length` is too high, since they were forced after it entered."""
+        return self.request.just_forced if len(self.request.ids) > self._entered_with else 0
 
     @property
     def last_id(self) -> int:
@@ -205,9 +214,7 @@ class Scheduler:
         self._admit()
         if not (rows := self.rows):
             return
-        # A row that ran on past its turn could drop those keys, but not undo a recurrent state.
-        must_stop = self.runner.is_hybrid and any(r.request.params.may_continue for r in rows)
-        steps = 1 if must_stop else self.runner.burst
+        steps = self._burst([row.request for row in rows])
         for row in rows if self.runner.decodes_in_pages else ():
             self.blocks.extend(row.lease, row.length + steps)
         self.runner.decode(rows, steps)
@@ -221,13 +228,20 @@ class Scheduler:
                 self.step()
         self.clear()
 
+    def _burst(self, requests: Sequence[Request]) -> int:
+        """Return how many steps to decode. A row keeps their tokens only while its mask holds."""
+        # A row that ran on too far could drop those keys, but not undo a recurrent state.
+        if self.runner.is_hybrid and any(r.params.may_continue or r.mask for r in requests):
+            return 1
+        return self.runner.burst if any(request.keeps_mask for request in requests) else 1
+
     def _admit(self) -> None:
         plan, first = self._plan, len(self.rows)
         # A prefill reads every weight, so a new prompt waits until there are several free rows.
         takes_prompts = plan.width - first >= plan.width // 8
         while self._waiting and len(self.rows) < plan.width:
             if not (request := self._waiting[0]).done():
-                if not (takes_prompts or request.params.is_later_turn):
+                if not (takes_prompts or request.params.is_later_turn or request.has_sampled):
                     break
                 if not (lease := self._acquire(request)):
                     break
@@ -314,11 +328,13 @@ class Scheduler:
             self.blocks.keep_state(int(work.slots[segment][-1]), work.states[segment])
 
     def _retire(self) -> None:
-        stays = [not row.request.done() for row in self.rows]
+        stays = [not (row.request.done() or row.unread) for row in self.rows]
         for number, row in enumerate(self.rows):
             if stays[number]:
                 continue
-            if row.request.params.may_continue and row.request.finish_reason == "stop":
+            if not row.request.done():
+                self._requeue(number, row)
+            elif row.request.params.may_continue and row.request.finish_reason == "stop":
                 self._pause(number, row)
             else:
                 self.blocks.release(row.lease)
@@ -327,15 +343,29 @@ class Scheduler:
 
     def _pause(self, number: int, row: Row) -> None:
         """Cache a finished turn, and hold it until its episode goes on or ends."""
-        written, episode = row.request.context.keys[:-1], row.request.params.episode
+        episode = row.request.params.episode
+        self.end_episode(episode)
+        if paused := self._cache_row(number, row):
+            self._paused[episode] = paused
+        while len(self._paused) > self._most_paused:
+            self.end_episode(next(iter(self._paused)))
+
+    def _requeue(self, number: int, row: Row) -> None:
+        """Cache a row whose constraint has forced tokens, and let it be the next to enter."""
+        if paused := self._cache_row(number, row):
+            if self.runner.is_hybrid:
+                self.blocks.keep_state(int(paused.lease.slots[-1]), paused.state)
+            self.blocks.release(paused.lease)
+        self._waiting.appendleft(row.request)
+
+    def _cache_row(self, number: int, row: Row) -> _Paused | None:
+        """End a row's lease, and return a hold on all the tokens that the model has read."""
+        written = row.request.context.keys[: row.length - row.unread]
         self.blocks.extend(row.lease, row.length)
         state = self.runner.unseat(number, row)
         self.blocks.release(row.lease, written)
-        self.end_episode(episode)
-        if lease := self.blocks.acquire(written, 0):
-            self._paused[episode] = _Paused(lease, state)
-        while len(self._paused) > self._most_paused:
-            self.end_episode(next(iter(self._paused)))
+        lease = self.blocks.acquire(written, 0)
+        return lease and _Paused(lease, state)
 
 
 def _lengths_ending_in(slots: Slots, last_slots: Collection[int]) -> list[int]:

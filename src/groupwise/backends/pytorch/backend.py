@@ -47,6 +47,7 @@ class TorchModel(LocalModel):
         self._spec, self._training, self._trains = spec, training, ""
         self._keeps_reference = keeps_reference(training)
         self._assemble()
+        self.sampler.applies_masks = True
         self.info = model_info(self.policy, self._describe(), self._trains, caches_turns=self.fast)
 
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:

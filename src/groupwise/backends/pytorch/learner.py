@@ -74,12 +74,12 @@ class TorchLearner(BaseLearner):
 
         policy.switch_off_dropout()
         dropout = _adapter_dropout(policy, options, inputs.step)
+        groups = inputs.weighted_groups
         scorer: Any = self._scorer
         if inputs.is_supervised:
             scorer = replace(scorer, temperature=1.0, wanted=ExtraOutputs())
-        scorer = replace(scorer, wanted=replace(scorer.wanted, masks=inputs.masks))
         with self.optimizer.accumulating(), dropout, policy.watched(), torch.enable_grad():
-            seconds = scorer.score(inputs.groups, plan, consume)
+            seconds = scorer.score(groups, plan, consume)
         return Backward(
             LossSums(*sums.tolist()), seconds, logprobs_by_group(inputs.groups, logprobs)
         )

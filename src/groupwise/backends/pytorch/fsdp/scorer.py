@@ -20,7 +20,7 @@ from groupwise.backends.common.packing import (
 )
 from groupwise.backends.common.planner import LearningPlan
 from groupwise.backends.pytorch.fsdp.policy import ShardedPolicy
-from groupwise.backends.pytorch.learn.fast_scorer import head_outputs
+from groupwise.backends.pytorch.learn.head_outputs import head_outputs
 from groupwise.backends.pytorch.learn.scorer import Consumer, ExtraOutputs
 from groupwise.backends.pytorch.model.attention import grouped_attention
 from groupwise.backends.pytorch.model.packed import hidden_states, hidden_states_after
@@ -39,12 +39,13 @@ class ShardedScorer:
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan, consume: Consumer) -> float:
         policy, size = self.policy, plan.micro_batch_tokens
 
-        def passes(number: int, group: TokenGroup, consume: Consumer) -> None:
+        def passes(groups: Sequence[TokenGroup], number: int, consume: Consumer) -> None:
+            group = groups[number]
             prompt = extend(None, group.prompt.ids[:-1])
             segments = completion_segments(group, number, prompt, size)
             for part in batches(segments, lambda segment: len(segment.ids), size):
                 policy.lockstep.begin_pass()
-                outputs = self._outputs(prompt, part, plan)
+                outputs = self._outputs(groups, prompt, part, plan)
                 if outputs.logprobs.requires_grad:  # The consumer may raise once it has gone back.
                     outputs.logprobs.register_hook(policy.lockstep.end_pass)
                 else:
@@ -55,14 +56,18 @@ class ShardedScorer:
         with (
             grouped_attention(policy),
             overriding(blocks),
-            policy.lockstep.phase(lambda: passes(0, _IDLE, _discard)),
+            policy.lockstep.phase(lambda: passes([_IDLE], 0, _discard)),
         ):
-            for number, group in enumerate(groups):
-                passes(number, group, consume)
+            for number in range(len(groups)):
+                passes(groups, number, consume)
         return 0.0
 
     def _outputs(
-        self, prompt: Segment | None, segments: Sequence[Segment], plan: LearningPlan
+        self,
+        groups: Sequence[TokenGroup],
+        prompt: Segment | None,
+        segments: Sequence[Segment],
+        plan: LearningPlan,
     ) -> Outputs:
         policy = self.policy
 
@@ -72,7 +77,7 @@ class ShardedScorer:
             else:
                 hidden = hidden_states(policy, segments, {})
             return tuple(
-                head_outputs(policy, segments, hidden, self.temperature, plan, self.wanted)
+                head_outputs(policy, groups, segments, hidden, self.temperature, plan, self.wanted)
             )
 
         # As the model's own forward, so that FSDP2 gathers the head for it in both directions.

@@ -3,6 +3,9 @@
 The host describes a burst in a few small tables. A step reads only those and the KV cache, and
 never asks the device for a value. So a GPU can replay it as a graph, for any later burst whose
 tables have the same shapes.
+
+A constrained row has one mask for a whole burst. Its request drops the tokens that come after the
+mask has changed, so it gets just what single steps would give it, and holds no other row up.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,6 +33,7 @@ from groupwise.backends.pytorch.kernels.paged_attention import power_of_two
 from groupwise.backends.pytorch.kernels.sampling import Methods, settings_of
 from groupwise.backends.pytorch.model.attention import run_blocks
 from groupwise.backends.pytorch.model.head import Head
+from groupwise.backends.pytorch.model.masks import banned, pack
 from groupwise.backends.pytorch.model.mixers import DeltaInputs, DeltaRule
 from groupwise.backends.pytorch.model.policy import Policy
 from groupwise.backends.pytorch.model.states import Recurrent
@@ -52,6 +56,8 @@ class _Burst(NamedTuple):
     """[steps, rows, 2]"""
     settings: Tensor
     """[rows, 3], from `settings_of`."""
+    masks: Tensor
+    """[rows, bytes], from `pack`. It has no rows if none has a constraint."""
 
 
 class Decoder:
@@ -90,8 +96,7 @@ class Decoder:
         burst = _Burst(*tensors[: len(_Burst._fields)])
         sampled = zip(rows, burst.ids[1:].T.tolist(), burst.logprobs.T.tolist(), strict=False)
         for row, ids, logprobs in sampled:
-            for token, logprob in zip(ids, logprobs, strict=True):
-                row.request.append(token, logprob)
+            row.request.extend(ids, logprobs)
 
     def _describe(self, rows: Sequence[Row], steps: int, count: int) -> list[npt.NDArray[Any]]:
         """A `_Burst` on the host, with idle rows up to `count`."""
@@ -106,7 +111,9 @@ class Decoder:
             uniforms[:, number] = row.request.uniforms(steps)
         settings = np.resize(settings_of([row.request.params for row in rows]), (count, 3))
         logprobs = np.zeros((steps, count), np.float32)
-        return [np.zeros(1, np.int64), ids, logprobs, positions, writes, uniforms, settings]
+        masks = [row.request.mask for row in rows] + [None] * (count - len(rows))
+        bits = pack(masks if any(masks) else [], len(self._head.weight))
+        return [np.zeros(1, np.int64), ids, logprobs, positions, writes, uniforms, settings, bits]
 
     def _replay(self, tables: list[Tensor], methods: Methods, steps: int) -> list[Tensor]:
         """Run a burst on the tensors of the recording that fits it, and return those."""
@@ -144,6 +151,8 @@ class Decoder:
             leaders, leader_of = map(policy.tensor, duplicates)
             hidden = run_blocks(policy, ids[leaders], positions[leaders], self._layout(step))
             logits = self._head.logits(hidden).index_select(0, leader_of)
+        if len(burst.masks):
+            logits.masked_fill_(banned(burst.masks, 0, logits.shape[1]), -torch.inf)
         tokens, logprobs = policy.kernels.choose_tokens(logits, uniforms, burst.settings, methods)
         burst.logprobs[burst.step] = logprobs[None]
         burst.ids[burst.step.add_(1)] = tokens[None]

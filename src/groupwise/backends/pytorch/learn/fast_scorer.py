@@ -8,20 +8,17 @@ backpropagated through the prompt, once.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from groupwise.backends.common.learner import Outputs
-from groupwise.backends.common.packing import Pass, Segment, indices_of, joined_paths, plan_passes
+from groupwise.backends.common.packing import Pass, indices_of, plan_passes
 from groupwise.backends.common.planner import LearningPlan
+from groupwise.backends.pytorch.learn.head_outputs import head_outputs
 from groupwise.backends.pytorch.learn.scorer import Consumer, ExtraOutputs, ReferenceClock
 from groupwise.backends.pytorch.model.attention import grouped_attention
-from groupwise.backends.pytorch.model.head import Head
-from groupwise.backends.pytorch.model.head_recomputed import logprobs_and_entropies
 from groupwise.backends.pytorch.model.linear import Linears
 from groupwise.backends.pytorch.model.packed import Context, context_of, hidden_states
 from groupwise.backends.pytorch.model.policy import Policy, overriding
@@ -46,7 +43,7 @@ class FastScorer:
         roots = plan_passes(groups, plan.micro_batch_tokens, prefix)
         if plan.checkpointing:
             prefix_context = {}
-        walk = _Walk(self, plan, consume)
+        walk = _Walk(self, groups, plan, consume)
         blocks = self.policy.checkpointed_blocks() if plan.checkpointing else {}
         with grouped_attention(self.policy), overriding({**self.linears.learning, **blocks}):
             if prefix_context:
@@ -60,8 +57,14 @@ class FastScorer:
 class _Walk:
     """One step's depth-first walk over its passes."""
 
-    def __init__(self, scorer: FastScorer, plan: LearningPlan, consume: Consumer) -> None:
-        self._scorer, self._plan, self._consume = scorer, plan, consume
+    def __init__(
+        self,
+        scorer: FastScorer,
+        groups: Sequence[TokenGroup],
+        plan: LearningPlan,
+        consume: Consumer,
+    ) -> None:
+        self._scorer, self._groups, self._plan, self._consume = scorer, groups, plan, consume
         self._policy = scorer.policy
         self.clock = ReferenceClock(scorer.policy)
 
@@ -84,7 +87,13 @@ class _Walk:
         def run(past: Context) -> Outputs:
             hidden = hidden_states(policy, segments, past)
             return head_outputs(
-                policy, segments, hidden, scorer.temperature, self._plan, scorer.wanted
+                policy,
+                self._groups,
+                segments,
+                hidden,
+                scorer.temperature,
+                self._plan,
+                scorer.wanted,
             )
 
         outputs, reference = self._run_with_reference(run, context, reference_context)
@@ -143,43 +152,6 @@ class _Walk:
     def _as_reference(self) -> Iterator[None]:
         with self.clock.running(), overriding(self._scorer.linears.reference):
             yield
-
-
-def head_outputs(
-    policy: Policy,
-    segments: Sequence[Segment],
-    hidden: Tensor,
-    temperature: float,
-    plan: LearningPlan,
-    wanted: ExtraOutputs,
-) -> Outputs:
-    """Return the outputs [completion tokens] for the hidden states [segment tokens, hidden].
-
-    A token that several completions share goes through the head once, and is repeated in the
-    result.
-    """
-    head, entropies = Head.of(policy), wanted.entropies and torch.is_grad_enabled()
-    predictions = policy.tensor([token for part in segments for token in part.predictions])
-    order = [index for path in joined_paths(segments) for index in path]
-    places = policy.tensor(order)
-    if any(at in wanted.masks for at in indices_of(segments)):  # A tool's result needs no head.
-        completions = (pair for segment in segments for pair in segment.completions.items())
-        mask = [flag for at, ids in completions for flag in wanted.masks.get(at, [True] * len(ids))]
-        needed = policy.tensor(sorted(set(compress(order, mask))))
-        hidden, predictions = hidden.index_select(0, needed), predictions[needed]
-        places = torch.where(
-            policy.tensor(mask, torch.bool), torch.searchsorted(needed, places), len(needed)
-        )
-
-    def by_completion(values: Tensor) -> Tensor:
-        """Gather the head's rows into completion order. A masked token reads the padded zero."""
-        return F.pad(values, (0, 1)).index_select(0, places)
-
-    arguments = hidden, predictions, temperature, plan.head_chunk
-    if not (entropies or head.trains):
-        return Outputs(by_completion(head.logprobs(*arguments)))
-    logprobs, entropy = map(by_completion, logprobs_and_entropies(head, *arguments))
-    return Outputs(logprobs, entropy if entropies else None)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

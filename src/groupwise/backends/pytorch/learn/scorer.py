@@ -1,9 +1,9 @@
 """The `Scorer`, through which the learner uses the fast path and the plain path alike."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -22,8 +22,6 @@ class ExtraOutputs:
 
     entropies: bool = False
     reference: bool = False
-    masks: Mapping[Index, Sequence[bool]] = field(default_factory=dict)
-    """Loss masks, for the completions that have any. Where one is false, a scorer may give 0."""
 
 
 Consumer = Callable[[Sequence[Index], Outputs], None]

@@ -1,7 +1,7 @@
 """The output head, a slice at a time, so that whole logits never exist."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,8 +10,12 @@ from torch import Tensor, nn
 from groupwise.backends.common.memory_model import FLOAT32
 from groupwise.backends.pytorch.kernels.operations import Matmul, TargetLogprobs
 from groupwise.backends.pytorch.kernels.operators import torch_matmul
+from groupwise.backends.pytorch.model.masks import MaskTable
 from groupwise.backends.pytorch.model.policy import Policy
 from groupwise.backends.pytorch.model.storage import stored_weight
+
+BANNED_LOGIT = -1e9
+"""It has no probability. It is finite, so that a slice with no allowed token gives no NaN."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,10 @@ class Head:
     cap: float | None = None
     matmul: Matmul = torch_matmul
     kernel: TargetLogprobs | None = None
+    masks: MaskTable | None = None
+    """If given, each row's softmax is over the tokens that its mask allows."""
+    subset: tuple[Tensor, Tensor | None] | None = None
+    """The weight and the bias of a few tokens, which then stand for the whole vocabulary."""
 
     @classmethod
     def of(cls, policy: Policy) -> "Head":
@@ -37,7 +45,16 @@ class Head:
     @property
     def weight(self) -> Tensor:
         """[vocabulary, hidden], as it is stored."""
-        return stored_weight(self.linear)
+        return self.subset[0] if self.subset else stored_weight(self.linear)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.subset[1] if self.subset else self.linear.bias
+
+    def among(self, tokens: Tensor) -> "Head":
+        """Return the head of these tokens alone, numbered from 0. Gradients reach the whole one."""
+        bias = None if self.bias is None else self.bias.index_select(0, tokens)
+        return replace(self, subset=(self.weight.index_select(0, tokens), bias), kernel=None)
 
     @property
     def trains(self) -> bool:
@@ -49,12 +66,15 @@ class Head:
 
     def slices(self, hidden: Tensor, chunk: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield slices of the vocabulary with their logits [rows, slice], `chunk` at a time."""
-        weight, bias = self.weight, self.linear.bias
+        weight, bias = self.weight, self.bias
         columns = max(1, chunk // len(hidden))
         for start in range(0, len(weight), columns):
             part = slice(start, start + columns)
             raw = self.matmul(hidden, weight[part].T)
-            yield part, self._finish(raw if bias is None else raw.add_(bias[part]))
+            logits = self._finish(raw if bias is None else raw.add_(bias[part]))
+            if self.masks:
+                logits.masked_fill_(self.masks.banned(start, logits.shape[1]), BANNED_LOGIT)
+            yield part, logits
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, chunk: int) -> Tensor:
         """Return the log-probabilities [tokens] of `targets`, differentiable in `hidden`.
@@ -64,7 +84,7 @@ class Head:
         in the backward pass, whatever the objective. About `chunk` logits exist at a time.
         """
         with torch.no_grad():
-            if self.kernel:
+            if self.kernel and not (self.masks and self.cap):  # Its cap would undo a mask.
                 values, slopes = self._by_rows(self.kernel, hidden, targets, temperature, chunk)
             else:
                 values, slopes = self._sweep(hidden, targets[:, None], temperature, chunk)
@@ -86,7 +106,7 @@ class Head:
         The kernel works in place, so one buffer can take the room of two of the plan's three
         float32 chunks. The more rows it has, the less often the head's weight is read.
         """
-        weight, bias, derive = self.weight, self.linear.bias, hidden.requires_grad
+        weight, bias, derive = self.weight, self.bias, hidden.requires_grad
         rows = max(1, 2 * chunk * FLOAT32 // (len(weight) * hidden.itemsize))
         buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
         values = torch.empty_like(targets, dtype=torch.float32)
@@ -96,6 +116,9 @@ class Head:
             raw = self.matmul(hidden[part], weight.T, buffer[: len(hidden) - start])
             if bias is not None:
                 raw.add_(bias)
+            if self.masks:
+                masks = MaskTable(self.masks.bits, self.masks.rows[part])
+                raw.masked_fill_(masks.banned(0, len(weight)), -torch.inf)
             values[part] = kernel(raw, targets[part], self.scale, self.cap, temperature, derive)
             if slopes is not None:
                 self.matmul(raw, weight, slopes[part])
@@ -145,4 +168,4 @@ class Head:
 
     def damping(self, logits: Tensor) -> Tensor | float:
         """Return the soft cap's derivative, given the capped logits."""
-        return 1 - (logits / self.cap).square() if self.cap else 1.0
+        return (1 - (logits / self.cap).square()).clamp_(min=0) if self.cap else 1.0

@@ -18,7 +18,7 @@ def logprobs_and_entropies(
 ) -> tuple[Tensor, Tensor]:
     """Return both as [tokens], differentiable in `hidden` [tokens, hidden] and in the head."""
     both: tuple[Tensor, Tensor] = _Recomputed.apply(
-        hidden, head.weight, head.linear.bias, head, targets[:, None], temperature, chunk
+        hidden, head.weight, head.bias, head, targets[:, None], temperature, chunk
     )
     return both
 

@@ -1,0 +1,83 @@
+"""What a response format allows: as a rule of a grammar, and as a check on a given reply."""
+
+import json
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from typing import Any
+
+from groupwise.types import ResponseFormat
+
+LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+"""JSON is written as `json.dumps` writes it. With no choice of white space, a model cannot run on
+in it, and all that lies between two values is forced."""
+
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+
+def reply_rule(response_format: ResponseFormat) -> str:
+    """Return the right side of the reply's rule, in llguidance's dialect of Lark."""
+    if isinstance(response_format, list):
+        replies = (json.dumps(reply, ensure_ascii=False) for reply in response_format)
+        return f"REPLY\nREPLY: {' | '.join(replies)}"
+    return f"%json {json.dumps(_closed(response_format) | {'x-guidance': LAYOUT})}"
+
+
+def fault_finder(response_format: ResponseFormat) -> Callable[[str], str | None]:
+    """Return a function that says why the format does not allow a reply, or None if it does.
+
+    JSON is judged by its value, whatever its white space and the order of its keys.
+    """
+    if isinstance(response_format, list):
+        allowed = {reply.strip() for reply in response_format}
+        return lambda reply: None if reply.strip() in allowed else "it is not one of the replies"
+    from jsonschema import Draft202012Validator, validators  # Slow to import.
+    from referencing import Registry
+
+    schema = _closed(response_format)
+    # With a registry of its own, a validator never fetches a schema that this one refers to.
+    validator = validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+
+    def fault(reply: str) -> str | None:
+        try:
+            value = json.loads(reply)
+        except (ValueError, RecursionError):
+            return "it is not JSON"
+        return next((f"{error.message:.200}" for error in validator.iter_errors(value)), None)
+
+    return fault
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Return the schema with no unnamed keys in an object that names its keys and says no more.
+
+    A model would otherwise invent keys without end. A schema that builds an object from several
+    parts stays as it is, since each part would then forbid the others' keys.
+    """
+    parts = list(_subschemas(closed := deepcopy(schema)))
+    if not any(map(_is_composed, parts)):
+        for part in parts:
+            named, required = part.get("properties"), part.get("required", [])
+            if not (isinstance(named, dict) and named and isinstance(required, list)):
+                continue
+            if all(key in list(named) for key in required) and "minProperties" not in part:
+                part.setdefault("additionalProperties", False)
+    return closed
+
+
+def _is_composed(schema: dict[str, Any]) -> bool:
+    has_keys = schema.keys() & {"properties", "required", "minProperties"}
+    return "allOf" in schema or bool(has_keys and schema.keys() & {"anyOf", "oneOf", "$ref"})
+
+
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _subschemas(item)
+    elif isinstance(schema, dict):
+        yield schema
+        for keyword, value in schema.items():
+            if keyword in _SCHEMAS:
+                yield from _subschemas(value)
+            elif keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
+                yield from _subschemas(list(value.values()))
