@@ -43,16 +43,16 @@ class Worker:
     def sample(
         self, requests: Sequence[tuple[ModelInput, SamplingParams]], progress: Progress
     ) -> list[ModelOutput]:
-        """Return the requests' outputs."""
-        sampler = self.backend.sampler
-        submitted = [sampler.submit(input, self._local(params)) for input, params in requests]
-        return sampler.wait(submitted, progress)
+        """Return the requests' outputs. Stop strings and constraints use this rank's tokenizer."""
 
-    def _local(self, params: SamplingParams) -> SamplingParams:
-        """Give the stop rule and the constraint this rank's tokenizer."""
-        stop, sent = replace(params.stop, decode=self.renderer.decode), params.constraint
-        constraint = sent and self._constraints.of_grammar(sent.grammar)
-        return replace(params, stop=stop, constraint=constraint)
+        def local(params: SamplingParams) -> SamplingParams:
+            stop, sent = replace(params.stop, decode=self.renderer.decode), params.constraint
+            constraint = sent and self._constraints.of_grammar(sent.grammar)
+            return replace(params, stop=stop, constraint=constraint)
+
+        sampler = self.backend.sampler
+        submitted = [sampler.submit(input, local(params)) for input, params in requests]
+        return sampler.wait(submitted, progress)
 
     def score(
         self, groups: Sequence[Group], context: Context

@@ -365,7 +365,7 @@ class Scheduler:
         state = self.runner.unseat(number, row)
         self.blocks.release(row.lease, written)
         lease = self.blocks.acquire(written, 0)
-        return lease and _Paused(lease, state)
+        return _Paused(lease, state) if lease else None
 
 
 def _lengths_ending_in(slots: Slots, last_slots: Collection[int]) -> list[int]:
