@@ -31,6 +31,7 @@ WITH_TRANSFORMERS = (
     "rollout/test_tool_protocol.py",
     "rewards/test_rewards.py",
     "rewards/test_compat_rewards.py",
+    "serve",
     "training/test_demonstrations.py",
 )
 """Tokenizers, schedules and TRL's `trainer_state` come from it, and it imports PyTorch."""

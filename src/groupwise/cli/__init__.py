@@ -6,6 +6,7 @@ SUMMARIES = {
     "eval": "Measure a model or a run on held-out problems.",
     "generate": "Answer a prompt or a file of them, with a run's own system prompt and template.",
     "chat": "Hold a conversation with a model or a run.",
+    "serve": "Serve a model or a run through OpenAI's and Anthropic's APIs.",
     "score": "Apply rewards to a file of completions, without a model.",
     "report": "Write a page on a run, or one that compares several.",
     "export": "Write a run's model for other programs, and check it against the run.",

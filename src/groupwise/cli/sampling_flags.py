@@ -12,10 +12,12 @@ SAMPLING_HELP = {
 }
 
 
-def add_answering(parser: Parser, more: Collection[str] = (), **helps: str) -> None:
-    """Add the flags of `generate` and `chat`, and the options named in `more`."""
-    helps |= SAMPLING_HELP | {"temperature": "Default: 0, which is greedy."}
-    parser.add_options((*SAMPLING, *more), **helps)
+def add_answering(
+    parser: Parser, more: Collection[str] = (), without: Collection[str] = (), **helps: str
+) -> None:
+    """Add the flags of `generate`, `chat` and `serve`, with the options in `more`."""
+    helps = SAMPLING_HELP | {"temperature": "Default: 0, which is greedy."} | helps
+    parser.add_options([name for name in (*SAMPLING, *more) if name not in without], **helps)
     parser.add_argument(
         "--task", help="Which of a run's tasks gives the system prompt. Default: its first."
     )

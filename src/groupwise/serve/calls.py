@@ -36,6 +36,8 @@ class Call:
     parallel_tool_calls: bool = True
     response_format: Schema | None = None
     """A JSON Schema that the reply's text has to obey."""
+    reasoning_effort: str | None = None
+    """For a chat template that has such a setting. "none" turns its thinking off."""
     max_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -60,9 +62,11 @@ class Reply:
     tool_calls: Sequence[ToolCall] = ()
     """Each has an id. In a stream they come whole, in the last piece."""
     tokens: Sequence[Token] = ()
-    """All that were sampled, if the call asked for `logprobs`."""
+    """All that were sampled but the stop token, if the call asked for `logprobs`."""
     length: int = 0
     """How many tokens were sampled, with the stop token."""
+    reasoning_length: int = 0
+    """How many tokens `reasoning` has, once the reply is whole."""
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     """None until the reply is whole."""
     stop_string: str | None = None

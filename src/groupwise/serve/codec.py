@@ -1,14 +1,16 @@
 """The `Codec`, which renders a call as token ids, and reads sampled ids as a reply."""
 
 import copy
+import hashlib
 import re
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from groupwise.config import ModelSpec
 from groupwise.errors import UsageError
+from groupwise.rollout.channels import HARMONY
 from groupwise.rollout.episodes.formats import CALL_OPENING
 from groupwise.rollout.episodes.protocol import ToolProtocol
 from groupwise.rollout.rendering import PLAIN_NEXT_TURN, Renderer
@@ -46,6 +48,7 @@ class Codec:
         self._longest_prompt = min(filter(None, limits), default=None)
         self._added = renderer.tokenizer.get_added_vocab()
         self._longest_token = max(map(len, renderer.tokenizer.get_vocab()))
+        self._token_text = cache(self._spelling)
         self._tool_renderer = copy.copy(renderer)  # The protocol may change its template.
         self._protocol: ToolProtocol | str
         try:
@@ -75,8 +78,16 @@ class Codec:
             return self.continuing(call, ModelInput(tuple(ids)))
         renderer = copy.copy(self._tool_renderer if call.tools and self.protocol else self.renderer)
         renderer.tools_for = lambda _: call.tools
-        (prompt,) = renderer.encode([Problem(list(call.messages))])
+        (prompt,) = renderer.encode([Problem(list(call.messages), columns=self._columns(call))])
         return self.continuing(call, prompt.input, prompt.prefill)
+
+    def _columns(self, call: Call) -> dict[str, Any]:
+        """Return the call's effort as a row gives it to a template. Others have no use for it."""
+        if not (effort := call.reasoning_effort) or self.renderer.format != "chat":
+            return {}
+        template = self.renderer.tokenizer.get_chat_template(self.renderer.template)
+        variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        return {"chat_template_kwargs": {k: v for k, v in variables.items() if k in template}}
 
     def continuing(self, call: Call, input: ModelInput, opened: str = "") -> Encoded:
         """Encode a call whose token ids are known already."""
@@ -119,20 +130,18 @@ class Codec:
         finish_reason: FinishReason | None,
     ) -> Reply:
         """Read a reply. One that is unfinished has only the text that no later token can change."""
-        has_stop_token = bool(ids) and ids[-1] in encoded.stop.ids
-        said = ids[: len(ids) - has_stop_token]
         reply = Reply(length=len(ids), finish_reason=finish_reason)
+        stop_token = ids[-1] if ids and ids[-1] in encoded.stop.ids else None
         if call.logprobs:
-            texts = self.renderer.tokenizer.batch_decode([[token] for token in said])
+            texts = map(self._token_text, ids if stop_token is None else ids[:-1])
             reply = replace(reply, tokens=tuple(map(Token, texts, logprobs)))
-        if has_stop_token:
-            named = (text for text in call.stop if self._added.get(text) == ids[-1])
-            reply = replace(reply, stop_string=next(named, None))
         if call.prompt is not None:
-            text = self._continuation(encoded.input.ids, said)
+            text = self._continuation(encoded.input.ids, ids)
         else:
-            text = self.renderer.reply(said, encoded.input.ids)
-        if stop := min((s for s in call.stop if s in text), key=text.index, default=None):
+            text = self.renderer.reply(ids, encoded.input.ids)
+        # A stop string that is a special token is not in the text.
+        stops = [s for s in call.stop if s in text or self._added.get(s, -1) == stop_token]
+        if stop := min(stops, key=text.find, default=None):
             text, reply = text.partition(stop)[0], replace(reply, stop_string=stop)
         elif not finish_reason:
             text = _settled(text, [*call.stop, *self._tags, "<tool_call>", PLAIN_NEXT_TURN])
@@ -140,12 +149,21 @@ class Codec:
             return replace(reply, text=text)
         reasoning, text = self._split(text, is_open=bool(encoded.opened))
         reply = replace(reply, text=text, reasoning=reasoning)
-        return self._with_tool_calls(call, encoded, said, reply) if call.tools else reply
+        if call.tools:
+            reply = self._with_tool_calls(call, encoded, ids, reply)
+        if finish_reason and reply.reasoning:
+            reply = replace(reply, reasoning_length=len(self.renderer.ids(reply.reasoning)))
+        return reply
 
     def _continuation(self, before: Sequence[int], ids: Sequence[int]) -> str:
         """Return the text that ids add. Some tokenizers drop the space that a text begins with."""
         context, whole = (self.renderer.decode([*before[-4:], *more]) for more in ((), ids))
         return whole[len(context) :] if whole.startswith(context) else self.renderer.decode(ids)
+
+    def _spelling(self, token: int) -> str:
+        """Return a token's text as it stands within a reply, or a special token's name."""
+        text = self._continuation(self.renderer.ids("a"), [token])
+        return text or str(self.renderer.tokenizer.decode([token]))
 
     def _split(self, text: str, *, is_open: bool) -> tuple[str, str]:
         """Return the reasoning that a reply begins with, and the rest."""
@@ -160,9 +178,12 @@ class Codec:
     ) -> Reply:
         """Return the reply with its tool calls taken out of its text. A malformed one stays."""
         written, text = self.protocol.text_of(ids), reply.text.strip()
+        channels = self.renderer.channels
+        is_channel_call = channels and channels.call_start(written) is not None
         if not reply.finish_reason:
-            channels = self.renderer.channels
-            if channels and channels.call_start(written) is not None:
+            # In this format, only a message's whole header says whether it is a call.
+            in_header = channels and channels.markers == HARMONY and "<|message|>" not in written
+            if in_header or is_channel_call:
                 return replace(reply, text="", reasoning="")
             is_call = _CALL_AHEAD.search(written) or _CALL_AHEAD.search(text)
             return replace(reply, text="" if is_call else text)
@@ -172,11 +193,16 @@ class Codec:
         calls = turn.message.get("tool_calls", [])[: None if call.parallel_tool_calls else 1]
         if not calls or reply.finish_reason == "length":
             return replace(reply, text=text)
+        if is_channel_call:
+            reply, text = replace(reply, reasoning=turn.message.get("reasoning_content", "")), ""
+        # The parser takes all before a stray closing tag for a thought, but that was sent as text.
+        stray = re.match(rf"(?s).*{re.escape(self._tags[1])}\s*", text)
+        # The ids differ from turn to turn, and are the same when a run is repeated.
+        digest = hashlib.sha256(repr((encoded.input.ids, tuple(ids))).encode()).hexdigest()[:22]
         return replace(
             reply,
-            text=turn.message["content"].strip(),
-            reasoning=turn.message.get("reasoning_content", ""),
-            tool_calls=[{"id": f"call_{secrets.token_hex(12)}"} | made for made in calls],
+            text=((stray[0] if stray else "") + turn.message["content"]).strip(),
+            tool_calls=[{"id": f"call_{digest}{n:02}"} | made for n, made in enumerate(calls)],
             finish_reason="tool_calls",
         )
 

@@ -1,8 +1,17 @@
 """Ports for the servers that a job starts on this host."""
 
+import ipaddress
 import socket
 
 LOOPBACK = "127.0.0.1"
+
+
+def is_loopback(host: str) -> bool:
+    """Return whether a host's name or address can only mean this machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def free_ports(count: int) -> list[int]:
