@@ -47,6 +47,9 @@ class Codec:
         limits = (spec.max_prompt_length, info.context_length and info.context_length - 1)
         self._longest_prompt = min(filter(None, limits), default=None)
         self._added = renderer.tokenizer.get_added_vocab()
+        openers = (token for text, token in self._added.items() if re.fullmatch(CALL_OPENING, text))
+        self._call_openers = {token for token in openers if not renderer.decode([token])}
+        """The special tokens that open a tool call, which a reply's text does not show."""
         self._longest_token = max(map(len, renderer.tokenizer.get_vocab()))
         self._token_text = cache(self._spelling)
         self._tool_renderer = copy.copy(renderer)  # The protocol may change its template.
@@ -194,17 +197,22 @@ class Codec:
         if not calls or reply.finish_reason == "length":
             return replace(reply, text=text)
         if is_channel_call:
-            reply, text = replace(reply, reasoning=turn.message.get("reasoning_content", "")), ""
-        # The parser takes all before a stray closing tag for a thought, but that was sent as text.
-        stray = re.match(rf"(?s).*{re.escape(self._tags[1])}\s*", text)
+            reply = replace(reply, reasoning=turn.message.get("reasoning_content", ""))
+        before = self._before_calls(encoded, ids) if re.search(CALL_OPENING, written) else None
         # The ids differ from turn to turn, and are the same when a run is repeated.
         digest = hashlib.sha256(repr((encoded.input.ids, tuple(ids))).encode()).hexdigest()[:22]
         return replace(
             reply,
-            text=((stray[0] if stray else "") + turn.message["content"]).strip(),
+            text=(turn.message["content"] if before is None else before).strip(),
             tool_calls=[{"id": f"call_{digest}{n:02}"} | made for n, made in enumerate(calls)],
             finish_reason="tool_calls",
         )
+
+    def _before_calls(self, encoded: Encoded, ids: Sequence[int]) -> str:
+        """Return the text before a reply's first call, which a stream has sent already."""
+        end = next((n for n, token in enumerate(ids) if token in self._call_openers), len(ids))
+        text = self.renderer.reply(ids[:end], encoded.input.ids)
+        return re.split(CALL_OPENING, self._split(text, is_open=bool(encoded.opened))[1])[0]
 
 
 def _settled(text: str, markers: Sequence[str]) -> str:

@@ -1,7 +1,7 @@
 """Reading replies, whole and as they grow, in each family's format."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -50,6 +50,8 @@ PIECES = ["<think>", "</think>", episodes.call("add", a=1), "<tool_call>", "END"
 
 
 @settings(max_examples=60)
+@example(["a", PIECES[2], "é"], True)
+@example(["a", "</think>", " ", PIECES[2]], True)
 @given(st.lists(st.sampled_from([*PIECES, *"a \n<{"]), max_size=6), st.booleans())
 def test_a_stream_never_sends_what_the_whole_reply_lacks(pieces, has_tools):
     call, text = Call([QUESTION], tools=TOOLS * has_tools, stop=["END"]), "".join(pieces)
