@@ -26,6 +26,7 @@ WITH_TRANSFORMERS = (
     "data/test_layouts.py",
     "data/test_published.py",
     "rollout/test_channels.py",
+    "rollout/test_constraints.py",
     "rollout/test_rendering.py",
     "rollout/test_tool_formats.py",
     "rollout/test_tool_protocol.py",

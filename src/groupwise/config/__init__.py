@@ -90,7 +90,7 @@ SET_GRADING = (*RewardOptions.model_fields, "metric", *options_with(Trait.TASK))
 """The options that decide how a held-out set is graded."""
 SET_OPTIONS = (
     *("data", "eval_split", "columns", "data_encoding", "eval_size", "eval_max_completion_length"),
-    *("system_prompt", "prompt_template", *SET_GRADING),
+    *("system_prompt", "prompt_template", "response_format", *SET_GRADING),
 )
 """The options that one of `eval_sets` may set for itself."""
 DRAWN_BY_ENVIRONMENT = "generated:episodes"
@@ -224,6 +224,9 @@ class Config(
             (("teacher_weight",), self.teacher is not None, "teacher"),
             (limits, self.has_episodes, "tools, an environment or mcp_server"),
             (("overlap_sampling",), not self.has_episodes, "a run without tools or an environment"),
+            (("response_format",), not self.has_episodes, "a run without tools or an environment"),
+            (("response_format",), not self.uses_servers, "a run without vLLM servers"),
+            (("response_format",), self.teacher is None, "a run without a teacher"),
             (("wandb_project",), "wandb" in self.trackers, "trackers=wandb"),
         ]
         if self.reference_model is not None and not self.uses_reference:

@@ -25,6 +25,7 @@ CAPABILITIES = {
             "quantization",
             "lora_experts",
             "sharding",
+            "response_format",
         )
     ),
     "mlx": Capabilities(("quantization",), spans_processes=False, loads_with_pytorch=False),

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from groupwise.config.backends import capabilities
+from groupwise.config.response_format import schema_or_replies
 from groupwise.config.traits import Trait
 from groupwise.config.values import (
     MOST_SAMPLES,
@@ -234,6 +235,11 @@ class SamplingOptions(Section):
     """Sample among the likeliest tokens that hold this much probability."""
     stop: Annotated[list[Text], BeforeValidator(one_or_more), EXPORTED] = []
     """Strings that end a completion, and stay in it. Repeat the flag for several."""
+    response_format: Annotated[
+        dict[str, Any] | list[str] | None, BeforeValidator(schema_or_replies), EXPORTED
+    ] = None
+    """What every reply obeys: a JSON Schema, a list of allowed replies such as spam,ham, or a file
+    with either. In Python, also a Pydantic model."""
     seed: Annotated[NonNegativeInt, Field(lt=2**64)] = 0
     """Decides the adapter's start, the order of the data and every sample."""
 

@@ -102,6 +102,7 @@ class ModelSpec(MemoryOptions, TagOptions, PromptOptions, SamplingOptions, Model
             raise ValueError(
                 "chat_template never reads `messages`. Give Jinja text, not a file's name."
             )
+        self._require([(("stop",), self.response_format is None, "response_format to be unset")])
         self._require(
             ((option,), False, f"backend={' or '.join(backends)}")
             for option, backends in unsupported_options(self.backend).items()

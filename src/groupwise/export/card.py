@@ -1,5 +1,6 @@
 """Model cards. They are made to be published, so they hold no path, server or row of data."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from groupwise.config import Config, Trait, choices, options_with
 from groupwise.errors import printable
 from groupwise.export.source import Source
 from groupwise.runs.lineage import Lineage, Link, public_name
+from groupwise.types import ResponseFormat
 
 _PLACES = (*options_with(Trait.PATH), "rewards")
 _DATA = {"sft_data": "Demonstrations", "data": "Data", "eval_data": "Held-out data"}
@@ -37,6 +39,7 @@ def export_card(
         "Run this in the export's folder. The chat template supplies training's prompt.",
         _block(code, language),
         *map(_text, notes),
+        *_response_format(source.spec.response_format),
         *_training(source.line),
         f"## This export\n\n{_text(check)}",
     ]
@@ -79,6 +82,14 @@ def headline(source: Source) -> str:
     if earlier and scorecard.scores:
         sentences.append(f"That is against {links[-1].start}, which was already trained.")
     return " ".join([*sentences, *_earlier_losses(earlier)])
+
+
+def _response_format(response_format: ResponseFormat | None) -> list[str]:
+    if not response_format:
+        return []
+    kind = "one of these" if isinstance(response_format, list) else "JSON of this schema"
+    text = json.dumps(response_format, indent=2, ensure_ascii=False)
+    return ["## Response format", f"Constrain each reply to {kind}.", _block(text, "json")]
 
 
 def _earlier_losses(links: Sequence[Link]) -> list[str]:

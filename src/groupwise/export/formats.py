@@ -80,9 +80,16 @@ class Format(ABC):
 
     def caveats(self) -> list[str]:
         """What could not travel, and so is left to whoever runs the export."""
+        notes = []
         if stops := self.prompting.stop_strings:
-            return [f"Other programs must be told to stop at {', '.join(map(repr, stops))}."]
-        return []
+            notes.append(f"Other programs must be told to stop at {', '.join(map(repr, stops))}.")
+        if self.spec.response_format:
+            notes.append(
+                "It was trained and scored under a response_format, which it need not obey "
+                "unaided. Groupwise's own commands apply that. Other programs, and the example "
+                "code, do not unless they are given it."
+            )
+        return notes
 
     @property
     def inexactness(self) -> str | None:

@@ -1,15 +1,18 @@
 """What a task's gold answers are like: numbers, labels, or texts that nothing can match."""
 
+import json
 import logging
 import re
 from collections.abc import Collection, Iterable, Sequence
 
 from groupwise.config import AnswerSpec
+from groupwise.errors import UsageError
 from groupwise.rewards.answers.equivalence import plain_number
 from groupwise.rewards.answers.structured import NOT_JSON, parse_gold
 from groupwise.rewards.answers.text import is_text, plain_text
-from groupwise.rewards.builtin import Attempt, Rule
-from groupwise.types import Completion, Group, Problem
+from groupwise.rewards.builtin import Attempt, Rule, accuracy, json_gold
+from groupwise.rollout.response_formats import fault_finder
+from groupwise.types import Completion, Group, Problem, ResponseFormat
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +75,39 @@ def unmatchable_golds(
         for gold, problem in distinct.items()
         if rules and not any(can_match(one, problem) for one in problem.accepted or [gold])
     ]
+
+
+def refuse_disallowed_golds(
+    problems: Iterable[Problem],
+    rules: Collection[Rule],
+    response_format: ResponseFormat,
+    options: AnswerSpec,
+) -> None:
+    """Refuse a row whose gold answer is beyond all the replies that the format allows."""
+    fault_in = fault_finder(response_format)
+
+    def is_paid(text: str, problem: Problem) -> bool:
+        reply = Completion.from_text(text)
+        return any(rule(Attempt(Group(problem, (), (reply,)), reply, options)) for rule in rules)
+
+    def fault_of(gold: str, problem: Problem) -> str | None:
+        if isinstance(response_format, list):
+            fault = fault_in(gold)
+            return fault and (None if any(is_paid(r, problem) for r in response_format) else fault)
+        if isinstance(value := json_gold(problem), dict | list):
+            gold = json.dumps(value, default=str)
+        elif accuracy in rules:  # It finds a plain answer within a reply, as in one of its fields.
+            return None
+        faults = [fault_in(one) for one in (gold, *problem.accepted)]
+        return faults[0] if all(faults) else None
+
+    for problem in {(row.answer, row.accepted): row for row in problems}.values():
+        if problem.answer is not None and (fault := fault_of(problem.answer, problem)):
+            raise UsageError(
+                f"response_format does not allow the gold answer {problem.answer!r:.80}, of the "
+                f"row {problem.messages[-1]['content']!r:.80}: {fault}. Mend the row or the "
+                "format. For data of another task, give response_format=null."
+            )
 
 
 def warn_of_whole_replies(problems: Sequence[Problem]) -> None:

@@ -27,8 +27,12 @@ from groupwise.rewards.answers.equivalence import (
 )
 from groupwise.rewards.answers.extraction import numbers_in
 from groupwise.rewards.answers.text import is_text
-from groupwise.rewards.builtin import Attempt, accuracy, exact_format, json_gold
-from groupwise.rewards.golds import unmatchable_golds, warn_of_whole_replies
+from groupwise.rewards.builtin import Attempt, accuracy, exact_format, json_gold, json_match
+from groupwise.rewards.golds import (
+    refuse_disallowed_golds,
+    unmatchable_golds,
+    warn_of_whole_replies,
+)
 from groupwise.rewards.markup import response_of
 from groupwise.rewards.metric import Metric, by_reward, choose_metric
 from groupwise.rewards.protocol import Context, Result, Reward
@@ -121,8 +125,12 @@ class Grader:
         if (given := shown.reference_turns(problem)) or shown.is_attempt(problem):
             return given
         decider, answer = self.metric.decider, bare_answer(problem)
-        if decider == "json_match" and problem.accepted:
+        response_format = self._options.response_format
+        has_json = isinstance(response_format, dict) and isinstance(json_gold(problem), dict | list)
+        if has_json or (decider == "json_match" and problem.accepted):
             answer = json.dumps(json_gold(problem), ensure_ascii=False, default=str)
+        if response_format:
+            return shown.reply(answer) if answer else None
         working = None if decider in ("exact_match", "json_match") else worked_solution(problem)
         if decider == "code_tests":
             working = working or problem.columns.get("code")
@@ -141,8 +149,20 @@ class Grader:
 
     def check_golds(self, problems: Sequence[Problem]) -> None:
         """Warn of golds that a reward compares, but that are whole replies."""
+        self.check_format(problems)
         if self._gold_rules:
             warn_of_whole_replies(problems)
+
+    def check_format(self, problems: Iterable[Problem]) -> None:
+        """Refuse the rewards and the golds that no reply in `response_format` could satisfy."""
+        if not (response_format := self._options.response_format):
+            return
+        for name in sorted(FORMAT_REWARDS & self._rewards.keys()):
+            raise UsageError(
+                f"The {name} reward looks for tags, which response_format rules out. Leave one out."
+            )
+        if rules := [*self._gold_rules, *[json_match] * ("json_match" in self._rewards)]:
+            refuse_disallowed_golds(problems, rules, response_format, self._options)
 
     def score(self, groups: Sequence[Group], context: Context) -> Scores:
         """Return each completion's score.

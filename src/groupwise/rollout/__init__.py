@@ -26,6 +26,11 @@ def open_client(spec: ModelSpec, url: str | None, options: AssistantOptions) -> 
         return load_collector(spec)
     if spec.has_episodes:
         raise UsageError("Episodes need the model in this process. Leave --url out.")
+    if spec.response_format:
+        raise UsageError(
+            "response_format needs the model in this process. Leave --url out or, to measure the "
+            "server as it is, give response_format=null."
+        )
     from groupwise.rollout.served import ServedModel  # The SDK takes a second to import.
 
     return ServedModel(spec, url, options)

@@ -62,6 +62,8 @@ class Collector:
         self._spec, self._renderer, self._sampler = spec, renderer, sampler
         self.stop = renderer.stop_rule(info.stop_ids, spec.stop)
         self.constraints = Constraints(renderer, info.stop_ids)
+        if spec.response_format:  # What is not supported is refused before any work is done.
+            self.constraints.compile(spec.response_format)
         self._training_version: int | None = None
         self._context = context = info.context_length
         limits = (spec.max_prompt_length, context and context - 1)
@@ -174,7 +176,9 @@ class Collector:
         self, prompt: Prompt, params: GroupParams, number: int, index: int
     ) -> SamplingParams:
         """Return the request's parameters for completion `index` of the batch's prompt `number`."""
-        spec = self._spec
+        spec, constraint = self._spec, None
+        if spec.response_format:
+            constraint = self.constraints.compile(spec.response_format, prompt.ids, prompt.prefill)
         return SamplingParams(
             max_tokens=self.room(prompt, params.max_tokens),
             temperature=params.temperature,
@@ -185,6 +189,7 @@ class Collector:
             index=index,
             to_learn=params.to_learn,
             policy_version=params.policy_version,
+            constraint=constraint,
         )
 
     def _reply(self, prompt: Prompt, output: ModelOutput, params: GroupParams) -> Completion:

@@ -47,6 +47,11 @@ class Constraints:
         start, reply = f"{opening} {before} reply {after}", reply_rule(response_format)
         return self.of_grammar(f"start: {start}\n{rules}\nreply: {reply}")
 
+    def allows_thought(self, prompt_ids: Sequence[int], prefill: str) -> bool:
+        """Return whether a reply to the prompt may reason before its format applies."""
+        with self._lock:
+            return bool(self._opening(prompt_ids, prefill)[1])
+
     def of_grammar(self, grammar: str) -> Constraint:
         """Return the constraint that has this `grammar`, such as one that another rank has sent."""
         with self._lock:
@@ -144,4 +149,5 @@ def _interned(mask: TokenMask) -> TokenMask | int:
 def _reason(error: str) -> str:
     """Return llguidance's error without its place in a grammar that the user has never seen."""
     line = error.strip().partition("\n")[0]
+    line = re.sub(r"\. Enable 'coerce_one_of'.*", " where choices may overlap, but anyOf is", line)
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line).rstrip(".")[:300]

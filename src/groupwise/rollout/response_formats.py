@@ -1,18 +1,16 @@
 """What a response format allows: as a rule of a grammar, and as a check on a given reply."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+from groupwise.config.response_format import subschemas
 from groupwise.types import ResponseFormat
 
 LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 """JSON is written as `json.dumps` writes it. With no choice of white space, a model cannot run on
 in it, and all that lies between two values is forced."""
-
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 def reply_rule(response_format: ResponseFormat) -> str:
@@ -54,7 +52,7 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     A model would otherwise invent keys without end. A schema that builds an object from several
     parts stays as it is, since each part would then forbid the others' keys.
     """
-    parts = list(_subschemas(closed := deepcopy(schema)))
+    parts = list(subschemas(closed := deepcopy(schema)))
     if not any(map(_is_composed, parts)):
         for part in parts:
             named, required = part.get("properties"), part.get("required", [])
@@ -68,16 +66,3 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
 def _is_composed(schema: dict[str, Any]) -> bool:
     has_keys = schema.keys() & {"properties", "required", "minProperties"}
     return "allOf" in schema or bool(has_keys and schema.keys() & {"anyOf", "oneOf", "$ref"})
-
-
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _subschemas(item)
-    elif isinstance(schema, dict):
-        yield schema
-        for keyword, value in schema.items():
-            if keyword in _SCHEMAS:
-                yield from _subschemas(value)
-            elif keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
-                yield from _subschemas(list(value.values()))

@@ -38,6 +38,8 @@ def folder_spec(folder: Path, base: str | None = None) -> ModelSpec:
             if manifest["format_version"] > FORMAT_VERSION:
                 raise ValueError("it is from a newer Groupwise")
             options |= {k: v for k, v in manifest["options"].items() if k in CARRIED}
+            if isinstance(options.get("response_format"), str):
+                raise ValueError("its response_format names a file, which an export may not do")
         if (folder / CONFIG).exists():
             adapter = json.loads((folder / CONFIG).read_text("utf-8"))
             base = base or adapter.get("base_model_name_or_path") or adapter.get("model")

@@ -34,7 +34,10 @@ class HeldOutSet:
         self.name = name
         self.config = config = run if name is None else run.for_set(name)
         self.grader, self._score, self._renderer = parts.grader, parts.score, parts.renderer
-        if any(getattr(config, n) != getattr(run, n) for n in (*SET_GRADING, "system_prompt")):
+        if any(
+            getattr(config, n) != getattr(run, n)
+            for n in (*SET_GRADING, "system_prompt", "response_format")
+        ):
             self.grader = load_grader(config, inherits=True)
             self._score = self.grader.score
         if name:

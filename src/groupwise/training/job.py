@@ -132,6 +132,7 @@ def prepare_job(
     if warm_up and data.demonstrations is not None:
         check_unseen(warm_up.problems, config)
     for held_out_set in held_out:
+        held_out_set.grader.check_format(held_out_set.problems)
         check_unseen(held_out_set.problems, held_out_set.config)
     golds = [problem.answer for problem in checked if problem.answer is not None]
     too_long = preflight.overlong_golds(golds, parts.renderer, config.max_completion_length)

@@ -10,17 +10,29 @@ from groupwise.algorithm.schedule import learning_rate
 from groupwise.config import ModelSpec, OptimizerOptions, WarmUpOptions
 from groupwise.data.demonstrations import is_conversation, with_golds_for_unsolved
 from groupwise.data.layouts import row_template_kwargs
+from groupwise.data.messages import weight_of
 from groupwise.data.order import draw
 from groupwise.data.problems import wording
 from groupwise.data.store import select
 from groupwise.errors import UsageError
+from groupwise.rollout.constraints import Constraints
 from groupwise.rollout.rendering import conversation
+from groupwise.rollout.response_formats import fault_finder
 from groupwise.rollout.supervision import Supervision, Target
 from groupwise.training.metrics import Timer
 from groupwise.training.parts import Parts
 from groupwise.training.stage import Update
 from groupwise.training.state import TrainState
-from groupwise.types import Message, ModelInput, Problem, Sample, SampleGroup, Schema, TokenIds
+from groupwise.types import (
+    Message,
+    ModelInput,
+    Problem,
+    ResponseFormat,
+    Sample,
+    SampleGroup,
+    Schema,
+    TokenIds,
+)
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +76,8 @@ class WarmUpStage:
             )
         if missing := len(problems) - len(self.problems):
             log.warning("%d of %d rows show no good reply to warm up on.", missing, len(problems))
+        if spec.response_format:
+            self._refuse_disallowed(spec.response_format, parts.collector.constraints)
         self.problems = self._without_long(self.problems)
 
         batches = (options.sft_epochs or 1) * len(self.problems) / self._batch_size
@@ -91,6 +105,23 @@ class WarmUpStage:
     def _targets_of(self, problem: Problem) -> list[Target]:
         turns = self._demonstrate(problem) or ()
         return self._supervision.targets(problem, turns, whole=is_conversation(problem))
+
+    def _refuse_disallowed(self, response_format: ResponseFormat, constraints: Constraints) -> None:
+        """The warm-up has no mask, so only this keeps it from teaching what RL can never write."""
+        renderer, fault_in = self._renderer, fault_finder(response_format)
+        for problem in self.problems:
+            for turn in filter(weight_of, self._demonstrate(problem) or ()):
+                reply = whole = renderer.with_thought_in_text(turn)["content"]
+                _, closing, answer = whole.rpartition(renderer.thoughts.tags[1])
+                for prompt in renderer.encode([problem]) if closing else ():
+                    if constraints.allows_thought(prompt.ids, prompt.prefill):
+                        reply = answer
+                if fault := fault_in(reply):
+                    raise UsageError(
+                        f"response_format does not allow the demonstration {whole!r:.80}, of the "
+                        f"row {problem.messages[-1]['content']!r:.80}: {fault}. Mend the row or "
+                        "the format."
+                    )
 
     def _without_long(self, problems: Sequence[Problem]) -> Sequence[Problem]:
         """Leave out and count the demonstrations that are too long. None is ever cut.

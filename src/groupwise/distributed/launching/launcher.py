@@ -111,5 +111,5 @@ def _write_recipe(config: Config, folder: Path) -> Path:
     if "lora_rank" not in config.model_fields_set:  # Then an adapter may have any.
         del recipe["lora_rank"]
     path = folder / "recipe.yaml"
-    path.write_text(yaml.safe_dump(recipe), "utf-8")
+    path.write_text(yaml.safe_dump(recipe, sort_keys=False), "utf-8")
     return path
