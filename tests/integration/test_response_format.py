@@ -98,7 +98,7 @@ def test_a_pydantic_model_shapes_the_warm_up_and_each_set_may_have_a_format(opti
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"response_format": LABELS[:2]}, "gold answer 'hard to say', of the row 'Mail 14'"),
+        ({"response_format": LABELS[:2]}, "gold answer 'hard to say', of the row 'Mail 2'"),
         (
             {"sft_data": [{"prompt": "Mail 50", "completion": "<think>Hm</think>spam"}]},
             "demonstration '<think>Hm</think>spam', of the row 'Mail 50'",

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from groupwise.algorithm.branches import completion_logprobs
+from groupwise.backends.common.block_manager import pages_for
 from groupwise.backends.pytorch.generate.decoder import Decoder
 from groupwise.backends.pytorch.learn import head_outputs
 from groupwise.backends.pytorch.model.head import Head
@@ -207,6 +208,20 @@ def test_bursts_give_what_single_steps_do_and_free_rows_keep_theirs(kind, llama,
         assert (ours.ids, ours.masks) == (expected.ids, expected.masks)
         assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
     assert kind != "llama" or steps == [8, 8]
+
+
+def test_rows_that_enter_again_fit_in_the_smallest_cache(llama, monkeypatch):
+    planner, sampler = llama.backend.model.planner, llama.backend.sampler
+    formats, planned = [SCHEMA, LABELS, SCHEMA], planner.sampling
+    expected = completions_of(llama.sample(formats))
+
+    def smallest(*arguments):
+        plan = planned(*arguments)
+        return replace(plan, width=2, pages=pages_for(plan.longest) + 1, prompt_pages=0)
+
+    sampler.release()
+    monkeypatch.setattr(planner, "sampling", smallest)
+    assert [c.ids for c in completions_of(llama.sample(formats))] == [c.ids for c in expected]
 
 
 def test_a_later_turn_reads_the_forced_end_of_an_earlier_one(llama):

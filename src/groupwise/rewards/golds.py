@@ -101,7 +101,10 @@ def refuse_disallowed_golds(
         faults = [fault_in(one) for one in (gold, *problem.accepted)]
         return faults[0] if all(faults) else None
 
-    for problem in {(row.answer, row.accepted): row for row in problems}.values():
+    firsts: dict[object, Problem] = {}
+    for problem in problems:
+        firsts.setdefault((problem.answer, problem.accepted), problem)
+    for problem in firsts.values():
         if problem.answer is not None and (fault := fault_of(problem.answer, problem)):
             raise UsageError(
                 f"response_format does not allow the gold answer {problem.answer!r:.80}, of the "
