@@ -30,22 +30,32 @@ class Constraints:
         self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
 
     def compile(
-        self,
-        response_format: ResponseFormat,
-        prompt_ids: Sequence[int] = (),
-        prefill: str = "",
-        around: tuple[str, str] = ("", ""),
+        self, response_format: ResponseFormat, prompt_ids: Sequence[int] = (), prefill: str = ""
     ) -> Constraint:
         """Return the constraint for a reply to a prompt. `prefill` is that prompt's open thought.
 
-        `around` is text that must come before and after the reply, such as a tool call's tags.
         Raises `UsageError` if the format or the tokenizer is not supported.
         """
+        return self.compile_any([(response_format, ("", ""))], prompt_ids, prefill)
+
+    def compile_any(
+        self,
+        choices: Sequence[tuple[ResponseFormat, tuple[str, str]]],
+        prompt_ids: Sequence[int] = (),
+        prefill: str = "",
+    ) -> Constraint:
+        """Like `compile`, for a reply in any of several formats.
+
+        Each has the text that must come before and after it, such as a tool call's tags.
+        """
+        replies = []
         with self._lock:
             opening, rules = self._opening(prompt_ids, prefill)
-            before, after = map(self._literal, around)
-        start, reply = f"{opening} {before} reply {after}", reply_rule(response_format)
-        return self.of_grammar(f"start: {start}\n{rules}\nreply: {reply}")
+            for number, (response_format, (before, after)) in enumerate(choices):
+                name, rule = reply_rule(response_format, number)
+                replies.append(f"{self._literal(before)} {name} {self._literal(after)}")
+                rules += f"\n{name}: {rule}"
+        return self.of_grammar(f"start: {opening} ({' | '.join(replies)})\n{rules}")
 
     def allows_thought(self, prompt_ids: Sequence[int], prefill: str) -> bool:
         """Return whether a reply to the prompt may reason before its format applies."""

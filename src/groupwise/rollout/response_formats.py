@@ -13,12 +13,15 @@ LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": 
 in it, and all that lies between two values is forced."""
 
 
-def reply_rule(response_format: ResponseFormat) -> str:
-    """Return the right side of the reply's rule, in llguidance's dialect of Lark."""
+def reply_rule(response_format: ResponseFormat, number: int) -> tuple[str, str]:
+    """Return the name and the body of a grammar's rule for the format, in llguidance's Lark."""
     if isinstance(response_format, list):
         replies = (json.dumps(reply, ensure_ascii=False) for reply in response_format)
-        return f"REPLY\nREPLY: {' | '.join(replies)}"
-    return f"%json {json.dumps(_closed(response_format) | {'x-guidance': LAYOUT})}"
+        return f"REPLY_{number}", " | ".join(replies)  # In capitals it is one lexeme, however many.
+    return (
+        f"reply_{number}",
+        f"%json {json.dumps(_closed(response_format) | {'x-guidance': LAYOUT})}",
+    )
 
 
 def fault_finder(response_format: ResponseFormat) -> Callable[[str], str | None]:

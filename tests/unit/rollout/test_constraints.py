@@ -22,9 +22,10 @@ def constraints_for(tokenizer, **options):
 
 @pytest.fixture
 def allows(tiny):
-    def check(response_format, text, added=(), prompt="a:", around=("", ""), **options):
+    def check(response_format, text, added=(), prompt="a:", others=(), **options):
         constraints, renderer = constraints_for(tiny.byte_tokenizer(added=added), **options)
-        matcher = constraints.compile(response_format, renderer.ids(prompt), "", around).start()
+        choices = [(response_format, ("", "")), *others]
+        matcher = constraints.compile_any(choices, renderer.ids(prompt)).start()
         end = tiny.EOS if options else tiny.TURN
         for token in (*renderer.ids(text), end):
             allowed = matcher.allowed()
@@ -77,10 +78,13 @@ def test_a_thought_comes_before_the_format_and_must_end(allows, added, prompt, a
         assert allows(["yes", "no"], text, added, prompt) == (text in allowed), text
 
 
-def test_text_around_the_reply_may_hold_special_tokens(allows):
+def test_a_reply_may_have_any_of_several_formats_with_text_around_them(allows):
     around, tags = ("<tool_call>\n", "\n</tool_call>"), ("<tool_call>", "</tool_call>")
-    assert allows(POINT, '{"x": 1}'.join(around), tags, around=around)
-    assert not allows(POINT, '{"x": 1}', tags, around=around)
+    others = [(POINT, around), (["a"], ("call ", ""))]
+    for text in ("no", '{"x": 1}'.join(around), "call a"):
+        assert allows(["no"], text, tags, others=others)
+    for text in ("a", '{"x": 1}', "no".join(around)):
+        assert not allows(["no"], text, tags, others=others)
 
 
 def test_a_reply_in_the_plain_format_follows_a_space(allows):
