@@ -200,11 +200,11 @@ def test_a_responder_is_found_by_key_and_learns_what_reached_the_client(api, end
 
 
 def test_another_address_needs_a_key_and_a_taken_port_is_named(cli, model_folder, monkeypatch):
-    monkeypatch.delenv("GROUPWISE_API_KEY", raising=False)
+    monkeypatch.delenv("GROUPWISE_SERVE_KEY", raising=False)
     monkeypatch.setattr("groupwise.cli.serve.require_extra", pytest.fail)  # Nothing may listen.
     for host in ("0.0.0.0", "::", ""):
         refused = cli("serve", "--model", model_folder, "--host", host)
-        assert (refused.status, "GROUPWISE_API_KEY" in refused.err) == (2, True)
+        assert (refused.status, "GROUPWISE_SERVE_KEY" in refused.err) == (2, True)
     monkeypatch.setattr("groupwise.cli.serve.require_extra", lambda purpose: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         refused = cli("serve", "--model", model_folder, "--port", taken.getsockname()[1])
@@ -221,7 +221,7 @@ def test_without_the_extra_the_command_says_what_to_install(cli, model_folder, m
 def command(model, key=""):
     argv = [sys.executable, "-m", "groupwise", "serve", "--model", model, "--port", "0"]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(argv, env=os.environ | {"GROUPWISE_API_KEY": key}, **streams) as process:
+    with subprocess.Popen(argv, env=os.environ | {"GROUPWISE_SERVE_KEY": key}, **streams) as process:
         try:
             line = process.stdout.readline()
             assert line, process.stderr.read()

@@ -20,7 +20,7 @@ from groupwise.serve.service import Service
 from groupwise.system.ports import LOOPBACK, is_loopback
 from groupwise.system.signals import signals_to
 
-KEY_VARIABLE = "GROUPWISE_API_KEY"
+KEY_VARIABLE = "GROUPWISE_SERVE_KEY"
 
 
 def serve(argv: Sequence[str]) -> None:
