@@ -48,7 +48,7 @@ _BATCHING = (
 RIVAL_SETTINGS = {
     "batching-bfloat16": f"--dtype bfloat16 {_BATCHING}",
     "batching-float32": f"--dtype float32 {_BATCHING}",
-    "batching-defaults": "--continuous-batching",
+    "batching-large-pages": "--dtype float32 --continuous-batching --cb-num-blocks 64",
     "sequential": "",
 }
 _prompts = count()

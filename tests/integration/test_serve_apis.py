@@ -2,9 +2,11 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import anthropic
 import openai
+import pydantic
 import pytest
 import torch
 
@@ -263,3 +265,38 @@ def test_each_sdk_gets_errors_in_its_own_shape(api, stream):
 def test_max_tokens_past_the_context_ends_at_the_context(api):
     made = api.openai.completions.create(model="any", prompt=[5] * 1021, max_tokens=4096)
     assert (made.usage.total_tokens, made.choices[0].finish_reason) == (1024, "length")
+
+
+class Verdict(pydantic.BaseModel):
+    label: Literal["spam", "ham"]
+    is_sure: bool
+
+
+FORMAT = {"type": "json_schema", "schema": Verdict.model_json_schema()}
+
+
+def test_every_sdk_parses_a_formatted_reply_and_gets_a_forced_call():
+    tokenizer = tiny.byte_tokenizer(episodes.TEMPLATE)
+    with served(tiny.config(tiny.model(vocab_size=len(tokenizer)), tokenizer=tokenizer)) as api:
+        ask = {"model": "any", "messages": HELLO, "max_tokens": 200}
+        made = api.openai.chat.completions.parse(**ask, response_format=Verdict, n=4)
+        parsed = [choice.message.parsed for choice in made.choices]
+        parsed += [
+            api.openai.responses.parse(model="any", input="Hi", text_format=Verdict).output_parsed,
+            api.anthropic.messages.create(**ask, output_config={"format": FORMAT}).content[0].text,
+        ]
+        assert all(isinstance(verdict, Verdict) for verdict in parsed[:-1])
+        Verdict.model_validate_json(parsed[-1])
+
+        tools = [openai.pydantic_function_tool(Verdict, name=name) for name in ("other", "Verdict")]
+        choice = {"type": "function", "function": {"name": "Verdict"}}
+        made = api.openai.chat.completions.parse(**ask, tools=tools, tool_choice=choice)
+        (call,) = made.choices[0].message.tool_calls
+        assert (call.function.name, type(call.function.parsed_arguments)) == ("Verdict", Verdict)
+        tool = {"name": "judge", "input_schema": FORMAT["schema"]}
+        made = api.anthropic.messages.create(**ask, tools=[tool], tool_choice={"type": "any"})
+        Verdict.model_validate(made.content[0].input)
+
+        bad = {"type": "json_schema", "json_schema": {"name": "bad", "schema": {"type": "sock"}}}
+        with pytest.raises(openai.BadRequestError, match="response_format is not supported"):
+            api.openai.chat.completions.create(**ask, response_format=bad)

@@ -221,7 +221,9 @@ def test_without_the_extra_the_command_says_what_to_install(cli, model_folder, m
 def command(model, key=""):
     argv = [sys.executable, "-m", "groupwise", "serve", "--model", model, "--port", "0"]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(argv, env=os.environ | {"GROUPWISE_SERVE_KEY": key}, **streams) as process:
+    with subprocess.Popen(
+        argv, env=os.environ | {"GROUPWISE_SERVE_KEY": key}, **streams
+    ) as process:
         try:
             line = process.stdout.readline()
             assert line, process.stderr.read()

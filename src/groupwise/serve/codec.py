@@ -11,17 +11,21 @@ from typing import Any, NamedTuple
 from groupwise.config import ModelSpec
 from groupwise.errors import UsageError
 from groupwise.rollout.channels import HARMONY
+from groupwise.rollout.constraints import Constraints
 from groupwise.rollout.episodes.formats import CALL_OPENING
 from groupwise.rollout.episodes.protocol import ToolProtocol
 from groupwise.rollout.rendering import PLAIN_NEXT_TURN, Renderer
 from groupwise.serve.calls import Call, Refusal, Reply, Token
 from groupwise.types import (
+    Constraint,
     FinishReason,
     ModelInfo,
     ModelInput,
     Problem,
+    ResponseFormat,
     SamplingParams,
     StopRule,
+    TokenIds,
 )
 
 _CALL_AHEAD = re.compile(rf"{CALL_OPENING}|\A\s*\{{")
@@ -51,6 +55,7 @@ class Codec:
         self._call_openers = {token for token in openers if not renderer.decode([token])}
         """The special tokens that open a tool call, which a reply's text does not show."""
         self._longest_token = max(map(len, renderer.tokenizer.get_vocab()))
+        self._constraints = Constraints(renderer, info.stop_ids)
         self._token_text = cache(self._spelling)
         self._tool_renderer = copy.copy(renderer)  # The protocol may change its template.
         self._protocol: ToolProtocol | str
@@ -81,8 +86,23 @@ class Codec:
             return self.continuing(call, ModelInput(tuple(ids)))
         renderer = copy.copy(self._tool_renderer if call.tools and self.protocol else self.renderer)
         renderer.tools_for = lambda _: call.tools
-        (prompt,) = renderer.encode([Problem(list(call.messages), columns=self._columns(call))])
-        return self.continuing(call, prompt.input, prompt.prefill)
+        problem = Problem(list(call.messages), columns=self._columns(call))
+        (prompt,) = renderer.encode([problem])
+        ids = self._with_results_as_text(renderer, problem) or prompt.ids
+        return self.continuing(call, ModelInput(ids), prompt.prefill)
+
+    def _with_results_as_text(self, renderer: Renderer, problem: Problem) -> TokenIds | None:
+        """Return the ids if a tool's result spells a control token, which must not forge a turn."""
+        if not any(message["role"] == "tool" for message in problem.messages):
+            return None
+        escapes = self.protocol.escapes()
+        messages = [
+            m | {"content": escapes.hide(m["content"])} if m["role"] == "tool" else m
+            for m in problem.messages
+        ]
+        if not escapes.held:
+            return None
+        return escapes.ids(renderer.render(replace(problem, prompt=messages)))
 
     def _columns(self, call: Call) -> dict[str, Any]:
         """Return the call's effort as a row gives it to a template. Others have no use for it."""
@@ -110,8 +130,6 @@ class Codec:
 
     def params(self, call: Call, encoded: Encoded, defaults: SamplingParams) -> SamplingParams:
         """Return `defaults` with the call's settings, and no more tokens than the context holds."""
-        if call.response_format is not None or call.must_call:
-            raise Refusal("response_format and a forced tool_choice are not supported.")
         max_tokens = call.max_tokens or defaults.max_tokens
         if context := self._info.context_length:
             max_tokens = min(max_tokens, context - len(encoded.input))
@@ -122,7 +140,28 @@ class Codec:
             top_k=defaults.top_k if call.top_k is None else call.top_k,
             top_p=defaults.top_p if call.top_p is None else call.top_p,
             stop=encoded.stop,
+            constraint=self._constraint(call, encoded),
         )
+
+    def _constraint(self, call: Call, encoded: Encoded) -> Constraint | None:
+        """Return the mask for a forced tool call, or for a reply that has a format or is a call."""
+        response_format: ResponseFormat | None = call.response_format
+        if response_format is None and call.prompt is None:
+            response_format = self._spec.response_format
+        if response_format is None and not call.must_call:
+            return None
+        functions = [tool["function"] for tool in call.tools]
+        choices: list[tuple[ResponseFormat, tuple[str, str]]] = [
+            (
+                {"type": "object"} | function["parameters"],
+                self.protocol.call_frame(function["name"]),
+            )
+            for function in functions
+            if not call.must_call or function["name"] in call.must_call
+        ]
+        if response_format is not None and not call.must_call:
+            choices.append((response_format, ("", "")))
+        return self._constraints.compile_any(choices, encoded.input.ids, encoded.opened)
 
     def decode(
         self,

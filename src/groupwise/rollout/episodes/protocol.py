@@ -5,6 +5,7 @@ it are cut from the rendering of a stand-in turn, so they are right even if the 
 earlier turns.
 """
 
+import json
 import logging
 import re
 from collections.abc import Sequence
@@ -86,6 +87,33 @@ def _tool_call(parsed: Any) -> dict[str, Any]:
     return call | {"id": parsed["id"]} if has_id else call
 
 
+class Escapes:
+    """Takes the control tokens that a text spells through a chat template, as ordinary text."""
+
+    def __init__(self, renderer: Renderer, hidden: re.Pattern[str]) -> None:
+        self._renderer, self._hidden = renderer, hidden
+        self.held: dict[str, str] = {}
+
+    def hide(self, text: str) -> str:
+        """Return the text with a stand-in for each control token."""
+
+        def hold(match: re.Match[str]) -> str:
+            self.held[number := str(len(self.held))] = match[0]
+            return f"{_CONTROL_SENTINEL}{number}X"
+
+        return self._hidden.sub(hold, text)
+
+    def ids(self, text: str) -> TokenIds:
+        """Return the ids of a rendered text, with what each stand-in holds spelled out."""
+        first, *rest = re.split(rf"{_CONTROL_SENTINEL}(\d+)X", text)
+        ids = list(self._renderer.ids(first))
+        for number, piece in zip(rest[::2], rest[1::2], strict=True):
+            # Text that was not hidden may spell a stand-in for nothing.
+            held = self.held.get(number, f"{_CONTROL_SENTINEL}{number}X")
+            ids += chain(*map(self._renderer.ids, [*held, piece]))
+        return tuple(ids)
+
+
 class ToolProtocol:
     """One model's format for tool calls and their results.
 
@@ -125,14 +153,7 @@ class ToolProtocol:
     def check(self, *, has_user_turns: bool) -> None:
         """Find the parser that reads back what the template writes, or refuse the template."""
         turn = _stand_in([_RESULT])
-        prompt, written = (
-            text.partition(_QUESTION["content"])[2]
-            for text in (
-                self._renderer.write([_QUESTION], [_TOOL]),
-                self._renderer.write([_QUESTION, turn], [_TOOL], closed=True),
-            )
-        )
-        call_text = self._stop.split(written[reply_start(prompt, written) :])[0]
+        call_text = self._call_text(_TOOL_NAME)
         tokenizers_template = getattr(self._tokenizer, "response_template", None)
         for self._response_template in filter(None, (*RESPONSE_TEMPLATES, tokenizers_template)):
             calls = self.parse(call_text, "", [_TOOL]).message.get("tool_calls", ())
@@ -148,6 +169,18 @@ class ToolProtocol:
         if has_user_turns:
             self.following([_QUESTION], [_TOOL], last=0)
             self._warn_of_rewriting()
+
+    def _call_text(self, name: str) -> str:
+        """Return a turn that calls a tool, as the template writes it, without its stop token."""
+        turn = _stand_in([{"name": name}])
+        prompt, written = (
+            text.partition(_QUESTION["content"])[2]
+            for text in (
+                self._renderer.write([_QUESTION], [_TOOL]),
+                self._renderer.write([_QUESTION, turn], [_TOOL], closed=True),
+            )
+        )
+        return self._stop.split(written[reply_start(prompt, written) :])[0]
 
     def parse(
         self, text: str, opened: str, tools: Sequence[Schema], *, before: Sequence[int] = ()
@@ -199,28 +232,35 @@ class ToolProtocol:
         Also returns the reasoning tag that those ids open, if any. Where a message spells a control
         token, it is tokenised as ordinary text, so a tool's result cannot forge a turn.
         """
-        held: list[str] = []
-
-        def hold(match: re.Match[str]) -> str:
-            held.append(match[0])
-            return f"{_CONTROL_SENTINEL}{len(held) - 1}X"
-
-        hidden = re.compile(f"{_CONTROL_SENTINEL}|{_TURN_SENTINEL}|{self._control.pattern}")
+        escapes = self.escapes()
         escaped = [
-            {key: hidden.sub(hold, message[key]) for key in _RENDERED_KEYS if key in message}
+            {key: escapes.hide(message[key]) for key in _RENDERED_KEYS if key in message}
             for message in messages
         ]
         turn = _stand_in([message for message in escaped if message["role"] == "tool"])
         renderer = self._renderer.for_row(row) if row else self._renderer
         written = renderer.write([_QUESTION, turn, *escaped], tools)
         text = written.rpartition(_TURN_SENTINEL)[2]
-        first, *rest = re.split(rf"{_CONTROL_SENTINEL}(\d+)X", text[self._turn_end(turn, text) :])
+        ids = escapes.ids(text[self._turn_end(turn, text) :])
         # A turn that a stop string has ended still lacks its stop token.
-        ids = self._renderer.ids(first)[last in self.stop_ids :]
-        for number, piece in zip(rest[::2], rest[1::2], strict=True):
-            spelled = chain(*map(self._renderer.ids, held[int(number)]))
-            ids += (*spelled, *self._renderer.ids(piece))
-        return ids, self._renderer.opened(text)
+        return ids[last in self.stop_ids :], self._renderer.opened(text)
+
+    def escapes(self) -> Escapes:
+        """Return a new `Escapes`, for the messages of one rendering."""
+        hidden = re.compile(f"{_CONTROL_SENTINEL}|{_TURN_SENTINEL}|{self._control.pattern}")
+        return Escapes(self._renderer, hidden)
+
+    def call_frame(self, name: str) -> tuple[str, str]:
+        """Return what the model writes before and after the JSON arguments of a call to a tool."""
+        written = self._call_text(name)
+        arguments, begun = json.dumps({"text": _TURN_SENTINEL}), re.search(CALL_OPENING, written)
+        before, has_json, after = written[begun.start() if begun else 0 :].partition(arguments)
+        if not (begun and has_json):
+            raise UsageError(
+                "A tool call can be forced, or offered beside a response format, only if the model "
+                "writes its arguments as JSON. Leave tool_choice and the format out."
+            )
+        return before, after.rstrip()
 
     def _turn_end(self, turn: Message, text: str) -> int:
         """Return where the token that ends `turn` is in `text`, which follows its sentinel."""

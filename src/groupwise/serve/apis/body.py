@@ -14,7 +14,7 @@ from groupwise.types import Schema
 
 Json = dict[str, Any]
 
-MOST_CHOICES = 128
+MOST_CHOICES = MOST_TOOLS = 128
 MOST_STOPS, LONGEST_STOP = 16, 256
 
 
@@ -148,6 +148,8 @@ class Function(Part):
 
 def offer(functions: Sequence[Function], choice: str, name: str | None = None) -> Json:
     """Return a `Call`'s tools. `choice` is auto, none or required, and `name` picks one tool."""
+    if len(functions) > MOST_TOOLS:
+        raise Refusal(f"A call may offer at most {MOST_TOOLS} tools.", param="tools")
     names = [function.name for function in functions if name in (None, function.name)]
     if choice == "required" and not names:
         wanted = f"the tool {name!r:.80}" if name else "a tool"
