@@ -28,7 +28,7 @@ BUSY_PROGRAMS = 256
 
 
 class Product(NamedTuple):
-    """What `read_product` takes, in its order."""
+    """A kernel takes it as one argument, for `read_product`."""
 
     sums: Tensor
     """Float32 [splits, rows, outputs + layers * rank], to be added up over the splits."""
@@ -36,11 +36,12 @@ class Product(NamedTuple):
     """[rank, outputs]"""
     affine: Tensor
     """Float32 [2, outputs]: the stretch and the bias."""
-    splits: int
+    size: int
+    """That of `sums`. With the number of splits in its place, a 1 would compile a new kernel."""
     outputs: int
     rank: int
     width: int
-    """That of `sums`."""
+    """That of a row of `sums`."""
 
 
 class Normed(NamedTuple):
@@ -92,7 +93,7 @@ class Projection:
             num_stages=4 if x.itemsize == 2 else 2,
         )
         outputs = sum(self._widths)
-        return Product(sums, self._up, self._affine, splits, outputs, self._rank, sum(widths))
+        return Product(sums, self._up, self._affine, sums.numel(), outputs, self._rank, sum(widths))
 
 
 def _tiles(size: int) -> int:
@@ -158,38 +159,27 @@ def _project(
 
 
 @triton.jit
-def _add_splits(
-    at: tl.tensor, inside: tl.tensor, splits: tl.tensor, stride: tl.tensor
-) -> tl.tensor:
-    split = tl.arange(0, MOST_SPLITS)[:, None, None]
-    parts = tl.load(at[None, :, :] + split * stride, inside[None, :, :] & (split < splits), 0.0)
+def _add_splits(at: tl.tensor, inside: tl.tensor, size: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    start = tl.arange(0, MOST_SPLITS)[:, None, None] * stride
+    parts = tl.load(at[None, :, :] + start, inside[None, :, :] & (start < size), 0.0)
     return tl.sum(parts, 0)
 
 
 @triton.jit
 def read_product(
-    sums: tl.tensor,
-    up: tl.tensor,
-    affine: tl.tensor,
-    splits: tl.tensor,
-    outputs: tl.tensor,
-    rank: tl.tensor,
-    width: tl.tensor,
-    rows: tl.tensor,
-    layer: tl.tensor,
-    column: tl.tensor,
-    wanted: tl.tensor,
+    product: tl.tuple, rows: tl.tensor, layer: tl.tensor, column: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     """Return float32 outputs for this program's rows, and for columns [1, n] of one layer.
 
     They are zero where a column is not `wanted`.
     """
+    sums, up, affine, size, outputs, rank, width = product
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     sums += row * width
-    total = _add_splits(sums + column, (row < rows) & wanted, splits, rows * width)
+    total = _add_splits(sums + column, (row < rows) & wanted, size, rows * width)
     for offset in range(0, rank, RANKS):
         across = outputs + layer * rank + offset + tl.arange(0, RANKS)[None, :]
-        low = _add_splits(sums + across, row < rows, splits, rows * width)
+        low = _add_splits(sums + across, row < rows, size, rows * width)
         b = tl.load(up + (offset + tl.arange(0, RANKS)[:, None]) * outputs + column, wanted, 0.0)
         total = tl.dot(low.to(b.dtype), b, total, input_precision="ieee")
     stretch = tl.load(affine + column, wanted, 0.0)
@@ -202,14 +192,13 @@ def add_and_norm(
     """Return the float32 `residual` [rows, hidden] plus `update`, and the RMS norm of that."""
     (rows, hidden), out = residual.shape, torch.empty_like(residual)
     weighted, squares = gain.new_empty(rows, hidden), residual.new_empty(rows, _tiles(hidden))
-    product = update or [None] * len(Product._fields)
     _add_and_norm[triton.cdiv(rows, ROWS.value), _tiles(hidden)](
-        out, weighted, squares, residual, gain, rows, hidden, *product
+        out, weighted, squares, residual, gain, rows, hidden, update
     )
     return out, Normed(weighted, squares, epsilon)
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
+@triton.jit(do_not_specialize=["rows"])
 def _add_and_norm(
     out: tl.tensor,
     weighted: tl.tensor,
@@ -218,20 +207,14 @@ def _add_and_norm(
     gain: tl.tensor,
     rows: tl.tensor,
     hidden: tl.tensor,
-    sums: tl.tensor,
-    up: tl.tensor,
-    affine: tl.tensor,
-    splits: tl.tensor,
-    outputs: tl.tensor,
-    rank: tl.tensor,
-    width: tl.tensor,
+    update: tl.tuple,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     at, wanted = row * hidden + column, column < hidden
     x = tl.load(residual + at, (row < rows) & wanted, 0.0)
-    if sums is not None:
-        x += read_product(sums, up, affine, splits, outputs, rank, width, rows, 0, column, wanted)
+    if update is not None:
+        x += read_product(update, rows, 0, column, wanted)
     tl.store(out + at, x, (row < rows) & wanted)
     tl.store(weighted + at, x * tl.load(gain + column, wanted, 0.0), (row < rows) & wanted)
     squares += row * tl.num_programs(1) + tl.program_id(1)
@@ -242,26 +225,15 @@ def swiglu(product: Product) -> Tensor:
     """Return silu(gate) * up, from the product of those two layers."""
     rows, inner = product.sums.shape[1], product.outputs // 2
     out = product.up.new_empty(rows, inner)
-    _swiglu[triton.cdiv(rows, ROWS.value), _tiles(inner)](out, rows, inner, *product)
+    _swiglu[triton.cdiv(rows, ROWS.value), _tiles(inner)](out, rows, inner, product)
     return out
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
-def _swiglu(
-    out: tl.tensor,
-    rows: tl.tensor,
-    inner: tl.tensor,
-    sums: tl.tensor,
-    up: tl.tensor,
-    affine: tl.tensor,
-    splits: tl.tensor,
-    outputs: tl.tensor,
-    rank: tl.tensor,
-    width: tl.tensor,
-) -> None:
+@triton.jit(do_not_specialize=["rows"])
+def _swiglu(out: tl.tensor, rows: tl.tensor, inner: tl.tensor, product: tl.tuple) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    wanted, beside = column < inner, inner + column
-    gate = read_product(sums, up, affine, splits, outputs, rank, width, rows, 0, column, wanted)
-    value = read_product(sums, up, affine, splits, outputs, rank, width, rows, 1, beside, wanted)
+    wanted = column < inner
+    gate = read_product(product, rows, 0, column, wanted)
+    value = read_product(product, rows, 1, inner + column, wanted)
     tl.store(out + row * inner + column, gate * tl.sigmoid(gate) * value, (row < rows) & wanted)

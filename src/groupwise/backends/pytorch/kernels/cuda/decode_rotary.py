@@ -26,7 +26,7 @@ def rotate_and_store(
     heads = product.outputs // dim - 2 * kv_heads
     queries = keys.new_empty(rows, heads, dim)
     _rotate_and_store[triton.cdiv(rows, ROWS.value), heads + 2 * kv_heads](
-        *(queries, keys, values, writes, capacity, gains, epsilon, cos, sin, rows, *product),
+        *(queries, keys, values, writes, capacity, gains, epsilon, cos, sin, rows, product),
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
@@ -35,7 +35,7 @@ def rotate_and_store(
     return queries
 
 
-@triton.jit(do_not_specialize=["capacity", "rows", "splits"])
+@triton.jit(do_not_specialize=["capacity", "rows"])
 def _rotate_and_store(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -47,13 +47,7 @@ def _rotate_and_store(
     cos: tl.tensor,
     sin: tl.tensor,
     rows: tl.tensor,
-    sums: tl.tensor,
-    up: tl.tensor,
-    affine: tl.tensor,
-    splits: tl.tensor,
-    outputs: tl.tensor,
-    rank: tl.tensor,
-    width: tl.tensor,
+    product: tl.tuple,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -64,8 +58,8 @@ def _rotate_and_store(
     d = tl.arange(0, HALF)[None, :]
     wanted, left, right = d < DIM // 2, head * DIM + d, head * DIM + DIM // 2 + d
     inside = (row < rows) & wanted
-    x = read_product(sums, up, affine, splits, outputs, rank, width, rows, kind, left, wanted)
-    y = read_product(sums, up, affine, splits, outputs, rank, width, rows, kind, right, wanted)
+    x = read_product(product, rows, kind, left, wanted)
+    y = read_product(product, rows, kind, right, wanted)
 
     if kind < 2:
         if gains is not None:

@@ -157,15 +157,25 @@ def _tile(
 
 
 @triton.jit
-def _visible(
-    places: tl.tensor,
-    query: tl.tensor,
+def _keys_and_values(
     key: tl.tensor,
-    tokens: tl.tensor,
+    value: tl.tensor,
+    kv_head: tl.tensor,
+    first: tl.tensor,
     keys: tl.tensor,
-    window: tl.tensor,
-) -> tl.tensor:
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    at, exists = _tile(first, keys, DIM, DIM, WIDTH, BLOCK)
+    start = kv_head * keys * DIM
+    return tl.load(key + start + at, exists, 0.0), tl.load(value + start + at, exists, 0.0)
+
+
+@triton.jit
+def _visible(query: tl.tensor, key: tl.tensor, tree: tl.tuple) -> tl.tensor:
     """Return whether each query sees each key. One index is a row, and the other a column."""
+    places, tokens, keys, window = tree
     past = keys - tokens
     query_position = tl.load(places + 2 * (past + query), query < tokens, 0)
     key_position = tl.load(places + 2 * key, key < keys, 0)
@@ -177,6 +187,12 @@ def _visible(
 def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Triton's default would round float32 inputs to TF32's ten bits."""
     return tl.dot(a.to(b.dtype), b, input_precision="ieee")
+
+
+@triton.jit
+def _scores(a: tl.tensor, b: tl.tensor, scale: tl.tensor, visible: tl.tensor) -> tl.tensor:
+    """In base 2. The backward pass must find the very scores that the forward pass summed."""
+    return tl.where(visible, _dot(a, tl.trans(b)) * (scale * _LOG2_E), -float("inf"))
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -204,7 +220,7 @@ def _forward(
     rows = block * BLOCK + tl.arange(0, BLOCK)
     at, exists = _tile(block * BLOCK, tokens, HEADS * DIM, DIM, WIDTH, BLOCK)
     q = tl.load(query + head * DIM + at, exists, 0.0)
-    kv_head = head // GROUP * keys * DIM
+    tree = places, tokens, keys, window
 
     # Finite, so that a query that has seen no key yet gives no NaN.
     highest = tl.full([BLOCK], -1e30, tl.float32)
@@ -212,12 +228,9 @@ def _forward(
     mixture = tl.zeros([BLOCK, WIDTH], tl.float32)
     for entry in range(tl.load(starts + block), tl.load(starts + block + 1)):
         first = tl.load(partners + entry) * BLOCK
-        key_at, key_exists = _tile(first, keys, DIM, DIM, WIDTH, BLOCK)
-        k = tl.load(key + kv_head + key_at, key_exists, 0.0)
-        v = tl.load(value + kv_head + key_at, key_exists, 0.0)
+        k, v = _keys_and_values(key, value, head // GROUP, first, keys, DIM, WIDTH, BLOCK)
         columns = first + tl.arange(0, BLOCK)
-        visible = _visible(places, rows[:, None], columns[None, :], tokens, keys, window)
-        scores = tl.where(visible, _dot(q, tl.trans(k)) * (scale * _LOG2_E), -float("inf"))
+        scores = _scores(q, k, scale, _visible(rows[:, None], columns[None, :], tree))
         previous = highest
         highest = tl.maximum(previous, tl.max(scores, 1))
         decay, weights = tl.exp2(previous - highest), tl.exp2(scores - highest[:, None])
@@ -262,17 +275,14 @@ def _backward_to_queries(
     delta = tl.sum(output.to(tl.float32) * to_out.to(tl.float32), 1)
     tl.store(deltas + head * tokens + rows, delta, rows < tokens)
     logsum = tl.load(logsums + head * tokens + rows, rows < tokens, 0.0)
-    kv_head = head // GROUP * keys * DIM
+    tree = places, tokens, keys, window
 
     to_q = tl.zeros([BLOCK, WIDTH], tl.float32)
     for entry in range(tl.load(starts + block), tl.load(starts + block + 1)):
         first = tl.load(partners + entry) * BLOCK
-        key_at, key_exists = _tile(first, keys, DIM, DIM, WIDTH, BLOCK)
-        k = tl.load(key + kv_head + key_at, key_exists, 0.0)
-        v = tl.load(value + kv_head + key_at, key_exists, 0.0)
+        k, v = _keys_and_values(key, value, head // GROUP, first, keys, DIM, WIDTH, BLOCK)
         columns = first + tl.arange(0, BLOCK)
-        visible = _visible(places, rows[:, None], columns[None, :], tokens, keys, window)
-        scores = tl.where(visible, _dot(q, tl.trans(k)) * (scale * _LOG2_E), -float("inf"))
+        scores = _scores(q, k, scale, _visible(rows[:, None], columns[None, :], tree))
         weights = tl.exp2(scores - logsum[:, None])
         to_q += _dot(weights * (_dot(to_out, tl.trans(v)) - delta[:, None]), k)
     tl.store(to_query + head * DIM + at, to_q * scale, exists)
@@ -305,8 +315,8 @@ def _backward_to_keys(
     block, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     rows = block * BLOCK + tl.arange(0, BLOCK)
     at, exists = _tile(block * BLOCK, keys, DIM, DIM, WIDTH, BLOCK)
-    k = tl.load(key + head // GROUP * keys * DIM + at, exists, 0.0)
-    v = tl.load(value + head // GROUP * keys * DIM + at, exists, 0.0)
+    k, v = _keys_and_values(key, value, head // GROUP, block * BLOCK, keys, DIM, WIDTH, BLOCK)
+    tree = places, tokens, keys, window
 
     to_k = tl.zeros([BLOCK, WIDTH], tl.float32)
     to_v = tl.zeros([BLOCK, WIDTH], tl.float32)
@@ -318,8 +328,7 @@ def _backward_to_keys(
         columns = first + tl.arange(0, BLOCK)
         logsum = tl.load(logsums + head * tokens + columns, columns < tokens, 0.0)
         delta = tl.load(deltas + head * tokens + columns, columns < tokens, 0.0)
-        visible = _visible(places, columns[None, :], rows[:, None], tokens, keys, window)
-        scores = tl.where(visible, _dot(k, tl.trans(q)) * (scale * _LOG2_E), -float("inf"))
+        scores = _scores(k, q, scale, _visible(columns[None, :], rows[:, None], tree))
         weights = tl.exp2(scores - logsum[None, :])
         to_v += _dot(weights, to_out)
         to_k += _dot(weights * (_dot(v, tl.trans(to_out)) - delta[None, :]), q)
