@@ -4,10 +4,12 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.overrides import TorchFunctionMode
 
 from groupwise.backends.pytorch.kernels import Kernels
 from groupwise.backends.pytorch.kernels.cuda import checks
-from groupwise.backends.pytorch.kernels.cuda.checks import Offer, accept
+from groupwise.backends.pytorch.kernels.cuda.checks import Mismatch, Offer, Trial, accept
+from groupwise.backends.pytorch.kernels.cuda.offers import OFFERS
 from groupwise.errors import UsageError
 from tests.helpers import tiny
 
@@ -57,6 +59,34 @@ def test_tf32_passes_for_bfloat16_only(trial, plant):
     plant(_product, "ieee", "tf32")
     taken = accept(Kernels(), [PRODUCT], trial).matmul is multiply
     assert taken == (trial.dtype == torch.bfloat16)
+
+
+class ProductsInTf32(TorchFunctionMode):
+    """What `torch.set_float32_matmul_precision("high")` does on a GPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def rounded(x):
+            return x + ((x.detach().view(torch.int32) & -(2**13)).view(x.dtype) - x.detach())
+
+        if "matmul" in function.__name__ and args[0].dtype == torch.float32:
+            args = map(rounded, args)
+        return function(*args, **kwargs or {})
+
+
+def test_sound_kernels_pass_in_a_program_that_allows_tf32(caplog):
+    trial = Trial(torch.device("cpu"), torch.float32, hidden=16, heads=1, kv_heads=1, head_dim=16)
+    with ProductsInTf32():
+        assert (accept(Kernels(), OFFERS, trial).description, caplog.text) == ("Triton kernels", "")
+
+
+def test_a_large_row_may_have_larger_errors_than_the_others():
+    trial, expected = Trial(torch.device("cpu"), torch.bfloat16, 1, 1, 1, 1), torch.ones(400, 2)
+    expected[0] = torch.tensor([20.0, 0.0])
+    errors = torch.zeros_like(expected)
+    errors[0, 1] = 0.1
+    trial.expect(expected + errors, expected)
+    with pytest.raises(Mismatch):
+        trial.expect(expected + errors.flip(0), expected)
 
 
 def test_a_wrong_gradient_fails_that_kernel_alone(trial, caplog):

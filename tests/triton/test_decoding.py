@@ -14,7 +14,7 @@ from groupwise.backends.pytorch.kernels.cuda import (
     decode_rotary,
 )
 from groupwise.backends.pytorch.kernels.cuda import sampling as triton_sampling
-from groupwise.backends.pytorch.kernels.cuda.checks import Mismatch, Trial, accept
+from groupwise.backends.pytorch.kernels.cuda.checks import TOLERANCE, Mismatch, Trial, accept
 from groupwise.backends.pytorch.kernels.cuda.decode_attention import PieceTables, Reader
 from groupwise.backends.pytorch.kernels.cuda.offers import OFFERS
 from groupwise.backends.pytorch.kernels.operations import LinearWeights, Variant
@@ -32,6 +32,13 @@ def small():
 def test_the_kernels_pass_their_checks_in_any_order_of_programs(trial, backwards, caplog):
     kernels = accept(Kernels(), DECODING, trial)
     assert (kernels.description, caplog.text) == ("Triton kernels", "")
+
+
+def test_rounding_takes_under_half_of_the_tolerance_for_swiglu(small, monkeypatch):
+    """Each model's sizes draw other numbers, and the unluckiest must pass too."""
+    monkeypatch.setitem(TOLERANCE, torch.bfloat16, TOLERANCE[torch.bfloat16] / 2)
+    for hidden in (16, 32, 48, 64):
+        decode_checks.check_mlp(replace(small, dtype=torch.bfloat16, hidden=hidden))
 
 
 def test_a_product_sums_over_several_tiles_in_each_split(small):

@@ -1,6 +1,7 @@
 """The start-up check of Triton kernels: each must agree with PyTorch on the GPU that will run it.
 
-Nothing here imports Triton.
+PyTorch's results are computed in float64. A program may let float32 products round to TF32, and a
+sound kernel would then differ from them. Nothing here imports Triton.
 """
 
 import logging
@@ -18,7 +19,7 @@ from groupwise.errors import UsageError, first_line
 log = logging.getLogger(__name__)
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2**-5}
-"""How far a value may be off, as a share of its own size plus the typical size in its tensor."""
+"""How far a value may be off, as a share of its own size plus the typical size around it."""
 
 Results = Tensor | Sequence[Tensor]
 
@@ -48,9 +49,9 @@ class Trial:
         self, kernel: Callable[..., Results], reference: Callable[..., Results], *inputs: Any
     ) -> None:
         """Raise `Mismatch` unless both give the same results for `inputs`, and the same gradients
-        for those that require one. Each gets its own copies, and `reference`'s are in float32.
+        for those that require one. Each gets its own copies, and `reference`'s are in float64.
         """
-        ours, theirs = [_copy(x) for x in inputs], [_copy(x, torch.float32) for x in inputs]
+        ours, theirs = [_copy(x) for x in inputs], [_copy(x, torch.float64) for x in inputs]
         with torch.enable_grad():
             actual, expected = _listed(kernel(*ours)), _listed(reference(*theirs))
         for pair in zip(actual, expected, strict=True):
@@ -71,7 +72,9 @@ class Trial:
         room: Tensor | int = 0
         if expected.is_floating_point():
             actual, expected = actual.detach().float(), expected.detach().float()
-            room = TOLERANCE[self.dtype] * (expected.abs() + expected.square().mean().sqrt())
+            squares = expected.square()  # A large row has large errors, in its small values too.
+            typical = squares.mean(-1, keepdim=True).maximum(squares.mean()).sqrt()
+            room = TOLERANCE[self.dtype] * (expected.abs() + typical)
         gaps = (actual - expected).abs()
         if not (gaps <= room).all():  # Which a NaN fails too.
             raise Mismatch(f"its {what} differs from PyTorch's by {float(gaps.max()):.2g}")

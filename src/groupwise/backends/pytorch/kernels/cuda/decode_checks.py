@@ -38,16 +38,16 @@ def random_layer(trial: Trial, outputs: int, inputs: int, rank: int) -> LinearWe
 
 
 def _linear(x: Tensor, layer: LinearWeights) -> Tensor:
-    weight, down, up, stretch, bias = (None if w is None else w.float() for w in layer)
+    weight, down, up, stretch, bias = (None if w is None else w.double() for w in layer)
     assert weight is not None
-    out = x.float() @ weight.T
+    out = x.double() @ weight.T
     if down is None or up is None or stretch is None or bias is None:
         return out
-    return (out + x.float() @ down.T @ up.T) * stretch + bias
+    return (out + x.double() @ down.T @ up.T) * stretch + bias
 
 
 def _norm(x: Tensor, gain: Tensor) -> Tensor:
-    return F.rms_norm(x, gain.shape, gain.float(), EPSILON)
+    return F.rms_norm(x.double(), gain.shape, gain.double(), EPSILON)
 
 
 def check_mlp(trial: Trial, rows: int = 67, inner: int = 80) -> None:
@@ -57,7 +57,10 @@ def check_mlp(trial: Trial, rows: int = 67, inner: int = 80) -> None:
     start = 2 * trial.random(rows, hidden, dtype=torch.float32)
 
     residual, normed = add_and_norm(start, None, gain, EPSILON)
-    gated, x = swiglu(Projection([gate, up])(normed)), _norm(start, gain)
+    trial.expect(normed.weighted, start * gain, "norm")
+    gated = swiglu(Projection([gate, up])(normed))
+    # From the rounded input, or its errors would take up most of the tolerance.
+    x = normed.weighted * (start.square().mean(1, keepdim=True) + EPSILON).rsqrt()
     # A product of two rounded factors is off by a share of the larger, however small it is itself.
     factors = _linear(x, gate), _linear(x, up)
     size = 1 + factors[0].abs() + factors[1].abs()
@@ -89,7 +92,7 @@ def check_rotary(trial: Trial, rows: int = 19) -> None:
         if gains is not None:
             query, key = _norm(query, gains[0]), _norm(key, gains[1])
         cache = trial.random(2, trial.kv_heads, 2 * rows + 1, dim)
-        expected = cache.to(torch.float32, copy=True)
+        expected = cache.double()
         expected[:, :, writes] = torch.stack([rotated(key), value]).transpose(1, 2)
         queries = rotate_and_store(product, gains, EPSILON, cos, sin, cache[0], cache[1], writes)
         trial.expect(queries, rotated(query), "query")
@@ -112,11 +115,11 @@ def check_attention(trial: Trial, own: Sequence[int] = (3, 300, 70, 9, 4)) -> No
     for window in (None, 50):
         variant = Variant(trial.head_dim**-0.5, window, None, None)
         out = attend(queries, cache[0], cache[1], positions, tables, variant)
-        expected = torch.zeros_like(queries, dtype=torch.float32)
+        expected = torch.zeros_like(queries, dtype=torch.float64)
         for row, slots in enumerate(seen):
             visible = slots[-(window or len(slots)) :].tolist()
-            keys, values = cache[:, :, visible].float().repeat_interleave(group, 1)
-            scores = queries[row, :, None].float() @ keys.mT * variant.scale
+            keys, values = cache[:, :, visible].double().repeat_interleave(group, 1)
+            scores = queries[row, :, None].double() @ keys.mT * variant.scale
             expected[row] = (scores.softmax(-1) @ values)[:, 0]
         trial.expect(out, expected.flatten(1), "attention")
 
