@@ -8,7 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +21,7 @@ from benchmarks import floor, step
 from benchmarks.job import JobFailed, isolated
 from benchmarks.shapes import SHAPES
 from benchmarks.workloads import WORKLOADS
+from groupwise.errors import first_line
 
 LIBRARIES = ("groupwise", "torch", "triton", "transformers", "trl", "vllm")
 COLUMNS = ("Shape", "Workload", "Trainer", "Sample", "Reference", "Update", "Step", "Tokens")
@@ -31,6 +34,17 @@ class Report:
         self.rows: list[list[str]] = []
         self.failures: list[str] = []
 
+    @contextmanager
+    def part(self, what: str) -> Iterator[None]:
+        """Report whatever ends the block, so that the results so far are not lost with it."""
+        try:
+            yield
+        except JobFailed as failure:
+            self.failures.append(failure.report(what))
+        except Exception as error:
+            traceback.print_exc()
+            self.failures.append(f"{what} ended with: {first_line(error)}")
+
     def parity(self) -> None:
         command = [sys.executable, "-m", "pytest", "tests/parity/test_gpu.py"]
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
@@ -39,35 +53,25 @@ class Report:
         (self.failures if done.returncode else self.notes).append(outcome)
 
     def training(self, recipe: str) -> None:
-        try:
+        with self.part(f"The {recipe} run"):
             run = isolated("benchmarks.with_groupwise:train", recipe=recipe)
-        except JobFailed as failure:
-            self.failures.append(failure.report(f"The {recipe} run"))
-            return
-        outcome = f"The {recipe} run took {run['seconds']:.0f} s. {run['verdict']}"
-        (self.notes if run["improved"] else self.failures).append(outcome)
-        self.notes += run["warnings"]
+            outcome = f"The {recipe} run took {run['seconds']:.0f} s. {run['verdict']}"
+            (self.notes if run["improved"] else self.failures).append(outcome)
+            self.notes += run["warnings"]
 
     def benchmark(self, shape: str, workloads: list[str], data: str) -> None:
-        with tempfile.TemporaryDirectory() as model:
-            try:
-                isolated("benchmarks.shapes:save", name=shape, folder=model)
-            except JobFailed as failure:
-                self.failures.append(failure.report(f"Making {shape}"))
-                return
+        with self.part(f"Making {shape}"), tempfile.TemporaryDirectory() as model:
+            isolated("benchmarks.shapes:save", name=shape, folder=model)
             for workload in workloads:
                 print(f"Timing {shape} on the {workload} workload", flush=True)
                 flags = ["--model", model, "--data", data, "--backend", "pytorch"]
                 flags += ["--skip-trl"] if workload == "large" else ["--steps", "2"]
                 flags += ["--trl-vllm"] if find_spec("vllm") and workload != "large" else []
-                try:
+                with self.part(where := f"{shape}, {workload}"):
                     measured = step.measure(workload, step.parser().parse_args(flags))
-                except JobFailed as failure:
-                    self.failures.append(failure.report(f"{shape}, {workload}: Groupwise"))
-                    continue
-                self.rows += [[shape, workload, *row] for row in _rows(measured)]
-                self.notes += measured["warnings"]
-                self.failures += [f"{shape}, {workload}: {text}" for text in measured["failures"]]
+                    self.rows += [[shape, workload, *row] for row in _rows(measured)]
+                    self.notes += measured["warnings"]
+                    self.failures += [f"{where}: {text}" for text in measured["failures"]]
 
     def __str__(self) -> str:
         installed = {package.name: package.version for package in distributions()}

@@ -49,3 +49,19 @@ def test_the_gpu_report_refuses_without_one(monkeypatch):
     monkeypatch.setattr("sys.argv", ["gpu"])
     with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):
         gpu.main()
+
+
+def test_the_gpu_report_outlives_a_part_that_fails_in_its_own_process(monkeypatch):
+    from benchmarks import gpu
+
+    def measure(workload, _):
+        raise OSError(f"No data for {workload}")
+
+    monkeypatch.setattr(gpu, "isolated", lambda *_, **__: {})
+    monkeypatch.setattr(gpu.step, "measure", measure)
+    report = gpu.Report()
+    report.benchmark("7B", ["standard", "long"], "data")
+    assert report.failures == [
+        "7B, standard ended with: No data for standard",
+        "7B, long ended with: No data for long",
+    ]
