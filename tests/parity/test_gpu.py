@@ -1,6 +1,7 @@
 """What only a real GPU can check. Without one, these are skipped."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,6 +57,30 @@ def test_sampled_logprobs_equal_the_cpus(kind, dtype, tolerance, caplog):
         for completion in group:
             expected = tiny.own_logprobs(cpu.model.policy.model, prompt, completion.ids)
             assert completion.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA graphs")
+def test_a_step_that_cannot_be_captured_leaves_the_gpu_usable(caplog):
+    def hook(module, inputs, output):
+        assert output.isfinite().all()
+
+    gpu, _ = backends("llama", "bfloat16")
+    gpu.model.policy.blocks[0].mlp.register_forward_hook(hook)
+    tiny.sample(gpu, [(5, 6, 7)])
+    assert "cannot be captured" in caplog.text
+    torch.rand(2**24, device="cuda")
+    held = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < held
+
+
+@needs_triton
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_model_on_the_second_gpu_samples_from_any_thread():
+    gpu = tiny.backend(tiny.model().to("cuda:1"), dtype="bfloat16")
+    assert gpu.model.policy.kernels.description == "Triton kernels"
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(tiny.sample, gpu, [(5, 6, 7)]).result() == tiny.sample(gpu, [(5, 6, 7)])
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Whole models that sample through the kernels for decoding."""
 
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -102,6 +103,27 @@ def test_a_layer_takes_ten_launches_and_a_step_never_waits_for_the_device(monkey
     one, two = traces
     assert (two.launches - one.launches).total() == 10
     assert not one.waits + two.waits
+
+
+def test_every_launch_is_made_with_its_tensors_device_current(monkeypatch):
+    """Another thread may run the sampler, and a new thread starts on the first GPU."""
+    current, guarded, launch = [], [], GridExecutor.__call__
+
+    @contextmanager
+    def device_of(tensor):
+        current.append(tensor.device)
+        yield
+        current.pop()
+
+    def noted(kernel, *arguments, **keywords):
+        guarded.append(bool(current))
+        launch(kernel, *arguments, **keywords)
+
+    backend = on_kernels("llama", changes={"num_hidden_layers": 1})
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    monkeypatch.setattr(GridExecutor, "__call__", noted)
+    tiny.sample(backend, PROMPTS[:1], count=1, max_tokens=1, top_p=0.9)
+    assert set(guarded) == {True}
 
 
 @pytest.mark.parametrize("is_sound", [True, False])

@@ -1,9 +1,17 @@
-"""The table's entries for CUDA."""
+"""The table's entries for CUDA.
+
+Triton launches on the thread's current GPU, wherever the tensors are, and a new thread's is the
+first. So each entry makes its tensors' GPU current.
+"""
 
 import logging
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib.util import find_spec
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from groupwise.backends.pytorch.device import is_out_of_memory
 from groupwise.backends.pytorch.kernels import Kernels
@@ -27,7 +35,8 @@ def with_triton(kernels: Kernels, trial: Trial) -> Kernels:
         return kernels
     from groupwise.backends.pytorch.kernels.cuda.offers import OFFERS
 
-    return accept(kernels, OFFERS, trial)
+    with torch.cuda.device(trial.device):
+        return accept(kernels, OFFERS, trial)
 
 
 def _obstacle(trial: Trial) -> str | None:
@@ -37,9 +46,30 @@ def _obstacle(trial: Trial) -> str | None:
         return "need an NVIDIA GPU of compute capability 8.0 or more"
     if trial.dtype not in TOLERANCE:
         return "need dtype to be bfloat16 or float32"
-    if trial.device.index != torch.cuda.current_device():
-        return f"run on the current GPU, so call torch.cuda.set_device({trial.device.index}) first"
     return None
+
+
+class _RefusingToWait(TorchFunctionMode):
+    """Raises before a call that would wait for the device, so that a capture can end cleanly.
+
+    If CUDA itself refuses the call, PyTorch may leave its allocator capturing (pytorch#180395).
+    """
+
+    _WAITING = frozenset(
+        {"__bool__", "__float__", "__index__", "__int__", "item", "nonzero", "tolist", "unique"}
+    )
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", None)
+        if name in self._WAITING and args and args[0].device == self._device:
+            raise RuntimeError(f"its call to {name} waits for the GPU")
+        return function(*args, **kwargs or {})
 
 
 class CudaGraphs:
@@ -47,23 +77,27 @@ class CudaGraphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._usable = True
+        self._usable, self._has_captured = True, False
 
     def __call__(self) -> Recorder:
         pool = torch.cuda.graph_pool_handle()  # Steps never overlap, so they can share memory.
-        capturing = torch.cuda.Stream(self._device)  # The default may be on another device.
+        # A stream of its own: an old graph's end frees its stream's cuBLAS workspace, even under
+        # newer graphs (pytorch#193402).
+        capturing = torch.cuda.Stream(self._device)
 
         def record(step: Step) -> Step:
             step()  # Also the warm-up that a capture needs. The capture itself runs nothing.
             if not self._usable:
                 return step
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+            # Only the first is watched, since that slows every call.
+            watch = nullcontext() if self._has_captured else _RefusingToWait(self._device)
             try:
                 # In the default mode, a reward that used the GPU on another thread would fail it.
                 capture = torch.cuda.graph(
                     graph, pool, capturing, capture_error_mode="thread_local"
                 )
-                with torch.cuda.device(self._device), capture:
+                with torch.cuda.device(self._device), capture, watch:
                     step()
             except RuntimeError as error:
                 torch.cuda.set_stream(stream)  # A failed capture leaves its own stream current.
@@ -76,6 +110,7 @@ class CudaGraphs:
                     first_line(error),
                 )
                 return step
+            self._has_captured = True
             return graph.replay
 
         return record

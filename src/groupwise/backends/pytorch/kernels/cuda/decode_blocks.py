@@ -42,6 +42,12 @@ class TritonBlocks:
     def run(
         self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, step: DecodeStep
     ) -> Tensor:
+        with torch.cuda.device_of(x):
+            return self._run(x, cos, sin, keys, values, step)
+
+    def _run(
+        self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, step: DecodeStep
+    ) -> Tensor:
         residual, update = x.float(), None
         for block, k, v in zip(self._blocks, keys, values, strict=True):
             epsilon = block.epsilon

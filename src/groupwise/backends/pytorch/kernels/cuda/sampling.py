@@ -29,11 +29,12 @@ def choose_tokens(
     if methods.widest_cut:
         top, ids = logits.topk(min(methods.widest_cut, vocabulary))
         top_blocks = _summarize(top, settings, is_sorted=True)
-    _choose[(rows,)](
-        *(tokens, logprobs, uniforms, settings, logits, blocks, vocabulary),
-        *(top, top_blocks, top.shape[1], ids),
-        BLOCKS=max(16, triton.next_power_of_2(blocks.shape[1])),
-    )
+    with torch.cuda.device_of(logits):
+        _choose[(rows,)](
+            *(tokens, logprobs, uniforms, settings, logits, blocks, vocabulary),
+            *(top, top_blocks, top.shape[1], ids),
+            BLOCKS=max(16, triton.next_power_of_2(blocks.shape[1])),
+        )
     return tokens, logprobs
 
 
@@ -42,7 +43,8 @@ def _summarize(logits: Tensor, settings: Tensor, *, is_sorted: bool) -> Tensor:
     rows, width = logits.shape
     blocks = logits.new_empty(rows, triton.cdiv(width, DRAW_BLOCK), 2)
     grid = rows, triton.cdiv(blocks.shape[1], BLOCKS_AT_ONCE.value)
-    _summarize_blocks[grid](blocks, logits, settings, width, is_sorted)
+    with torch.cuda.device_of(logits):
+        _summarize_blocks[grid](blocks, logits, settings, width, is_sorted)
     return blocks
 
 
