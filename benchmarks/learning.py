@@ -17,8 +17,9 @@ import groupwise
 from benchmarks.job import isolated
 from groupwise.config.recipe import read_recipe
 from groupwise.data.splits import training_problems
+from groupwise.eval.collectors import load_collector
 from groupwise.rewards.protocol import Context
-from groupwise.rollout import GroupParams, load_collector
+from groupwise.rollout import GroupParams
 from groupwise.tasks.registry import load_grader
 from groupwise.types import no_progress
 

@@ -9,7 +9,9 @@ Message = dict[str, Any]
 Schema = dict[str, Any]
 """A tool, as a chat template takes it."""
 FinishReason = Literal["stop", "length"]
-Ending = Literal["answer", "environment", "max_turns", "length", "malformed_call", "failure"]
+Ending = Literal[
+    "answer", "environment", "max_turns", "length", "malformed_call", "error", "failure"
+]
 Steps = tuple[tuple[int, float], ...]
 """A completion's steps: where each ends, and its score."""
 Index = tuple[int, int]
@@ -109,11 +111,25 @@ class Problem:
 
 
 @dataclass(frozen=True, slots=True)
+class AgentRun:
+    """What a user's own agent made of an episode."""
+
+    result: Any
+    """What it returned or printed, as JSON data."""
+    error: str | None
+    """What it raised instead, if that counts against the model."""
+    tokens: int
+    """How much of `max_completion_length` its calls used."""
+    tools: Sequence[Sequence[Schema]]
+    """Those that each branch offered."""
+
+
+@dataclass(frozen=True, slots=True)
 class Transcript:
     """What happened in an episode."""
 
     messages: Sequence[Message]
-    """All that follow the prompt."""
+    """All that follow the prompt. An agent's are its branches' whole conversations, end to end."""
     ending: Ending
     calls: Mapping[str, int] = field(default_factory=dict)
     """How often each of the tools on offer was called."""
@@ -125,10 +141,12 @@ class Transcript:
     """How the environment broke, through no fault of the model's."""
     environment: Any = None
     """The instance, which is the episode's until the next batch begins."""
+    agent: AgentRun | None = None
 
     @property
     def turns(self) -> int:
-        return sum(message["role"] == "assistant" for message in self.messages)
+        """How many replies were sampled. One that a branch only repeats has weight 0."""
+        return sum(m["role"] == "assistant" and m.get("weight") != 0 for m in self.messages)
 
 
 class Branch(NamedTuple):
@@ -190,6 +208,10 @@ class Completion:
     @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
+
+    @property
+    def agent(self) -> AgentRun | None:
+        return self.transcript.agent if self.transcript else None
 
 
 @dataclass(frozen=True, slots=True)

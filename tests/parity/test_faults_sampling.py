@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 import groupwise
 from groupwise import UsageError
 from groupwise.backends.common.planner import LearningPlan
+from groupwise.eval.collectors import load_collector
 from groupwise.rewards.protocol import Context
-from groupwise.rollout import load_collector
 from groupwise.tasks.registry import load_grader
 from groupwise.types import ModelInput, SampleGroup
 from tests.helpers import tiny

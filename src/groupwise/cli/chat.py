@@ -7,10 +7,12 @@ from contextlib import suppress
 from groupwise.cli import SUMMARIES
 from groupwise.cli.parser import Parser
 from groupwise.cli.sampling_flags import add_answering
+from groupwise.config import EpisodeOptions, defaults
 from groupwise.errors import UsageError, printable
 from groupwise.eval.answerer import Answerer, reply_of
 from groupwise.rollout.rendering import conversation
 from groupwise.runs.display import Display
+from groupwise.runs.settings import run_of
 from groupwise.types import Message, Problem
 
 
@@ -19,6 +21,10 @@ def chat(argv: Sequence[str]) -> None:
     add_answering(parser)
     flags, options, words = parser.read(argv)
     parser.refuse_extra(words)
+    if options.get("agent"):
+        raise UsageError("chat talks to the model itself. To run an agent, use generate.")
+    if (run := run_of(options.get("model"))) and run.config.agent:
+        options = defaults(*EpisodeOptions.model_fields) | options
     answerer = Answerer(options, flags.task)
     with Display(stderr=True) as display:
         answerer.load(display)

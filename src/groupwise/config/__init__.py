@@ -116,8 +116,8 @@ class Config(
     def replace(self, **options: Any) -> "Config":
         """Return a copy with some options changed."""
         current = {name: value for name, value in self if name != "steps" or not self.epochs}
-        if "lora_rank" not in self.model_fields_set:  # Then an adapter may have any.
-            del current["lora_rank"]
+        for name in {"lora_rank", "loss_normalization"} - self.model_fields_set:
+            del current[name]  # An adapter or an agent may then decide it.
         changed = Config(**overridden(current, options))
         return changed.with_auto_dtype(self._auto_dtype)
 
@@ -200,7 +200,9 @@ class Config(
         """Refuse an option that the others would leave with no effect."""
         adapter = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "adapter")
         stages = ("curriculum_difficulties", "curriculum_steps", "curriculum_pass_rate")
-        limits = ("max_turns", "tool_timeout", "max_tool_output")
+        has_agent = self.agent is not None
+        tools = ("tools", "environment", "mcp_server", "max_tool_output")
+        prompting = ("system_prompt", "prompt_template", "response_format")
         dependencies: list[Dependency] = [
             (stages, self.curriculum, "curriculum"),
             (("curriculum_steps",), not self.curriculum_pass_rate, "curriculum_pass_rate unset"),
@@ -222,8 +224,11 @@ class Config(
             (("teacher",), self.steps, "steps to be above 0"),
             (("teacher",), not self.dynamic_sampling, "dynamic_sampling to be off"),
             (("teacher_weight",), self.teacher is not None, "teacher"),
-            (limits, self.has_episodes, "tools, an environment or mcp_server"),
-            (("overlap_sampling",), not self.has_episodes, "a run without tools or an environment"),
+            ((*tools, *prompting), not has_agent, "a run without an agent, which brings its own"),
+            (("agent_processes",), has_agent, "agent"),
+            (("max_tool_output",), self.has_episodes, "tools, an environment or mcp_server"),
+            (("max_turns", "tool_timeout"), self.has_episodes, "tools, an environment or an agent"),
+            (("overlap_sampling",), not self.has_episodes, "a run without episodes"),
             (("response_format",), not self.has_episodes, "a run without tools or an environment"),
             (("response_format",), not self.uses_servers, "a run without vLLM servers"),
             (("response_format",), self.teacher is None, "a run without a teacher"),

@@ -29,6 +29,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "reinforce_pp": {"advantage_scaling": "centered"},
 }
+AGENT_PRESET: dict[str, Any] = {"loss_normalization": "sequence"}
+"""An agent decides how many calls an episode has, and more must earn it no more weight."""
 SAMPLING_PRESETS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "standard": {"temperature": 0.7, "top_k": 50, "top_p": 0.95},
@@ -37,7 +39,12 @@ SAMPLING_PRESETS: dict[str, dict[str, Any]] = {
 
 
 def preset_of(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the defaults of the algorithm that `options` names. An unknown name has none."""
+    """Return the defaults of the algorithm that `options` names, over those of an agent."""
+    of_agent = {} if options.get("agent") is None else AGENT_PRESET
+    return of_agent | _of_algorithm(options)
+
+
+def _of_algorithm(options: Mapping[str, Any]) -> dict[str, Any]:
     return PRESETS.get(str(options.get("algorithm")).strip().lower(), {})
 
 
@@ -48,8 +55,8 @@ def overridden(base: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
     way to give a length, as `steps` is to `epochs`.
     """
     stale: set[str] = set()
-    if "algorithm" in options and preset_of(options) != preset_of(base):
-        stale |= {*preset_of(base), *preset_of(options)}
+    if "algorithm" in options and _of_algorithm(options) != _of_algorithm(base):
+        stale |= {*_of_algorithm(base), *_of_algorithm(options)}
     if options.get("adapter") is not None:  # It has a shape of its own.
         stale |= {"lora_rank", "lora_alpha", "lora_layers", "lora_targets"}
     for pair in (("steps", "epochs"), ("sft_steps", "sft_epochs")):

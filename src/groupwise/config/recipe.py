@@ -15,6 +15,7 @@ import yaml
 from groupwise.config import SECTIONS, Config, Trait, options_with
 from groupwise.config.address import Address
 from groupwise.config.presets import overridden
+from groupwise.config.values import is_command
 from groupwise.errors import UsageError
 from groupwise.system import launched
 from groupwise.system.text import lost_backslash, read_text
@@ -225,8 +226,12 @@ def _map_code(change: Callable[[Any], Any], code: Any) -> Any:
 
 
 def with_code_changed(options: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    """Return `options` with `change` applied to each reward, tool and environment."""
-    names = [name for name in ("rewards", "tools", "environment") if name in options]
+    """Return `options` with `change` applied to each reward, tool, environment and agent.
+
+    An agent that is a command stays as it is.
+    """
+    names = [name for name in ("rewards", "tools", "environment", "agent") if name in options]
+    names = [name for name in names if name != "agent" or not is_command(options[name])]
     return {**options, **{name: _map_code(change, options[name]) for name in names}}
 
 

@@ -31,6 +31,7 @@ from groupwise.config.values import (
     Url,
     UrlOrCommand,
     byte_count,
+    function_or_command,
     key_variables,
     known_encoding,
     list_as_json,
@@ -245,10 +246,15 @@ class SamplingOptions(Section):
 
 
 class EpisodeOptions(Section):
-    """Tools and environments"""
+    """Agents, tools and environments"""
 
     _traits: ClassVar[tuple[Trait, ...]] = (LOCAL,)
 
+    agent: Annotated[Any, BeforeValidator(function_or_command), PRIVATE] = None
+    """Your own program, whose calls to an OpenAI or Anthropic API are the episode:
+    path/to/file.py:function, or a command. In Python, also a function. Needs the serve extra."""
+    agent_processes: Annotated[int, Field(gt=0, le=1024), RESUMABLE] = 32
+    """The most copies of the agent that run at once, each in a process of its own."""
     tools: Annotated[list[str | Callable[..., Any]], Commas] = []
     """What the model may call: calculator, python, and path/to/file.py:function. In Python, also
     functions."""
@@ -260,14 +266,19 @@ class EpisodeOptions(Section):
     max_turns: Count = 8
     """The most turns that the model has in an episode. max_completion_length covers them all."""
     tool_timeout: Annotated[Seconds | None, RESUMABLE] = 60.0
-    """Seconds that a call may take. With null there is no limit, and plain tools and environments
-    run on the main thread, as in TRL."""
+    """Seconds that a tool may take, or an agent between two calls to the model. With null there is
+    no limit, and plain tools and environments run on the main thread, as in TRL."""
     max_tool_output: Length = 4000
     """Characters of a result. A longer one loses its middle."""
 
     @property
     def has_episodes(self) -> bool:
-        return bool(self.tools or self.mcp_server) or self.environment is not None
+        return bool(self.tools or self.mcp_server) or self.hands_over_rows
+
+    @property
+    def hands_over_rows(self) -> bool:
+        """Whether the user's code gets each row's columns, and decides what the model reads."""
+        return self.environment is not None or self.agent is not None
 
 
 class RewardOptions(Section):
@@ -371,7 +382,8 @@ class ObjectiveOptions(Section):
     the step's after centring, or by nothing."""
     loss_normalization: Literal["token", "sequence", "constant", "sum"] = "token"
     """Average over the step's tokens; over each completion and then the completions; over
-    completions times max_completion_length; or over completions alone."""
+    completions times max_completion_length; or over completions alone. With an agent the default
+    is sequence, so that more calls earn no more weight."""
     surrogate: Literal["clip", "cispo"] = "clip"
     """A token whose ratio is past its bound loses its gradient, or keeps it at a capped weight."""
     ratio_level: Literal["token", "sequence", "product"] = "token"

@@ -111,6 +111,17 @@ def model_or_url(value: Any, info: ValidationInfo) -> Any:
     return Address(value, str(info.field_name)) if is_url else value
 
 
+def is_command(agent: Any) -> bool:
+    """Return whether the `agent` option is a command, and not a function or its FILE:NAME."""
+    return isinstance(agent, str) and not re.fullmatch(r"(?i).+(?:\.py:\w+|>:\S+)", agent)
+
+
+def function_or_command(value: Any, info: ValidationInfo) -> Any:
+    if not (value is None or callable(value) or (isinstance(value, str) and value.strip())):
+        raise ValueError("give path/to/file.py:function, a command, or in Python a function")
+    return Address(value, str(info.field_name)) if is_command(value) else value
+
+
 def key_variables(value: Any) -> Any:
     """Return the name of an environment variable, or a mapping from hosts to such names."""
     value = pairs(value) if isinstance(value, str) and "=" in value else value

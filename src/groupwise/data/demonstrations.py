@@ -13,6 +13,8 @@ OBSERVED_PROMPT = "observed_prompt"
 """In an evaluation of episodes: the prompt with what the environment added to it."""
 OWN_PROMPT = "own_prompt"
 """In such an evaluation's rows, when they are demonstrations: the question without that."""
+BRANCH_TOOLS = "branch_tools"
+"""In an evaluation of an agent: the tools that each of an episode's branches offered."""
 _ATTEMPT_COLUMNS = ("completion", "correct", "finish_reason", "is_correct", "model_solution")
 
 

@@ -32,7 +32,7 @@ Digests = NDArray[np.uint64]
 QUESTION, SPELLING, CONTEXT, HISTORY, COLUMNS, ANSWER, SOURCE = PARTS = range(7)
 """The columns of `Fingerprints.table`. Spelling is the question exactly as written. Context is the
 system message, the row's tools, and any columns that the prompt template adds. History is the
-earlier turns. Columns are the rest of the row, where an environment reads it or it has no gold.
+earlier turns. Columns are the rest of the row, where the user's code reads it or it has no gold.
 Source is the data set."""
 UNKNOWN = 0
 """The key of a row whose problem an environment draws. It equals no other row's."""
@@ -50,6 +50,8 @@ class Fingerprints:
     """[entries, parts]"""
     rows: NDArray[np.int64]
     """[entries]: the number of each entry's row."""
+    columns_are_read: bool = False
+    """Whether an environment or an agent gets the rows' columns."""
     has_environment: bool = False
 
     @classmethod
@@ -71,7 +73,8 @@ class Fingerprints:
                 progress(row, row / len(problems))
         table = np.array(digests, np.uint64).reshape(-1, len(PARTS))
         table[:, SOURCE] = _hashed(digests.tobytes())
-        return cls(table, np.array(rows, np.int64), options.environment is not None)
+        has_environment = options.environment is not None
+        return cls(table, np.array(rows, np.int64), options.hands_over_rows, has_environment)
 
     @classmethod
     def joined(cls, tables: Iterable[Digests]) -> Self:
@@ -92,7 +95,7 @@ class Fingerprints:
 
 def problem_keys(rows: Fingerprints) -> Digests:
     """Return a key for each row, which is the same for copies of a problem."""
-    return _unless_drawn(_keys(rows.table, rows.has_environment)[rows.last_entries], rows)
+    return _unless_drawn(_keys(rows.table, rows.columns_are_read)[rows.last_entries], rows)
 
 
 def repeats(keys: Digests) -> Mask:
@@ -104,7 +107,7 @@ def repeats(keys: Digests) -> Mask:
 
 def overlap(trained: Fingerprints, judged: Fingerprints) -> tuple[Mask, Mask]:
     """Return which rows of each side have a problem that is also on the other side."""
-    keys = _keys(np.concatenate([trained.table, judged.table]), judged.has_environment)
+    keys = _keys(np.concatenate([trained.table, judged.table]), judged.columns_are_read)
     learned, others = np.split(keys, [len(trained.table)])
     asked = _unless_drawn(others[judged.last_entries], judged)
     is_shared = np.zeros(trained.rows.max(initial=-1) + 1, dtype=bool)
@@ -121,7 +124,7 @@ def stable(value: Any) -> Any:
     return type(value).__name__ if " at 0x" in (text := repr(value)) else text
 
 
-def _keys(table: Digests, has_environment: bool) -> Digests:
+def _keys(table: Digests, columns_are_read: bool) -> Digests:
     """Return each entry's question, mixed with the parts that tell its problems apart.
 
     The evidence is always from within one data set, since two may word the same answer differently.
@@ -139,7 +142,7 @@ def _keys(table: Digests, has_environment: bool) -> Digests:
     needs = {
         SPELLING: (variants(SPELLING) > 1) & (golds_differ | (~has_gold & (variants(COLUMNS) > 1)))
     }
-    for part in (CONTEXT, HISTORY, *[COLUMNS] * has_environment):
+    for part in (CONTEXT, HISTORY, *[COLUMNS] * columns_are_read):
         count = variants(part)
         needs[part] = (count > MOST_DRESSINGS) | ((count > 1) & (golds_differ | ~has_gold))
     keys = _mixed(table, [QUESTION])
@@ -173,7 +176,7 @@ def _entries(problem: Problem, options: DataSpec, by_task: bool) -> Iterator[tup
     instructions = [turn["content"] for turn in messages[:-1] if turn["role"] == "system"]
     tools = str(row_tools(problem.columns) or "")
     context = _digest(" ".join([system or "", *instructions, *added, tools]))
-    are_read = options.environment is not None or problem.answer is None
+    are_read = options.hands_over_rows or problem.answer is None
     columns, history = _other_columns(problem) if are_read else 0, 0
 
     def entry(asked: str, answer: str | None) -> tuple[int, ...]:

@@ -50,7 +50,8 @@ class ProblemReader:
         self._template = (options.prompt_template if options else None) or "{prompt}"
         self._fields = templates.fields(self._template)
         has_environment = options is not None and options.environment is not None
-        self._needs_prompt = "{prompt}" in self._template and not has_environment
+        hands_over_rows = options is not None and options.hands_over_rows
+        self._needs_prompt = "{prompt}" in self._template and not hands_over_rows
         # A column that the template names, or that an environment reads, is not shown again.
         self._ignored = {fold(name) for name in self._fields} & {"history", "system_prompt"}
         if has_environment or "{prompt}" not in self._template:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from groupwise.config import Config, DataSpec, defaults
 from groupwise.data.columns import Row, find_column
-from groupwise.data.demonstrations import OBSERVED_PROMPT, OWN_PROMPT
+from groupwise.data.demonstrations import BRANCH_TOOLS, OBSERVED_PROMPT, OWN_PROMPT
 from groupwise.data.files import read_file
 from groupwise.data.sources import FileReader, open_source
 from groupwise.data.splits import held_out_problems, train_split, training_problems
@@ -52,10 +52,24 @@ def warm_up_problems(config: Config) -> Sequence[Problem] | None:
         config = config.replace(columns={"prompt": OBSERVED_PROMPT} if had_episodes else {})
         source = str(Path(source, "attempts.jsonl"))
         rows_of = _episode_attempts if had_episodes else rows_of
+        rows_of = _right_branches if settings.get("agent") else rows_of
     splits = open_source(source, config, rows_of)
     if None in splits:  # `train_split` names a split of `data`, and this source has none.
         config = config.replace(**defaults("train_split"))
     return train_split(splits, config)
+
+
+def _right_branches(path: Path, options: DataSpec) -> Iterator[Row]:
+    """Yield each branch of an agent's right attempts, as a conversation with its tools."""
+    for where, row in read_file(path, options):
+        if row["correct"] != 1 or row["ending"] != "answer":
+            continue
+        question = row[OBSERVED_PROMPT]
+        question = question[-1]["content"] if isinstance(question, list) else question
+        for number, tools in enumerate(row[BRANCH_TOOLS]):
+            messages = [message for message in row["messages"] if message["branch"] == number]
+            known_as = {OWN_PROMPT: question} if question else {}
+            yield where, {"messages": messages, "tools": tools, **known_as}
 
 
 def _episode_attempts(path: Path, options: DataSpec) -> Iterator[Row]:

@@ -16,7 +16,8 @@ from groupwise.data.columns import (
 from groupwise.data.problems import ProblemReader
 from groupwise.data.sources import records
 from groupwise.errors import UsageError
-from groupwise.rollout import GroupParams, load_collector
+from groupwise.eval.collectors import load_collector
+from groupwise.rollout import GroupParams
 from groupwise.rollout.collector import Collector
 from groupwise.runs.display import Display
 from groupwise.runs.settings import SAMPLING, model_name, refuse_others, run_of, sampling_config
@@ -106,7 +107,10 @@ class Answerer:
         if len(groups) == 1 and (transcript := groups[0].completions[0].transcript):
             if (asked := groups[0].problem.messages) != problems[0].messages:
                 display.say(f"With the environment's text: {asked[-1]['content']}", "dim")
-            display.say(describe_transcript(transcript.messages[:-1], transcript.ending), "dim")
+            said = transcript.messages if transcript.agent else transcript.messages[:-1]
+            display.say(describe_transcript(said, transcript.ending), "dim")
+        for error in {run.error for g in groups if (run := g.completions[0].agent) and run.error}:
+            display.say(f"Warning: The agent ended with {error}", "yellow")
         for failure in {
             t.failure for g in groups if (t := g.completions[0].transcript) and t.failure
         }:

@@ -19,19 +19,20 @@ from groupwise.config import (
 )
 from groupwise.config.recipe import as_recipe, with_code_changed
 from groupwise.data.columns import PROMPT_COLUMNS, find_filled, portable
-from groupwise.data.demonstrations import OBSERVED_PROMPT
+from groupwise.data.demonstrations import BRANCH_TOOLS, OBSERVED_PROMPT
 from groupwise.data.selection import whole_row
 from groupwise.errors import UsageError
 from groupwise.eval import attempts
 from groupwise.eval.attempts import GradedGroups, Row
 from groupwise.eval.cache import ResultCache
+from groupwise.eval.collectors import load_collector
 from groupwise.rewards.grader import Grader
 from groupwise.rewards.judging.rubric import from_option
 from groupwise.rewards.protocol import Context
 from groupwise.rewards.scores import Score
 from groupwise.rollout import GroupParams, InferenceClient, open_client
 from groupwise.runs.display import Display
-from groupwise.runs.identity import code_digest
+from groupwise.runs.identity import agent_digest, code_digest
 from groupwise.types import Completion, Group, Problem
 
 LOCAL_CHUNK = 512
@@ -62,7 +63,8 @@ class Evaluator:
     @cached_property
     def client(self) -> InferenceClient:
         self.display.phase("Loading the model")
-        return open_client(self.config, self.url, self.config)
+        config = self.config
+        return open_client(config, self.url, config) if self.url else load_collector(config)
 
     def cache(self, folder: Path | None, kind: str, problems: Sequence[Problem]) -> ResultCache:
         recipe = as_recipe(self.config)
@@ -72,6 +74,7 @@ class Evaluator:
         settings["tool_code"] = with_code_changed(
             {name: getattr(self.config, name) for name in ("tools", "environment")}, code_digest
         )
+        settings["agent_code"] = agent_digest(self.config.agent)
         settings |= {
             "kind": kind,
             "samples": self.samples,
@@ -127,6 +130,7 @@ class Evaluator:
                 prompts = _episode_prompts(columns, group)
                 for_training = [
                     self.grader.training_columns(group, completion, score)
+                    | ({BRANCH_TOOLS: completion.agent.tools} if completion.agent else {})
                     for completion, score in zip(group.completions, scores, strict=True)
                 ]
                 pairs = zip_longest(tried, for_training, fillvalue=Row())  # A failure has none.

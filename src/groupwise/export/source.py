@@ -176,7 +176,8 @@ def _notes(run: RunFolder, task: str | None, column_template: str | None) -> Ite
             f"{task or next(iter(tasks))}, and `groupwise export --task` chooses another."
         )
     if recipe.has_episodes:
-        yield "It was trained and scored with tools or an environment, which you must supply."
+        harness = "with tools or an environment" if recipe.agent is None else "inside an agent"
+        yield f"It was trained and scored {harness}, which you must supply."
 
 
 def _step(run: RunFolder, checkpoint: str) -> int:

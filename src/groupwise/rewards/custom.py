@@ -15,6 +15,7 @@ from groupwise.rewards.scores import Assessment
 from groupwise.rewards.values import RewardValue, check_values
 from groupwise.rollout.episodes.results import for_reward
 from groupwise.system.calls import Call, TimedOut, Worker
+from groupwise.types import Transcript
 
 STOP_SECONDS = 0.5
 _WANTS_MESSAGES = (
@@ -108,7 +109,7 @@ def _keywords(reward: str, attempts: Sequence[Attempt], context: Context) -> dic
             for name in names - {"prompt", "completion"}
         },
         "prompts": [
-            p.messages if episode else p.prompt
+            p.messages if episode and not episode.agent else p.prompt
             for p, episode in zip(problems, transcripts, strict=True)
         ],
     }
@@ -116,6 +117,7 @@ def _keywords(reward: str, attempts: Sequence[Attempt], context: Context) -> dic
         **copy.deepcopy(data),  # A function that edits its arguments must not edit the data.
         "completions": list(map(_completion, attempts)),
         **({"environments": environments} if any(e is not None for e in environments) else {}),
+        **_agent_keywords(transcripts),
         "completion_ids": [list(attempt.completion.ids) for attempt in attempts],
         "trainer_state": None,  # Made only for a function that takes it.
         "log_metric": context.log_metric,
@@ -123,10 +125,20 @@ def _keywords(reward: str, attempts: Sequence[Attempt], context: Context) -> dic
     }
 
 
+def _agent_keywords(transcripts: Sequence[Transcript | None]) -> dict[str, Any]:
+    """Return what an agent returned in each episode, and its calls. They go before any column."""
+    runs = [(episode, episode.agent) for episode in transcripts if episode and episode.agent]
+    keywords = {
+        "result": [run.result for _, run in runs],
+        "messages": [list(episode.messages) for episode, _ in runs],
+    }
+    return copy.deepcopy(keywords) if runs else {}
+
+
 def _completion(attempt: Attempt) -> Any:
     """Return a completion as TRL passes it: text for a text prompt, and otherwise messages."""
     completion = attempt.completion
-    if completion.transcript:
+    if completion.transcript and not completion.agent:
         return list(map(for_reward, completion.transcript.messages))
     message, (opening, closing) = (
         {"role": "assistant", "content": completion.text},

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
-from itertools import chain, filterfalse
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from groupwise.algorithm.advantages import judged
 from groupwise.config import GraderSpec
 from groupwise.data import demonstrations as shown
 from groupwise.data.answer_lists import refuse_open_lists
@@ -168,27 +168,36 @@ class Grader:
         """Return each completion's score.
 
         An episode whose environment broke says nothing of the model, so no reward sees it, and its
-        score holds only the failure.
+        score holds only the failure. Nor does any see one in which an agent raised, since that has
+        no result. It is wrong, and scores lowest.
         """
         completions = (completion for group in groups for completion in group.completions)
-        failures = list(filter(None, map(_failure, completions)))
-        if not failures:
-            return self._score(groups, context)
-        log.warning("%d episodes broke, and are left out. %s", len(failures), failures[0])
+        if failures := list(filter(None, map(_failure, completions))):
+            log.warning("%d episodes broke, and are left out. %s", len(failures), failures[0])
         sound = [
             replace(group, completions=kept)
             for group in groups
-            if (kept := tuple(filterfalse(_failure, group.completions)))
+            if (kept := tuple(filter(_has_result, group.completions)))
         ]
-        scores = chain(*self._score(sound, context) if sound else ())
-        unscored = partial(Score, dict.fromkeys(self.weights), self.weights)
-        return [
-            [
-                unscored(failure=failure) if failure else next(scores)
-                for failure in map(_failure, group.completions)
-            ]
-            for group in groups
-        ]
+        scores = list(chain(*self._score(sound, context) if sound else ()))
+        in_order, lowest = iter(scores), self._lowest(scores)
+
+        def score_of(completion: Completion, problem: Problem) -> Score:
+            if failure := _failure(completion):
+                return Score(dict.fromkeys(self.weights), self.weights, failure=failure)
+            if _has_result(completion):
+                return next(in_order)
+            can_be_right = self.metric.decider or problem.answer is not None
+            return Score(lowest, self.weights, correct=0.0 if can_be_right else None)
+
+        return [[score_of(c, group.problem) for c in group.completions] for group in groups]
+
+    def _lowest(self, scores: Sequence[Score]) -> dict[str, float]:
+        """Return each reward's worst value among the scores, or 0 if that is worse."""
+        return {
+            name: (min if weight >= 0 else max)([0.0, *judged(s.rewards[name] for s in scores)])
+            for name, weight in self.weights.items()
+        }
 
     def _score(self, groups: Sequence[Group], context: Context) -> Scores:
         attempts = self._attempts(groups)
@@ -326,6 +335,10 @@ class Grader:
 
 def _failure(completion: Completion) -> str | None:
     return completion.transcript.failure if completion.transcript else None
+
+
+def _has_result(completion: Completion) -> bool:
+    return not (_failure(completion) or (completion.agent and completion.agent.error))
 
 
 def _may_be_misread(attempt: Attempt) -> bool:

@@ -90,7 +90,8 @@ def episode_columns(completion: Completion) -> dict[str, Any]:
     if (episode := completion.transcript) is None:
         return {}
     messages = list(map(for_log, episode.messages))
-    return {"messages": messages, "turns": episode.turns, "ending": episode.ending}
+    columns = {"messages": messages, "turns": episode.turns, "ending": episode.ending}
+    return columns | ({"error": episode.agent.error} if episode.agent else {})
 
 
 def _task_metrics(scores: Sequence[Score]) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def check_unseen(
 
 def _unseen_columns(problems: Sequence[Problem], spec: Config) -> list[str]:
     """Return the columns whose text is missing from most of the prompts that have any."""
-    if spec.environment is not None:  # It gets every column, and writes what the model sees.
+    if spec.hands_over_rows:
         return []
     # A column to which the user has given a name is used as they see fit.
     suspects = _PROBLEM_COLUMNS - {fold(n.partition(".")[0]) for n in spec.columns.values()}

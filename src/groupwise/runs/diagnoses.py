@@ -98,6 +98,12 @@ def _episodes(steps: Sequence[Record]) -> Iterator[Diagnosis]:
             f"{share:.0%} of episodes end at a call that cannot be parsed.",
             f"{show}, or lower temperature.",
         )
+    if (share := mean_of(endings, "error") or 0) > OFTEN:
+        yield Diagnosis(
+            "agent_errors",
+            f"In {share:.0%} of episodes the agent raises after a reply, and so scores lowest.",
+            f"Read their errors in the report, and mend any that are the program's. {show}.",
+        )
     if (share := mean_of(endings, "max_turns") or 0) > OFTEN:
         yield Diagnosis(
             "turn_limit",

@@ -15,6 +15,7 @@ from typing import Any
 
 from groupwise.config import Config, RewardOptions, Trait, options_with
 from groupwise.config.recipe import as_recipe, with_code_changed
+from groupwise.config.values import is_command
 from groupwise.data.overlap import stable
 from groupwise.data.run_data import RunData
 from groupwise.data.store import batched
@@ -41,6 +42,7 @@ _FILES = {
 _GRADING_OPTIONS = sorted(
     {*RewardOptions.model_fields, *options_with(Trait.TASK)} - {*options_with(Trait.RESUMABLE)}
 )
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".go", ".jar")
 _PLAIN = (str, bytes, int, float, type(None))
 
 
@@ -184,13 +186,22 @@ def _short_digest(value: Any) -> str:
 
 
 def reward_code(config: Config) -> list[str | None]:
-    """Return a digest for each reward, then tool, then environment. One in no file has None.
+    """Return a digest for each reward, tool, environment and agent. One in no file has None.
 
     An object from Python is left out, since a resume may bring an equal one that digests otherwise.
     """
     references: list[str] = []
     with_code_changed(as_recipe(config), references.append)
     return list(map(code_digest, references))
+
+
+def agent_digest(agent: Any) -> str | None:
+    """Digest an agent's function or, for a command, the scripts that it names."""
+    if not is_command(agent):
+        return None if agent is None else code_digest(agent)
+    files = [Path(word) for word in agent.words() if os.path.isfile(word)]
+    scripts = [file for file in files if file.suffix.lower() in _SCRIPTS]
+    return hashlib.sha256(b"".join(map(_sampled, scripts))).hexdigest()[:16]
 
 
 def code_digest(reward: Any) -> str | None:

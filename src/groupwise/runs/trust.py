@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from groupwise.config import Config, defaults
 from groupwise.config.address import Address
 from groupwise.config.recipe import IN_MEMORY, with_code_changed
+from groupwise.config.values import is_command
 from groupwise.errors import UsageError
 from groupwise.runs.folder import RunFolder, read_log
 
@@ -22,6 +23,7 @@ _EFFECTS = {
     "tools": "import",
     "environment": "import",
     "rewards": "import",
+    "agent": "run",
     "mcp_server": "start or connect to",
     "judge_url": "send prompts, replies and your key to",
     "auxiliary_url": "send prompts, replies and your key to",
@@ -50,6 +52,8 @@ def references(options: Mapping[str, Any], names: Collection[str] = _EFFECTS) ->
             entries: list[Any] = []
             with_code_changed({name: options[name]}, entries.append)
             targets = list(filter(_is_code, entries))
+        elif name == "agent" and not is_command(options[name]):
+            targets = list(filter(_is_code, targets))
         elif name == "sandbox":
             targets = [target for target in targets if target == "none"]
         elif options[name] == defaults(name)[name]:

@@ -1,7 +1,7 @@
 """A run's figures as text, for the terminal, the report and the model card."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 from groupwise.runs.evaluation import held_out_score
@@ -194,16 +194,27 @@ def describe_transcript(messages: Sequence[Message], ending: str | None) -> str:
     def lines(message: Message) -> Iterator[str]:
         text = " ".join(filter(None, [message.get("reasoning_content"), message["content"]]))
         if text or "tool_calls" not in message:
-            yield f"{message.get('name', message['role'])}: {text}"
+            repeated = " (repeated)" * (message.get("weight") == 0)
+            yield f"{message.get('name', message['role'])}{repeated}: {text}"
         for call in (entry["function"] for entry in message.get("tool_calls", ())):
-            arguments = ", ".join(f"{name}={value!r}" for name, value in call["arguments"].items())
+            if isinstance(arguments := call["arguments"], dict):  # An agent may send any text.
+                arguments = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
             yield f"assistant calls {call['name']}({arguments})"
 
-    return "\n".join([*chain.from_iterable(map(lines, messages)), f"(ending: {ending})"])
+    described, last_branch = [], messages[-1].get("branch") if messages else None
+    for branch, said in groupby(messages, lambda message: message.get("branch")):
+        if last_branch:
+            described.append(f"--- branch {(branch or 0) + 1} of {last_branch + 1} ---")
+        described += chain.from_iterable(map(lines, said))
+    return "\n".join([*described, f"(ending: {ending})"])
 
 
 def describe_reply(sample: Record) -> str:
     """A row of samples.jsonl: its text or, for an episode, all its turns."""
     if "messages" in sample:
-        return describe_transcript(sample["messages"], sample.get("ending"))
+        described = describe_transcript(sample["messages"], sample.get("ending"))
+        if "error" not in sample:
+            return described
+        fault = sample["error"] and f"The agent ended with {sample['error']}"
+        return f"{described}\n{fault or sample.get('failure') or 'result: ' + sample['completion']}"
     return str(sample["prefill"] + sample["completion"])

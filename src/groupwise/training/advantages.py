@@ -18,7 +18,7 @@ from groupwise.training.distillation import Distillation
 from groupwise.training.metrics import PenaltyMetrics, Timer, batch_metrics
 from groupwise.training.rollouts import Rollouts
 from groupwise.training.state import Experience
-from groupwise.types import Advantage, Group, Index
+from groupwise.types import Advantage, Completion, Group, Index
 
 LogprobsByIndex = Mapping[Index, tuple[float, ...]]
 Advantages = list[list[Advantage]]
@@ -99,7 +99,7 @@ class AdvantageEstimator:
         limit, buffer = self._max_completion_length, self._objective.overlong_buffer
         metrics = PenaltyMetrics()
         penalties = [
-            [overlong_penalty(len(completion.ids), limit, buffer) for completion in g.completions]
+            [overlong_penalty(_used(completion), limit, buffer) for completion in g.completions]
             for g in groups
         ]
         if buffer:
@@ -143,6 +143,11 @@ class AdvantageEstimator:
                     values[index] = tuple(
                         a + weight * b for a, b in zip(so_far, to_go, strict=True)
                     )
+
+
+def _used(completion: Completion) -> int:
+    """Return how much of `max_completion_length` it took. A branch's own prompt does not count."""
+    return completion.agent.tokens if completion.agent else len(completion.ids)
 
 
 def old_logprobs(

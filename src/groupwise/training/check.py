@@ -49,7 +49,12 @@ def _check_on_rank_0(config: Config, words: Sequence[str], workers: WorkerGroup 
         display.facts(**describe_plan(job))
         start = TrainState()
         (first,), _ = job.curriculum.draw(start.cursor, 1)
-        display.block("The first prompt, as the model reads it", job.parts.renderer.render(first))
+        renderer = job.parts.renderer
+        if config.agent is None:
+            display.block("The first prompt, as the model reads it", renderer.render(first))
+        else:
+            called = renderer.tokenizer.decode(job.surveyed_prompts[0].ids)
+            display.block("The agent's first call, as the model reads it", called)
 
         timer, whole_seconds, curve_seconds = Timer(), 0.0, 0.0
         for held_out in job.held_out:

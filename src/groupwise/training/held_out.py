@@ -11,11 +11,12 @@ from groupwise.data.order import fixed_subset
 from groupwise.data.store import batched
 from groupwise.errors import UsageError
 from groupwise.eval.attempts import GradedGroups, problem_result, sample_and_grade
+from groupwise.eval.collectors import make_collector
 from groupwise.eval.counting import trained_among, unfit, without_repeats
 from groupwise.eval.metrics import fingerprint, main_metrics
 from groupwise.rewards.metrics import grading_metrics
 from groupwise.rewards.protocol import Context
-from groupwise.rollout import GroupParams, make_collector
+from groupwise.rollout import GroupParams
 from groupwise.rollout.rendering import Renderer
 from groupwise.runs import migrations
 from groupwise.runs.display import Display
@@ -43,7 +44,7 @@ class HeldOutSet:
         if name:
             self._renderer = Renderer(config.replace(tokenizer=parts.renderer.tokenizer))
         self._collector = make_collector(
-            config, self._renderer, parts.backend.sampler, parts.backend.info, parts.toolbox
+            config, self._renderer, parts.backend.sampler, parts.backend.info, parts.harness
         )
         try:
             built = self.grader.build_prompts(separation.data.held_out[name], drop=True)
@@ -96,8 +97,8 @@ class HeldOutSet:
         self, record: EvaluationRecord, samples: Sequence[Record], context: Context
     ) -> GradedGroups | None:
         """Grade an evaluation's saved replies as they would be now. Returns None if it cannot."""
-        # An episode's environment is gone, and a user's reward may read more than was saved.
-        is_beyond_transcript = self.grader.runs_users_code or self.config.environment is not None
+        # An environment or an agent is gone, and a user's reward may read more than was saved.
+        is_beyond_transcript = self.grader.runs_users_code or self.config.hands_over_rows
         if self.config.has_episodes and is_beyond_transcript:
             return None
         if (groups := self._saved_groups(record, samples)) is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from groupwise.agent.collector import AgentCollector
 from groupwise.config import Config
 from groupwise.data.curriculum import Curriculum
 from groupwise.data.order import fixed_subset
@@ -113,6 +114,8 @@ def prepare_job(
         if data.demonstrations is not None or len(scorable) < len(data.train):
             # A row that no reward can score may still show a good reply.
             shown = grader.build_prompts(data.demonstrations or data.train, drop=True)
+        if isinstance(parts.collector, AgentCollector):
+            shown = preflight.shown_to_agent(shown, parts.collector.first_calls)
         warm_up = WarmUpStage(
             parts,
             shown,
@@ -151,7 +154,8 @@ def prepare_job(
         grpo=grpo,
         held_out=held_out,
         separation=separation,
-        could_warm_up=not warm_up and any(map(grader.demonstrate, fixed_subset(problems, SAMPLED))),
+        could_warm_up=not (warm_up or config.agent)
+        and any(map(grader.demonstrate, fixed_subset(problems, SAMPLED))),
         short_answers=not too_long
         and are_short(golds)
         and not preflight.asks_for_reasoning(prompts[0], config),

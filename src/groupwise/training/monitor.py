@@ -14,7 +14,7 @@ from groupwise.rewards.protocol import Context
 from groupwise.runs.display import Display
 from groupwise.runs.evaluation import EvaluationRecord
 from groupwise.runs.folder import held_out_samples, to_json
-from groupwise.runs.identity import code_digest
+from groupwise.runs.identity import agent_digest, code_digest
 from groupwise.runs.interrupts import Interrupts
 from groupwise.runs.writer import RunWriter
 from groupwise.training.engine import Engine
@@ -40,6 +40,7 @@ class Monitor:
         self._sets = job.held_out_by_log_name
         self._reward_code = list(map(code_digest, (*job.config.rewards, job.config.environment)))
         """Unlike a grader's fingerprint, these digests cover objects that were given in Python."""
+        self._reward_code += filter(None, [agent_digest(job.config.agent)])
         self.records = writer.run.evaluation_records
         # A finished run's last evaluation came after its last checkpoint.
         scores = {record.step: record.choosing_score for record in self.records}

@@ -4,6 +4,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from groupwise.agent.pool import Agent
 from groupwise.backends.common.model import LocalModel
 from groupwise.backends.common.planner import gigabytes
 from groupwise.backends.protocols import Backend
@@ -13,11 +14,10 @@ from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.mirrored import mirrored
 from groupwise.distributed.worker import Worker
 from groupwise.errors import UsageError
+from groupwise.eval.collectors import Harness, make_collector, open_harness
 from groupwise.rewards.grader import Grader
 from groupwise.rewards.protocol import ScoreGroups
-from groupwise.rollout import make_collector, open_toolbox
 from groupwise.rollout.collector import Collector
-from groupwise.rollout.episodes.toolbox import Toolbox
 from groupwise.rollout.rendering import Renderer, check_vocabulary, load_tokenizer
 from groupwise.runs.generation_config import as_evaluated, with_tokens
 from groupwise.runs.resolve import resolve
@@ -39,11 +39,17 @@ class Parts:
     score: ScoreGroups
     """`grader.score`, or the same with the work shared among the ranks."""
     estimator: AdvantageEstimator
-    toolbox: Toolbox | None
+    harness: Harness | None
     base_model: Any
     """The `model` option, from which a saved model's missing files are copied."""
     generation: dict[str, Any]
     """A saved model's generation_config.json."""
+
+    def close(self) -> None:
+        """Give back what is held outside this process."""
+        if isinstance(self.harness, Agent):
+            self.harness.close()
+        self.backend.sampler.close()
 
 
 def build_parts(config: Config, workers: WorkerGroup | None = None) -> Parts:
@@ -54,7 +60,7 @@ def build_parts(config: Config, workers: WorkerGroup | None = None) -> Parts:
         from groupwise.backends.vllm.backend import connect, served  # httpx is slow to import.
 
         servers = connect(config)
-    toolbox = open_toolbox(config)
+    harness = open_harness(config)
     earlier_peak = host_memory.peak_resident()
     worker = Worker(config, among_ranks=bool(workers))
     backend, renderer, grader = worker.backend, worker.renderer, worker.grader
@@ -73,7 +79,7 @@ def build_parts(config: Config, workers: WorkerGroup | None = None) -> Parts:
             backend = replace(mirrored(backend, workers), planner=copy(backend.planner))
         else:
             backend, shared_score = data_parallel(backend, workers, config)
-            score = score if toolbox else shared_score  # Environments live on rank 0.
+            score = score if harness else shared_score  # Environments live on rank 0.
     teacher_ends: frozenset[int] = frozenset()
     if url := config.teacher_url:
         backend, teacher_ends = _with_served_teacher(backend, url, config, renderer.tokenizer)
@@ -81,7 +87,7 @@ def build_parts(config: Config, workers: WorkerGroup | None = None) -> Parts:
         teacher_ends = _end_tokens(cast(LocalModel, teacher), config.teacher)
     if config.uses_servers:
         backend = served(backend, servers, config)
-    collector = make_collector(config, renderer, backend.sampler, backend.info, toolbox)
+    collector = make_collector(config, renderer, backend.sampler, backend.info, harness)
     distillation = None
     if backend.teacher:
         # A `stop` string may be one token too, but it ends a reply only for the policy's user.
@@ -103,7 +109,7 @@ def build_parts(config: Config, workers: WorkerGroup | None = None) -> Parts:
         estimator=AdvantageEstimator(
             backend, renderer, config, config.max_completion_length, distillation
         ),
-        toolbox=toolbox,
+        harness=harness,
         base_model=config.model,
         generation=with_tokens(
             as_evaluated(config), renderer.tokenizer, sorted(collector.stop.ids)

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from groupwise.agent.pool import Agent
 from groupwise.backends.common.packing import shape_of, shape_of_groups, shared_length
 from groupwise.config import DRAWN_BY_ENVIRONMENT
 from groupwise.data.demonstrations import is_conversation
 from groupwise.rollout.episodes.formats import PLAIN_TOOLS
+from groupwise.rollout.episodes.toolbox import Toolbox
 from groupwise.rollout.rendering import Prompt
 from groupwise.rollout.supervision import Supervision
 from groupwise.runs.wording import describe_left_out
@@ -30,6 +32,7 @@ def describe_plan(job: Job) -> dict[str, str]:
         "Data": _describe_data(job),
         "Overlap": _describe_overlap(job),
         "Metric": str(job.metric),
+        "Agent": _describe_agent(job),
         "Tools": _describe_tools(job),
         "Warm-up": _describe_warm_up(job),
         "Teacher": str(getattr(config.teacher, "name_or_path", config.teacher) or ""),
@@ -68,8 +71,18 @@ def _describe_overlap(job: Job) -> str:
     return " ".join(filter(None, sentences))
 
 
+def _describe_agent(job: Job) -> str:
+    if not isinstance(agent := job.parts.harness, Agent):
+        return ""
+    name = getattr(job.config.agent, "__name__", job.config.agent)
+    return (
+        f"{name}; up to {job.config.max_turns} replies in an episode; up to {agent.most_workers} "
+        f"processes of about {agent.worker_memory() / 1e6:.0f} MB, beside the memory below"
+    )
+
+
 def _describe_tools(job: Job) -> str:
-    if not (toolbox := job.parts.toolbox):
+    if not isinstance(toolbox := job.parts.harness, Toolbox):
         return ""
     tools = [*toolbox.shared, *(tool for pool in toolbox.pools.values() for tool in pool.tools)]
     clauses = [
@@ -113,8 +126,10 @@ def _describe_memory(job: Job) -> str:
     for step, samples in steps:
         line = describe(step, None, samples)
     for held_out in job.held_out if is_local else ():
-        prompts, options = held_out.prompts, held_out.config
+        prompts: Sequence[Prompt] = held_out.prompts
+        options = held_out.config
         size = len(prompts), options.eval_samples, options.answer_budget
+        prompts = prompts if config.agent is None else job.surveyed_prompts  # Its real calls.
         line = describe(step, _largest_batch(job, prompts, *size), samples)
     return line
 

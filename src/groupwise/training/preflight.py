@@ -1,5 +1,6 @@
 """Checks of a run's options and data, made before its first step."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
@@ -8,14 +9,18 @@ from itertools import islice
 import numpy as np
 
 from groupwise.config import Config, ModelSpec, Trait, options_with
+from groupwise.data.demonstrations import reference_turns
 from groupwise.data.layouts import row_tools
+from groupwise.data.order import fixed_subset
 from groupwise.data.store import select
 from groupwise.errors import UsageError
 from groupwise.rewards.grader import Grader
 from groupwise.rollout.rendering import Prompt, Renderer, conversation
+from groupwise.rollout.unseen import SAMPLED
 from groupwise.runs.resolve import resolve
 from groupwise.runs.trackers import require_trackers
-from groupwise.types import Problem, Progress
+from groupwise.serve.calls import Call
+from groupwise.types import Message, Problem, Progress, Schema
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +46,7 @@ class Census:
         sizes, hashes = np.empty((2, len(problems)), dtype=np.int64)
         for index, problem in enumerate(problems):
             prompt = problem.prompt
-            text = f"{problem.system}\n{problem.around}\n{prompt}"
+            text = f"{problem.system}\n{problem.around}\n{prompt or dict(problem.columns)}"
             if tools := row_tools(problem.columns):
                 text += ascii(tools) * 2  # A template may indent them.
             turns = 1 if isinstance(prompt, str) else len(prompt)
@@ -81,6 +86,37 @@ def matchable(problems: Sequence[Problem], grader: Grader) -> Sequence[Problem]:
         raise UsageError(f"{fact}. Mend them, or choose other rewards.")
     log.warning("%s. They are left out.", fact)
     return kept
+
+
+def shown_to_agent(problems: Sequence[Problem], calls: Sequence[Call]) -> Sequence[Problem]:
+    """Return the rows that can warm up an agent's model, and warn if they are unlike its `calls`.
+
+    A row's answer cannot: it is what the agent returns, and not what the model writes.
+    """
+    kept = select(problems, [bool(reference_turns(problem)) for problem in problems])
+    if not kept:
+        raise UsageError(
+            "An agent's warm-up needs conversations as the agent has them with the model. Give "
+            "sft_data rows with messages and tools, or an evaluation of the agent."
+        )
+    sampled = fixed_subset(kept, SAMPLED)
+    shown = {_opening(row.messages, row_tools(row.columns), row.system) for row in sampled}
+    if calls and shown.isdisjoint(asked := [_opening(c.messages, c.tools) for c in calls]):
+        log.warning(
+            "The demonstrations have another system message or other tools than the agent's first "
+            "call, so the warm-up teaches replies to prompts that the model will not get. The "
+            "agent sends %s. A demonstration has %s.",
+            asked[0],
+            min(shown),
+        )
+    return kept
+
+
+def _opening(
+    messages: Sequence[Message], tools: Sequence[Schema], system: str | None = None
+) -> str:
+    system = messages[0]["content"] if messages and messages[0]["role"] == "system" else system
+    return json.dumps({"system": system, "tools": list(tools)}, ensure_ascii=False)
 
 
 def asks_for_reasoning(prompt: Prompt, spec: ModelSpec) -> bool:

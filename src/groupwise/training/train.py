@@ -72,7 +72,7 @@ def _train_on_rank_0(
         backend = job.parts.backend
         evaluated = {name: s.problems for name, s in job.held_out_by_log_name.items()}
         opened = writer.open(as_given, backend.info.dtype, job.warm_up_steps, evaluated)
-        with opened as run, closing(backend.sampler):
+        with opened as run, closing(job.parts):
             if workers and (config.sharding == "fsdp" or config.is_spmd):
                 check_shared(workers, run.path / "run.json")
             source = config.data if config.eval_data is None else config.eval_data

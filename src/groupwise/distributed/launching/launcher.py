@@ -70,7 +70,8 @@ def _refuse_objects(config: Config) -> None:
     sources = options_with(Trait.PATH)
     loaded = [name for name in sources if not isinstance(getattr(config, name), str | None)]
     recipe = as_recipe(config)
-    loaded += [n for n in ("rewards", "tools", "environment") if IN_MEMORY in str(recipe[n])]
+    code = ("rewards", "tools", "environment", "agent")
+    loaded += [name for name in code if IN_MEMORY in str(recipe[name])]
     if loaded:
         raise UsageError(
             f"With the devices' fractions the trainer is another process, which cannot be handed "

@@ -67,7 +67,8 @@ class EpisodeCollector(Collector):
             pool.reclaim()
         groups = []
         for number, problem in enumerate(problems):
-            groups.append(self._reset(problem, self._seed(number, params), params.count))
+            seed = group_seed(self._spec.seed, params, number)
+            groups.append(self._reset(problem, seed, params.count))
             progress(0, 0.0)
         playing = [
             episode.play(
@@ -99,14 +100,6 @@ class EpisodeCollector(Collector):
             )
         return members
 
-    def _seed(self, number: int, params: GroupParams) -> int:
-        """Return the environment's seed for the batch's problem `number`."""
-        if params.is_training:
-            generator = np.random.default_rng((self._spec.seed, *params.stream, number))
-            return int(generator.integers(HELD_OUT_SEEDS, 2**31))
-        # Go by the row's position, since rows with the same prompt may be different problems.
-        return (params.stream[1] + number) % HELD_OUT_SEEDS
-
     def _group(self, members: Sequence[Member], policy_version: int) -> Group:
         """Return finished episodes as a group, whose prompt is the prefix that all theirs share.
 
@@ -136,6 +129,15 @@ class EpisodeCollector(Collector):
         if (text := episode.text_before_calls) is None:
             return self._renderer.reply(calls[-1].output.ids, calls[-1].input.ids)
         return f"</{self._spec.reasoning_tag}>" * bool(opened_tag and text) + text
+
+
+def group_seed(run_seed: int, params: GroupParams, number: int) -> int:
+    """Return the seed that an environment or an agent gets for the batch's problem `number`."""
+    if params.is_training:
+        generator = np.random.default_rng((run_seed, *params.stream, number))
+        return int(generator.integers(HELD_OUT_SEEDS, 2**31))
+    # Go by the row's position, since rows with the same prompt may be different problems.
+    return (params.stream[1] + number) % HELD_OUT_SEEDS
 
 
 def _with_observation(problem: Problem, observation: str) -> Problem:

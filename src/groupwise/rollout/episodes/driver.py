@@ -9,10 +9,9 @@ import types
 from collections import deque
 from collections.abc import Coroutine, Generator, Sequence
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from groupwise.backends.sampler import Request, Sampler
-from groupwise.system.calls import Call
 from groupwise.types import Progress
 
 GRACE_SECONDS = 0.25
@@ -21,20 +20,34 @@ STEPS_BETWEEN_RESULTS = 8
 """Tools' results are taken several at once, since a prefill reads every weight."""
 IDLE_SECONDS = 0.005
 
-Awaited = TypeVar("Awaited", Request, Call)
+
+class Outside(Protocol):
+    """Work that is not the sampler's: a tool's call, or what an agent does between its calls."""
+
+    started: float
+
+    def wait(self, seconds: float) -> bool:
+        """Wait for at most `seconds`. Return whether it has ended or has passed its limit."""
+
+
+Awaited = TypeVar("Awaited", bound=Request | Outside)
 Playing = Coroutine[Any, None, None]
 
 
 @types.coroutine
-def until(work: Awaited) -> Generator[Awaited, None, Awaited]:
+def until(
+    work: Awaited, grace: float = GRACE_SECONDS
+) -> Generator[tuple[Awaited, float], None, Awaited]:
     """Let the other episodes go on until this request or call is over, and then return it."""
-    yield work
+    yield work, grace
     return work
 
 
-def play_together(episodes: Sequence[Playing], sampler: Sampler, progress: Progress) -> None:
-    """Run the episodes to their ends."""
-    _Driver(episodes, progress).run(sampler)
+def play_together(
+    episodes: Sequence[Playing], sampler: Sampler, progress: Progress, at_once: int | None = None
+) -> None:
+    """Run the episodes to their ends: `at_once` at a time, or as many as the sampler caches."""
+    _Driver(episodes, progress).run(sampler, at_once or sampler.episode_limit or len(episodes))
 
 
 class _Driver:
@@ -42,15 +55,16 @@ class _Driver:
         self._episodes, self._progress = episodes, progress
         self._not_begun = deque(episodes)
         self._sampling: dict[Playing, Request] = {}
-        self._calling: dict[Playing, Call] = {}
+        self._calling: dict[Playing, tuple[Outside, float]] = {}
+        """With the time until which sampling waits for it."""
         self._tokens = 0
         """In the turns that have ended."""
 
-    def run(self, sampler: Sampler) -> None:
+    def run(self, sampler: Sampler, at_once: int) -> None:
         try:
             with sampler.running() as step:
                 for steps in count(1):
-                    self._begin_episodes(sampler.episode_limit or len(self._episodes))
+                    self._begin_episodes(at_once)
                     if self._sampling:
                         step(self._report)
                         self._take_turns()
@@ -78,8 +92,9 @@ class _Driver:
 
     def _take_results(self, *, wait_for_all: bool) -> None:
         for episode in list(self._calling):
-            while call := self._calling.get(episode):
-                grace = call.started + GRACE_SECONDS - time.monotonic()
+            while episode in self._calling:
+                call, awaited_until = self._calling[episode]
+                grace = awaited_until - time.monotonic()
                 is_idle = wait_for_all or not self._sampling
                 if call.wait(max(grace, IDLE_SECONDS * is_idle)):
                     del self._calling[episode]
@@ -91,10 +106,13 @@ class _Driver:
 
     def _resume(self, episode: Playing) -> None:
         try:
-            work = episode.send(None)
+            work, grace = episode.send(None)
         except StopIteration:
             return
-        (self._sampling if isinstance(work, Request) else self._calling)[episode] = work
+        if isinstance(work, Request):
+            self._sampling[episode] = work
+        else:
+            self._calling[episode] = work, work.started + grace
 
     def _report(self, tokens: int, fraction: float) -> None:
         tokens += self._tokens + sum(len(request.ids) for request in self._sampling.values())

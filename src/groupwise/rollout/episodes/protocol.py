@@ -126,8 +126,8 @@ class ToolProtocol:
     ) -> None:
         if renderer.format != "chat":
             raise UsageError(
-                "Tools and environments need a chat template. Leave prompt_format unset, or give "
-                "chat_template."
+                "Tools, environments and agents need a chat template. Leave prompt_format unset, "
+                "or give chat_template."
             )
         self._renderer, self._tag = renderer, reasoning_tag
         self._tokenizer = tokenizer = renderer.tokenizer
