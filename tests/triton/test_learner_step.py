@@ -4,6 +4,7 @@ import random
 import weakref
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +16,7 @@ from groupwise.backends.pytorch.kernels.cuda.learner_offers import LEARNER_OFFER
 from groupwise.backends.pytorch.kernels.cuda.log_softmax import target_logprobs
 from groupwise.backends.pytorch.model import policy
 from groupwise.backends.pytorch.model.head import Head
+from groupwise.backends.pytorch.model.masks import MaskTable
 from groupwise.types import ModelInput, SampleGroup
 from tests.helpers import tiny
 
@@ -83,6 +85,21 @@ def test_the_head_gives_the_same_whatever_its_chunk(chunk):
     torch.testing.assert_close(
         *(torch.autograd.grad(x, hidden, weights) for x in (actual, expected))
     )
+
+
+@pytest.mark.parametrize("cap", [None, 3.0])
+def test_the_head_applies_each_rows_mask(cap):
+    torch.manual_seed(0)
+    hidden, targets = torch.randn(7, 8, requires_grad=True), torch.randint(50, (7,))
+    allowed = (torch.rand(7, 50) < 0.3).scatter_(1, targets[:, None], True)
+    masks = list(map(bytes, np.packbits(allowed.numpy(), axis=1, bitorder="little")))
+    linear, table = torch.nn.Linear(8, 50).requires_grad_(False), MaskTable.of(masks, 50, "cpu")
+    head = Head(linear, 2.0, cap, kernel=target_logprobs, masks=table)
+    logits = (linear(hidden) * 2 / cap).tanh() * cap if cap else linear(hidden) * 2
+    expected = (logits / 0.7).masked_fill(~allowed, -torch.inf).log_softmax(1)[range(7), targets]
+    actual = head.logprobs(hidden, targets, 0.7, 80)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), hidden) for x in (actual, expected)))
 
 
 class PeakBytes(TorchDispatchMode):

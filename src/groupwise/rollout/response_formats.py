@@ -61,6 +61,7 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
             named, required = part.get("properties"), part.get("required", [])
             if not (isinstance(named, dict) and named and isinstance(required, list)):
                 continue
+            part.setdefault("type", "object")  # Or any number or string would satisfy it.
             if all(key in list(named) for key in required) and "minProperties" not in part:
                 part.setdefault("additionalProperties", False)
     return closed

@@ -10,6 +10,7 @@ import numpy as np
 
 from groupwise.algorithm.branches import completion_logprobs, parts_by_prompt
 from groupwise.backends.protocols import Model
+from groupwise.errors import UsageError
 from groupwise.types import Group, Logprobs, ModelInput, TokenGroup
 
 NEARLY_CERTAIN = math.log(0.99)
@@ -44,6 +45,10 @@ class Distillation:
 
     def log_ratios(self, groups: Sequence[Group]) -> list[list[list[float]]]:
         """Return log π_teacher - log π by group, completion and token: 0 where none trains."""
+        if any(completion.masks for group in groups for completion in group.completions):
+            raise UsageError(
+                "A teacher cannot score replies that have a response_format. Leave one out."
+            )
         endings = self._endings(groups)
         sampled = [[completion.logprobs for completion in group.completions] for group in groups]
         ours = _with_any_end(sampled, self.policy, self.policy_ends, endings)

@@ -43,6 +43,7 @@ def test_json_has_one_layout_and_only_the_keys_that_are_named(allows):
     for text in ('{"x":12}', ' {"x": 1}', '{"x": 1}\n', '{"x": 1, "y": 2}', '{"x": 1', "{}"):
         assert not allows(POINT, text)
     assert allows(POINT | {"additionalProperties": True}, '{"x": 1, "y": 2}')
+    assert not allows({"properties": POINT["properties"]}, "12")
     other = {"properties": {"y": {"type": "integer"}}}
     assert allows({"allOf": [POINT, other]}, '{"x": 1, "y": 2}')
     assert not allows(POINT | {"x-guidance": {"whitespace_flexible": True}}, '{"x":  1}')
