@@ -35,7 +35,7 @@ def products() -> dict[str, float]:
     }
     if torch.backends.mkldnn.is_available():
         speeds["oneDNN in float32"] = _speed(OneDnnMatmul(torch.float32, torch_matmul), x, weight.T)
-    for name in ("float32", "bfloat16") if cpu.compiled else ():
+    for name in ("float32", "bfloat16", "int16") if cpu.compiled else ():
         matmul = cpu_kernels(cpu, torch.float32, getattr(torch, name)).matmul
         speeds[f"Groupwise in {name}"] = _speed(matmul, x, narrow.T)
     return speeds

@@ -18,7 +18,12 @@ from groupwise.backends.pytorch.kernels.cpu import library
 from groupwise.backends.pytorch.kernels.cpu.convolution import convolve
 from groupwise.backends.pytorch.kernels.cpu.decode import SpanAttention
 from groupwise.backends.pytorch.kernels.cpu.delta import delta_tree
-from groupwise.backends.pytorch.kernels.cpu.elementwise import RmsNorm, Rotate, SwiGlu
+from groupwise.backends.pytorch.kernels.cpu.elementwise import (
+    RmsNorm,
+    Rotate,
+    SwiGlu,
+    softmax_slice,
+)
 from groupwise.backends.pytorch.kernels.cpu.library import Format
 from groupwise.backends.pytorch.kernels.cpu.linear import DecodeLinear
 from groupwise.backends.pytorch.kernels.cpu.matmul import CompiledMatmul, OneDnnMatmul
@@ -79,7 +84,17 @@ def stored(weight, how):
 
 
 def exact_product(x, weight, how):
-    return (x.bfloat16() if how >= Format.ROUNDED else x).double() @ weight.double()
+    is_rounded = how in (Format.ROUNDED, Format.PAIRED)
+    return (x.bfloat16() if is_rounded else x).double() @ weight.double()
+
+
+def assert_product(found, expected, x, weight, how, atol=3e-5):
+    """In int16, each element of both vectors is off by up to 2^-16 of the vector's length. That
+    gives the product a standard deviation of 1.3e-5 times both lengths, and this allows six."""
+    lengths = x.double().norm(dim=-1, keepdim=True) * weight.double().norm(dim=0)
+    bound = atol + (8e-5 * lengths if how == Format.INT16 else 0)
+    assert found.shape == expected.shape
+    assert ((found.double() - expected).abs() <= bound).all()
 
 
 def laid_out(matrix, layout):
@@ -107,7 +122,63 @@ def test_matmul(kernels, how, rows, inner, columns, layouts, add):
     expected = exact_product(a, b, how) + add * out
     found = CompiledMatmul(how)(*map(laid_out, (a, b), layouts), out, add=add)
     assert found is out
-    torch.testing.assert_close(found.double(), expected, atol=3e-5, rtol=0)
+    assert_product(found, expected, a, b, how)
+
+
+@pytest.mark.parametrize("how", Format)
+@few
+@given(
+    rows=st.integers(1, 40),
+    inner=st.sampled_from([7, 65, 1024, 1201]),
+    columns=st.sampled_from([1, 47, 433]),
+    rank=st.sampled_from([1, 16, 40]),
+    layouts=st.tuples(LAYOUTS, LAYOUTS, LAYOUTS),
+)
+def test_matmul_with_an_update(kernels, how, rows, inner, columns, rank, layouts):
+    torch.manual_seed(0)
+    a, b, out = draw(rows, inner), stored(draw(inner, columns, scale=0.1), how), draw(rows, columns)
+    down, up = draw(inner, rank, scale=0.1), draw(rank, columns, scale=0.1)
+    narrow = CompiledMatmul(how).adapted(a, *map(laid_out, (b, down, up), layouts), 0.5, out)
+    expected = 0.5 * a.double() @ down.double()
+    torch.testing.assert_close(narrow.double(), expected, atol=3e-5, rtol=0)
+    assert_product(out, exact_product(a, b, how) + expected @ up.double(), a, b, how)
+
+
+def int16_products(x, weight):
+    """By both kernels. `x` needs enough rows to fill a vector, or decoding stays in float32."""
+    layer = DecodeLinear(Format.INT16, LinearWeights(weight))
+    return CompiledMatmul(Format.INT16)(x, weight.T), layer(x)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_integers_cannot_overflow(kernels, scale):
+    """Each vector meets itself and its opposite, which is the worst case, as is a lone element."""
+    torch.manual_seed(0)
+    weight = torch.cat([draw(6, 2304), torch.ones(3, 2304), torch.eye(3, 2304)]).bfloat16()
+    x = scale * torch.cat([weight, -weight, torch.zeros(1, 2304)])
+    for found in int16_products(x, weight):
+        expected = x.double() @ weight.double().T
+        bound = 1e-3 * x.double().norm(dim=1, keepdim=True) * weight.double().norm(dim=1)
+        assert ((found - expected).abs() <= bound).all()
+
+
+def test_integers_are_closer_than_bfloat16_even_beside_an_outlier(kernels):
+    torch.manual_seed(0)
+    x, weight = draw(32, 1536), draw(96, 1536).bfloat16()
+    x[16:, 7] *= 1e4
+    exact = x.double() @ weight.double().T
+    allowed = (exact_product(x, weight.T, Format.ROUNDED) - exact).view(2, -1).norm(dim=1) / 2
+    for found in int16_products(x, weight):
+        assert ((found - exact).view(2, -1).norm(dim=1) < allowed).all()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_integers_do_not_hide_what_is_not_finite(kernels, value):
+    x, weight = torch.ones(32, 64), torch.ones(8, 64, dtype=torch.bfloat16)
+    x[3, 5] = weight[2, 9] = value
+    expected = (x @ weight.float().T).isfinite()
+    for found in int16_products(x, weight):
+        assert torch.equal(found.isfinite(), expected)
 
 
 @pytest.mark.parametrize("how", Format)
@@ -163,12 +234,24 @@ def test_a_decoding_layer_adds_its_own_update(kernels, how, rows, inputs, output
     expected = exact_product(x, weight.T, how) + x.double() @ (up.double() @ down.double()).T
     factors = (down, up) if rank else (None, None)
     weights = LinearWeights(weight, *factors, *((stretch, bias) if extras else ()))
-    torch.testing.assert_close(
-        DecodeLinear(how, weights)(x).double(),
-        expected * stretch + bias if extras else expected,
-        atol=3e-5,
-        rtol=0,
-    )
+    if extras:
+        expected, weight = expected * stretch + bias, weight * stretch[:, None]
+    assert_product(DecodeLinear(how, weights)(x), expected, x, weight.T, how)
+
+
+@few
+@given(st.integers(1, 70), st.integers(1, 600), st.sampled_from([0.3, 1.0]))
+def test_slices_add_up_to_a_whole_softmax(kernels, rows, width, temperature):
+    torch.manual_seed(0)
+    logits = draw(rows, 3 * width, scale=8)
+    highest, total = torch.full((rows, 1), -torch.inf), torch.zeros(rows, 1)
+    weights = torch.zeros(rows, 0)
+    for part in map(torch.clone, logits.chunk(3, 1)):
+        part = part.contiguous()
+        decay = softmax_slice(part, highest, total, temperature)
+        weights = torch.cat([weights * decay, part], 1)
+    expected = (logits.double() / temperature).softmax(1).float()
+    torch.testing.assert_close(weights / total, expected, atol=1e-6, rtol=1e-5)
 
 
 @few

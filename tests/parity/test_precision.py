@@ -1,4 +1,4 @@
-"""bfloat16 on a CPU: weights that are held in it, products in it, and who chooses."""
+"""16 bits on a CPU: weights that are held in bfloat16, the products' type, and who chooses."""
 
 import json
 import random
@@ -20,8 +20,9 @@ from groupwise.types import Shape
 from tests.helpers import tiny
 
 AVX2 = Cpu("AVX2", compiled=True)
-ZEN_5 = Cpu("AVX-512", compiled=True, bfloat16_pairs=True, slow_mkl=True)
-XEON = Cpu("AVX-512", compiled=True, amx=True)
+ZEN_3 = Cpu("AVX2", compiled=True, int16=True)
+ZEN_5 = Cpu("AVX-512", compiled=True, bfloat16_pairs=True, int16=True, slow_mkl=True)
+XEON = Cpu("AVX-512", compiled=True, amx=True, int16=True)
 GROUPS = tiny.random_groups(random.Random(0))
 
 
@@ -92,6 +93,19 @@ def test_bfloat16_products_learn_as_float32_does(on, cpu):
     assert completion.logprobs == pytest.approx(expected.tolist(), abs=0.01)
 
 
+def test_int16_products_learn_as_float32_does(on):
+    folder = tiny.saved_in_bfloat16("model", initializer_range=0.05, hidden_size=64)
+    on(ZEN_3)
+    rounded, full = load(folder), load(folder, dtype="float32")
+    assert (rounded.model.fast, rounded.info.dtype, full.info.dtype) == (True, "int16", "float32")
+    ours, exact = gradient(rounded), gradient(full)
+    assert 1e-5 < (ours - exact).norm() / exact.norm() < 1e-3
+    (completions,) = tiny.sample(rounded, [(5, 6, 7)], count=32, stop_below=0)
+    for completion in completions[:2]:
+        expected = tiny.own_logprobs(full.model.policy.model, (5, 6, 7), completion.ids)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
 def test_sampling_sees_an_update_that_merging_would_round_away(on, bfloat16_folder):
     backend = load(bfloat16_folder)
     assert backend.planner.memory_model.sampling_copy == 0
@@ -112,6 +126,8 @@ def test_sampling_sees_an_update_that_merging_would_round_away(on, bfloat16_fold
     ("cpu", "options", "said"),
     [
         (AVX2, {}, "float32 on bfloat16 weights, fast path with C kernels for AVX2"),
+        (ZEN_3, {}, "int16 on bfloat16 weights, fast path with C kernels for AVX2"),
+        (ZEN_3, {"tuning": "full"}, "float32, fast path with C kernels"),
         (ZEN_5, {}, "bfloat16 with float32 sums, fast path with C kernels for AVX-512 BF16"),
         (XEON, {}, "bfloat16 with float32 sums, fast path with C kernels for AVX-512, oneDNN"),
         (ZEN_5, {"dtype": "float32"}, "float32 on bfloat16 weights"),
@@ -184,7 +200,7 @@ def recorded(run):
     return json.loads((run.path / "run.json").read_text())["dtype"]
 
 
-@pytest.mark.parametrize(("first", "second"), [(XEON, AVX2), (AVX2, ZEN_5)])
+@pytest.mark.parametrize(("first", "second"), [(XEON, AVX2), (AVX2, ZEN_5), (ZEN_3, ZEN_5)])
 @pytest.mark.slow
 def test_a_run_keeps_its_type_on_another_cpu(on, train, bfloat16_folder, first, second):
     """The tiny model is too narrow for oneDNN, so these CPUs differ only in what auto means."""
@@ -194,7 +210,7 @@ def test_a_run_keeps_its_type_on_another_cpu(on, train, bfloat16_folder, first, 
     train(**options, steps=2)
     on(second)
     resumed = train(**options, resume=True)
-    assert recorded(resumed) == ("bfloat16" if first.has_bfloat16 else "float32")
+    assert recorded(resumed) == {XEON: "bfloat16", AVX2: "float32", ZEN_3: "int16"}[first]
     assert resumed.config.dtype == "auto"
     assert resumed.metrics[-1]["kl"] == unbroken.metrics[-1]["kl"]
     weights = [(run.adapter / "adapter_model.safetensors") for run in (resumed, unbroken)]

@@ -75,7 +75,8 @@ class ModelOptions(Section):
     """Where PyTorch runs. auto takes CUDA, then MPS, then the CPU, or where a loaded model is."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], MACHINE, LOCAL] = "auto"
     """What the model's matrix products are computed in. Updates always add up in float32. auto is
-    bfloat16 on a GPU that has it, and on such a CPU for an adapter over bfloat16 weights."""
+    bfloat16 on a GPU that has it. On a CPU, for an adapter over bfloat16 weights, it is bfloat16 or
+    else int16, if the CPU is faster in that than in float32."""
     quantization: Annotated[Literal["none", "4bit", "8bit"], EXPORTED, LOCAL] = "none"
     """Hold the frozen blocks in bitsandbytes' NF4 or int8, as QLoRA does, which needs the qlora
     extra. With backend=mlx, in MLX's own form."""

@@ -134,7 +134,7 @@ class TorchModel(LocalModel):
     def _describe(self) -> str:
         policy, dtype = self.policy, str(self.policy.products).removeprefix("torch.")
         if any(map(is_compact, policy.causal_lm.modules())):
-            dtype += " on bfloat16 weights" if dtype == "float32" else " with float32 sums"
+            dtype += " with float32 sums" if dtype == "bfloat16" else " on bfloat16 weights"
         kernels = policy.kernels.description and f" with {policy.kernels.description}"
         path = f"fast path{kernels}" if self.fast else "plain path"
         return f"PyTorch on {policy.device}, {dtype}, {path}"

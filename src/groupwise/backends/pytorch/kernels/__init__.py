@@ -11,6 +11,7 @@ from torch import Tensor
 
 from groupwise.backends.pytorch.kernels import operators, sampling
 from groupwise.backends.pytorch.kernels.operations import (
+    AdaptedMatmul,
     BlockWeights,
     DeltaTree,
     LinearWeights,
@@ -31,6 +32,7 @@ class Kernels:
     description: str = ""
     matmul: Matmul = operators.torch_matmul
     """For the many rows of a prefill or of learning."""
+    adapted_matmul: AdaptedMatmul | None = None
     decode_linear: Callable[[LinearWeights], Callable[[Tensor], Tensor]] | None = None
     """Prepares a linear layer, with its LoRA update, for the few rows of a decoding step."""
     paged_attention: Callable[[], PagedAttention] = SharedPagesAttention
@@ -44,6 +46,7 @@ class Kernels:
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    softmax_slice: Callable[[Tensor, Tensor, Tensor, float], Tensor] = operators.softmax_slice
     target_logprobs: TargetLogprobs | None = None
     recorder: Callable[[], Recorder] | None = None
     """Makes the recorder for one run of decoding steps, on a device that can replay them."""

@@ -38,6 +38,16 @@ class Matmul(Protocol):
         """
 
 
+class AdaptedMatmul(Protocol):
+    def __call__(
+        self, a: Tensor, b: Tensor, down: Tensor, up: Tensor, scale: float, out: Tensor
+    ) -> Tensor:
+        """Return narrow = scale * a @ down [rows, rank], and set `out` to a @ b + narrow @ up.
+
+        This is both a LoRA layer and, with the matrices transposed, its input's gradient.
+        """
+
+
 class LinearWeights(NamedTuple):
     """For x, the layer gives stretch * (weight x + up down x) + bias."""
 

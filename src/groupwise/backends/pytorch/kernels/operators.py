@@ -17,6 +17,22 @@ def deliver(product: Tensor, a: Tensor, out: Tensor | None, add: bool) -> Tensor
     return out.add_(product) if add else out.copy_(product)
 
 
+def softmax_slice(logits: Tensor, highest: Tensor, total: Tensor, temperature: float) -> Tensor:
+    """Take logits [rows, slice] into an online softmax, and return the decay [rows, 1].
+
+    All three tensors change in place. `highest` [rows, 1] is the highest logit so far. The logits
+    become weights, relative to that, and `total` [rows, 1] is the sum of all weights so far. The
+    decay brings the weights of earlier slices to the new scale.
+    """
+    previous = highest.clone()
+    torch.maximum(previous, logits.amax(1, keepdim=True), out=highest)
+    decay = ((previous - highest) / temperature).exp()
+    logits.sub_(highest)
+    (logits if temperature == 1 else logits.div_(temperature)).exp_()
+    total.mul_(decay).add_(logits.sum(1, keepdim=True))
+    return decay
+
+
 def delta_step(
     states: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor
 ) -> Tensor:

@@ -1,6 +1,6 @@
 """The output head, a slice at a time, so that whole logits never exist."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from groupwise.backends.common.memory_model import FLOAT32
+from groupwise.backends.pytorch.kernels import operators
 from groupwise.backends.pytorch.kernels.operations import Matmul, TargetLogprobs
-from groupwise.backends.pytorch.kernels.operators import torch_matmul
 from groupwise.backends.pytorch.model.masks import MaskTable
 from groupwise.backends.pytorch.model.policy import Policy
 from groupwise.backends.pytorch.model.storage import stored_weight
@@ -25,8 +25,9 @@ class Head:
     linear: nn.Linear
     scale: float = 1.0
     cap: float | None = None
-    matmul: Matmul = torch_matmul
+    matmul: Matmul = operators.torch_matmul
     kernel: TargetLogprobs | None = None
+    softmax_slice: Callable[[Tensor, Tensor, Tensor, float], Tensor] = operators.softmax_slice
     masks: MaskTable | None = None
     """If given, each row's softmax is over the tokens that its mask allows."""
     subset: tuple[Tensor, Tensor | None] | None = None
@@ -40,7 +41,9 @@ class Head:
         scale = (setting("logit_scale") or 1.0) / (setting("logits_scaling") or 1.0)
         linear, kernels = policy.causal_lm.get_output_embeddings(), policy.kernels
         cap = setting("final_logit_softcapping")
-        return cls(linear, scale, cap, kernels.matmul, kernels.target_logprobs)
+        return cls(
+            linear, scale, cap, kernels.matmul, kernels.target_logprobs, kernels.softmax_slice
+        )
 
     @property
     def weight(self) -> Tensor:
@@ -142,14 +145,9 @@ class Head:
             place = (targets - part.start).clamp(0, logits.shape[1] - 1)
             picked = torch.where(targets >= part.start, logits.gather(1, place), picked)
             damping = self.damping(logits) if mixture is not None and self.cap else None
-
-            previous, highest = highest, torch.maximum(highest, logits.amax(1, keepdim=True))
-            decay = ((previous - highest) / temperature).exp()
-            logits.sub_(highest)
-            weights = (logits if temperature == 1 else logits.div_(temperature)).exp_()
-            total = total * decay + weights.sum(1, keepdim=True)
+            decay = self.softmax_slice(logits, highest, total, temperature)
             if mixture is not None:
-                weights = weights if damping is None else weights.mul_(damping)
+                weights = logits if damping is None else logits.mul_(damping)
                 self.matmul(weights, weight[part], mixture.mul_(decay), add=True)
 
         values = ((picked - highest) / temperature - total.log())[:, 0]

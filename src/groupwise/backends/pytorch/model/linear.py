@@ -71,7 +71,7 @@ class Linears:
         self._policy, kernels = policy, policy.kernels
         text, all_layers = (
             text_modules(policy.causal_lm),
-            find_layers(policy.causal_lm, kernels.matmul),
+            find_layers(policy.causal_lm, kernels),
         )
         self.layers = {module: layer for module, layer in all_layers.items() if module in text}
         self.adapted = {m: layer for m, layer in self.layers.items() if layer.up is not None}

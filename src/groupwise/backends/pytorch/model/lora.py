@@ -1,6 +1,6 @@
 """A linear layer and its LoRA update as one autograd node, on the chosen matmul kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeGuard
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from transformers.pytorch_utils import Conv1D
 
+from groupwise.backends.pytorch.kernels import Kernels
 from groupwise.backends.pytorch.kernels.operations import LinearWeights, Matmul
 from groupwise.backends.pytorch.model.storage import kind_of, stored_weight
 
@@ -20,7 +21,7 @@ class Layer:
     """A linear layer, with the factors of its LoRA update if it has one."""
 
     base: nn.Linear | Conv1D
-    matmul: Matmul
+    kernels: Kernels
     down: Tensor | None = None
     """[rank, in]"""
     up: Tensor | None = None
@@ -40,7 +41,7 @@ class Layer:
 
     def base_forward(self, x: Tensor) -> Tensor:
         """Return [..., out] for `x` [..., in], without the LoRA update."""
-        out: Tensor = _Linear.apply(self.matmul, x, self.weight, self.base.bias)
+        out: Tensor = _Linear.apply(self.kernels.matmul, x, self.weight, self.base.bias)
         return out
 
     def forward(
@@ -63,6 +64,17 @@ class Layer:
         stretch = (self.stretch() if stretch is None else stretch).to(out.dtype)
         bias = self.base.bias
         return out * stretch if bias is None else (out - bias) * stretch + bias
+
+    def adapted_product(
+        self, a: Tensor, b: Tensor, down: Tensor, up: Tensor, out: Tensor
+    ) -> Tensor:
+        """An `AdaptedMatmul` at this layer's scale, in one kernel where there is one."""
+        if self.kernels.adapted_matmul:
+            return self.kernels.adapted_matmul(a, b, down, up, self.scale, out)
+        matmul = self.kernels.matmul
+        narrow = matmul(a, down).mul_(self.scale)
+        matmul(narrow, up, matmul(a, b, out), add=True)
+        return narrow
 
     def for_decoding(self) -> LinearWeights:
         up = None if self.up is None else self.up * self.scale
@@ -89,17 +101,15 @@ class Layer:
         assert self.down is not None
         assert self.up is not None
         down, up = self.down.float(), self.up.float() * self.scale
-        cross = 2 * self.matmul(down, self.weight.T).T + up @ (down @ down.T)
+        cross = 2 * self.kernels.matmul(down, self.weight.T).T + up @ (down @ down.T)
         base_norms = torch.linalg.vector_norm(self.weight, dim=1, dtype=torch.float32)
         norms: Tensor = (base_norms.square() + (cross * up).sum(1)).sqrt()
         return norms
 
 
-def _affine(matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _output(x: Tensor, weight: Tensor) -> Tensor:
     # Made in its final shape: a model may write to it, which is forbidden for a view.
-    out = x.new_empty(*x.shape[:-1], len(weight))
-    matmul(_rows(x), weight.T, _rows(out))
-    return out if bias is None else out.add_(bias)
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -111,7 +121,9 @@ class _Linear(Function):
     def forward(ctx: Any, matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.matmul, ctx.shape = matmul, x.shape
         ctx.save_for_backward(weight, x if ctx.needs_input_grad[2] else None)
-        return _affine(matmul, x, weight, bias)
+        out = _output(x, weight)
+        matmul(_rows(x), weight.T, _rows(out))
+        return out if bias is None else out.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -133,12 +145,12 @@ class _Adapted(Function):
         ctx: Any, layer: Layer, combine: Any, down: Tensor, up: Tensor, *inputs: Tensor
     ) -> Tensor:
         x = combine(*inputs) if combine else inputs[0]
-        low_rank = layer.matmul(_rows(x), down.T).mul_(layer.scale)
+        weight, bias = layer.weight, layer.base.bias
+        out = _output(x, weight)
+        low_rank = layer.adapted_product(_rows(x), weight.T, down.T, up.T, _rows(out))
         ctx.layer, ctx.combine = layer, combine
         ctx.save_for_backward(down, up, low_rank, *inputs)
-        out = _affine(layer.matmul, x, layer.weight, layer.base.bias)
-        layer.matmul(low_rank, up.T, _rows(out), add=True)
-        return out
+        return out if bias is None else out.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -148,15 +160,15 @@ class _Adapted(Function):
             inputs = [saved.detach().requires_grad_() for saved in inputs]
             with torch.enable_grad():
                 x = ctx.combine(*inputs)
-        gradient, matmul = _rows(gradient), ctx.layer.matmul
-        grad_low_rank = matmul(gradient, up).mul_(ctx.layer.scale)
+        gradient, layer, matmul = _rows(gradient), ctx.layer, ctx.layer.kernels.matmul
+        grad_inputs: Sequence[Tensor | None] = [None] * len(inputs)
+        if any(ctx.needs_input_grad[4:]):
+            grad_x = x.new_empty(x.shape)
+            grad_low_rank = layer.adapted_product(gradient, layer.weight, up, down, _rows(grad_x))
+            grad_inputs = torch.autograd.grad(x, inputs, grad_x) if ctx.combine else (grad_x,)
+        else:
+            grad_low_rank = matmul(gradient, up).mul_(layer.scale)
         grad_factors = matmul(grad_low_rank.T, _rows(x)), matmul(low_rank.T, gradient).T
-        if not any(ctx.needs_input_grad[4:]):
-            return None, None, *grad_factors, *[None] * len(inputs)
-        grad_x = matmul(grad_low_rank, down, matmul(gradient, ctx.layer.weight), add=True).view(
-            x.shape
-        )
-        grad_inputs = torch.autograd.grad(x, inputs, grad_x) if ctx.combine else (grad_x,)
         return None, None, *grad_factors, *grad_inputs
 
 
@@ -165,13 +177,15 @@ def _is_ordinary(module: Any) -> TypeGuard[nn.Linear | Conv1D]:
     return kind_of(module) in (nn.Linear, Conv1D) and type(stored_weight(module)) is nn.Parameter
 
 
-def find_layers(root: nn.Module, matmul: Matmul) -> dict[nn.Module, Layer]:
+def find_layers(root: nn.Module, kernels: Kernels) -> dict[nn.Module, Layer]:
     """Return the ordinary linear and LoRA layers under `root`. Others keep their stock forward."""
     if _is_ordinary(root):
-        return {root: Layer(root, matmul)}
+        return {root: Layer(root, kernels)}
     if not isinstance(root, lora.LoraLayer):
         return {
-            m: layer for child in root.children() for m, layer in find_layers(child, matmul).items()
+            m: layer
+            for child in root.children()
+            for m, layer in find_layers(child, kernels).items()
         }
     if (
         type(root) is not lora.Linear
@@ -186,4 +200,4 @@ def find_layers(root: nn.Module, matmul: Matmul) -> dict[nn.Module, Layer]:
     (name,) = root.lora_A
     down, up = root.lora_A[name].weight, root.lora_B[name].weight
     magnitude = root.lora_magnitude_vector[name].weight if root.lora_variant else None
-    return {root: Layer(root.base_layer, matmul, down, up, root.scaling[name], magnitude)}
+    return {root: Layer(root.base_layer, kernels, down, up, root.scaling[name], magnitude)}

@@ -38,9 +38,9 @@ def choose_compact(spec: ModelSpec, cpu: Cpu) -> Compact | None:
         return None
     dtype: str = spec.dtype
     if dtype == "auto":
-        dtype = spec.auto_dtype or ("bfloat16" if cpu.has_bfloat16 else "float32")
+        dtype = spec.auto_dtype or cpu.fastest_products
     read_as = "float32" if matrices == {"BF16"} and others - matrices else "bfloat16"
-    return Compact(skeleton, torch.bfloat16 if dtype == "bfloat16" else torch.float32, read_as)
+    return Compact(skeleton, getattr(torch, dtype), read_as)
 
 
 def _leaves_base_alone(adapter: str | None) -> bool:

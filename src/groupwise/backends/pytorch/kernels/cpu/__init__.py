@@ -14,7 +14,12 @@ from groupwise.backends.pytorch.kernels.cpu import library
 from groupwise.backends.pytorch.kernels.cpu.convolution import convolve
 from groupwise.backends.pytorch.kernels.cpu.decode import SpanAttention
 from groupwise.backends.pytorch.kernels.cpu.delta import delta_step, delta_tree
-from groupwise.backends.pytorch.kernels.cpu.elementwise import RmsNorm, Rotate, SwiGlu
+from groupwise.backends.pytorch.kernels.cpu.elementwise import (
+    RmsNorm,
+    Rotate,
+    SwiGlu,
+    softmax_slice,
+)
 from groupwise.backends.pytorch.kernels.cpu.library import Format
 from groupwise.backends.pytorch.kernels.cpu.linear import DecodeLinear
 from groupwise.backends.pytorch.kernels.cpu.matmul import (
@@ -38,12 +43,17 @@ class Cpu:
     """Whether oneDNN can multiply bfloat16 on Intel's tiles."""
     bfloat16_pairs: bool = False
     """Whether the C kernels have an instruction for bfloat16 that outruns float32."""
+    int16: bool = False
+    """Whether the C kernels multiply 16-bit integers faster than float32."""
     slow_mkl: bool = False
     """MKL, which has PyTorch's float32 products, leaves AVX-512 unused on AMD's CPUs."""
 
     @property
-    def has_bfloat16(self) -> bool:
-        return self.amx or self.bfloat16_pairs
+    def fastest_products(self) -> str:
+        """The type in which it multiplies by bfloat16 weights fastest."""
+        if self.amx or self.bfloat16_pairs:
+            return "bfloat16"
+        return "int16" if self.int16 else "float32"
 
 
 def detect_cpu(*, compile_kernels: bool) -> Cpu:
@@ -58,6 +68,7 @@ def detect_cpu(*, compile_kernels: bool) -> Cpu:
         compiled=compiled,
         amx=has_tiles and has_onednn and _may_use_tiles(),
         bfloat16_pairs=compiled and pairs_pay and bool(library.constant("has_pair_instruction")),
+        int16=compiled and bool(library.constant("has_fast_int16")),
         slow_mkl=has_onednn and bool(features.get("sse4a")),  # Only AMD's have SSE4a.
     )
 
@@ -69,31 +80,37 @@ def _may_use_tiles() -> bool:
 
 def cpu_kernels(cpu: Cpu, activations: torch.dtype, products: torch.dtype) -> Kernels:
     """Return this CPU's kernels, given the types of activations and of matrix products."""
-    if not {activations, products} <= {torch.float32, torch.bfloat16}:
+    if not {activations, products} <= {torch.float32, torch.bfloat16, torch.int16}:
         return Kernels()
     if not cpu.compiled:
         if products == torch.float32 and cpu.slow_mkl:
             return Kernels("oneDNN", OneDnnMatmul(torch.float32, torch_matmul))
         return Kernels()
 
-    how, instructions = Format.WIDENED, cpu.vectors
+    how = Format.INT16 if products == torch.int16 else Format.WIDENED
+    instructions = cpu.vectors
     if products == torch.bfloat16:
         how = Format.PAIRED if cpu.bfloat16_pairs else Format.ROUNDED
         instructions += " BF16" if cpu.bfloat16_pairs else ""
-    matmul: Matmul = CompiledMatmul(how)
+    compiled = CompiledMatmul(how)
+    matmul: Matmul = compiled
     if products == torch.bfloat16 and cpu.amx:
         matmul = OneDnnMatmul(torch.bfloat16, matmul)
         instructions = f"{instructions}, oneDNN for AMX"
-    kernels = Kernels(f"C kernels for {instructions}", matmul, partial(DecodeLinear, how))
+    kernels = Kernels(
+        f"C kernels for {instructions}", matmul, decode_linear=partial(DecodeLinear, how)
+    )
     if activations != torch.float32:
         return kernels
     return replace(
         kernels,
+        adapted_matmul=compiled.adapted if matmul is compiled else None,
         paged_attention=SpanAttention,
         tree_attention=tree_attention,
         delta_step=delta_step,
         delta_tree=delta_tree,
         convolve=convolve,
+        softmax_slice=softmax_slice,
         swiglu=SwiGlu.run,
         rms_norm=RmsNorm.run,
         rotate=lambda x, cos, sin: Rotate.run(x, cos, sin, 1.0),

@@ -1,6 +1,7 @@
 """The kernels in elementwise.c as functions of tensors, differentiable in their activations."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,15 +15,22 @@ def _rows_and_width(x: Tensor) -> tuple[int, int]:
 
 
 class _Kernel(Function):
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*(x for x in inputs if isinstance(x, Tensor)))
-        ctx.numbers = [x for x in inputs if not isinstance(x, Tensor)]
+    """`compute` is the forward pass. Its inputs from `first_saved` on are kept for `backward`."""
+
+    compute: ClassVar[Callable[..., Tensor]]
+    first_saved = 0
+
+    @classmethod
+    def forward(cls, ctx: Any, *inputs: Any) -> Tensor:
+        saved = inputs[cls.first_saved :]
+        ctx.save_for_backward(*(x for x in saved if isinstance(x, Tensor)))
+        ctx.numbers = [x for x in saved if not isinstance(x, Tensor)]
+        return cls.compute(*inputs)
 
     @classmethod
     def run(cls, *inputs: Any) -> Tensor:
         """Skips autograd's bookkeeping where it can: in decoding it outweighs the kernel."""
-        function: Any = cls.apply if torch.is_grad_enabled() else cls.forward
+        function: Any = cls.apply if torch.is_grad_enabled() else cls.compute
         out: Tensor = function(*inputs)
         return out
 
@@ -31,7 +39,7 @@ class RmsNorm(_Kernel):
     """Over the last dimension, with a frozen weight."""
 
     @staticmethod
-    def forward(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def compute(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         out = x.new_empty(x.shape)
         call("rms_norm", out, dense(x), dense(weight), *_rows_and_width(x), epsilon)
         return out
@@ -47,28 +55,26 @@ class RmsNorm(_Kernel):
 class Rotate(_Kernel):
     """Rotary positions for x [1, tokens, heads * dim], from cos and sin [1, tokens, dim]."""
 
+    first_saved = 1  # The gradient does not depend on x.
+
     @staticmethod
-    def forward(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
+    def compute(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
         out, (rows, width), dim = x.new_empty(x.shape), _rows_and_width(x), cos.shape[-1]
         assert (cos.shape[1], width % dim) == (rows, 0)
         call("rotate", out, *map(dense, (x, cos, sin)), rows, width, dim, sign)
         return out
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _Kernel.setup_context(ctx, inputs[1:], output)  # The gradient does not depend on x.
-
-    @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
-        return Rotate.forward(gradient, cos, sin, -ctx.numbers[0]), None, None, None
+        return Rotate.compute(gradient, cos, sin, -ctx.numbers[0]), None, None, None
 
 
 class SwiGlu(_Kernel):
     """silu(gate) * up."""
 
     @staticmethod
-    def forward(gate: Tensor, up: Tensor) -> Tensor:
+    def compute(gate: Tensor, up: Tensor) -> Tensor:
         assert gate.shape == up.shape
         out = gate.new_empty(gate.shape)
         call("swiglu", out, dense(gate), dense(up), *_rows_and_width(gate))
@@ -80,3 +86,12 @@ class SwiGlu(_Kernel):
         out = gate.new_empty(gate.shape), up.new_empty(up.shape)
         call("swiglu_backward", *out, *map(dense, (gradient, gate, up)), *_rows_and_width(gate))
         return out
+
+
+def softmax_slice(logits: Tensor, highest: Tensor, total: Tensor, temperature: float) -> Tensor:
+    """The function of this name in `operators`. Not differentiable."""
+    assert all(dense(x) is x for x in (logits, highest, total))
+    assert highest.shape == total.shape == (len(logits), 1)
+    decay = torch.empty_like(total)
+    call("softmax_slice", decay, logits, highest, total, *logits.shape, temperature)
+    return decay

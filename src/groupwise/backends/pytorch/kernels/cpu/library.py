@@ -106,7 +106,12 @@ def available() -> bool:
 
 
 def constant(name: str) -> int:
-    return ctypes.c_int64.in_dll(load(), name).value
+    return _constant(load(), name)
+
+
+@cache
+def _constant(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.c_int64.in_dll(library, name).value
 
 
 class Format(IntEnum):
@@ -116,6 +121,7 @@ class Format(IntEnum):
     WIDENED = 1
     ROUNDED = 2
     PAIRED = 3
+    INT16 = 4
 
 
 class Struct:

@@ -6,7 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from groupwise.backends.pytorch.kernels.cpu.library import Format, call, format_of, on_cpu
+from groupwise.backends.pytorch.kernels.cpu.library import (
+    Format,
+    Struct,
+    call,
+    constant,
+    dense,
+    format_of,
+    on_cpu,
+)
 from groupwise.backends.pytorch.kernels.operations import Matmul
 from groupwise.backends.pytorch.kernels.operators import deliver
 
@@ -19,37 +27,39 @@ class CompiledMatmul:
     def __call__(
         self, a: Tensor, b: Tensor, out: Tensor | None = None, *, add: bool = False
     ) -> Tensor:
-        (rows, inner), columns = on_cpu(a, torch.float32, torch.bfloat16).shape, b.shape[1]
-        assert len(b) == inner
+        (rows, inner), (depth, columns) = on_cpu(a, torch.float32, torch.bfloat16).shape, b.shape
+        assert depth == inner
         if not (rows and inner and columns):
             return deliver(a.new_zeros(rows, columns), a, out, add)
-        how = format_of(b, self.bfloat16_format)
-        left = a.bfloat16() if how >= Format.ROUNDED else a
-        if how != Format.PAIRED:
-            left = left.float()
-        elif inner % 2:
-            left = F.pad(left, (0, 1))
-        product, in_place = out, True
+        left, product = a.float().contiguous(), out
         if product is None or product.dtype != torch.float32 or not product.is_contiguous():
-            product, in_place = torch.empty(rows, columns, dtype=torch.float32, device="cpu"), False
+            product = left.new_empty(rows, columns)
         assert product.shape == (rows, columns)
-        left = _staggered(left) if columns >= _WORTH_COPYING else left.contiguous()
-        sizes = *b.stride(), rows, inner, columns, left.stride(0) * left.itemsize // 4
-        call("matmul", product, left, b, *sizes, how, add and in_place)
-        return product if in_place else deliver(product, a, out, add)
+        sizes, adds = (rows, inner, columns), add and product is out
+        how = format_of(b, self.bfloat16_format)
+        call("matmul", product, _scratch(left), left, b, *b.stride(), *sizes, how, adds)
+        return product if product is out else deliver(product, a, out, add)
+
+    def adapted(
+        self, a: Tensor, b: Tensor, down: Tensor, up: Tensor, scale: float, out: Tensor
+    ) -> Tensor:
+        """The `AdaptedMatmul` for float32 inputs and factors."""
+        (rows, inner), (rank, columns) = a.shape, up.shape
+        assert (b.shape, down.shape) == ((inner, columns), (inner, rank))
+        assert out.shape == (rows, columns)
+        assert out.is_contiguous()
+        assert down.dtype == up.dtype == out.dtype == torch.float32
+        a, narrow = dense(a), a.new_empty(rows, rank)
+        if rows:
+            factors = Struct(b, *b.stride(), down, *down.stride(), up, *up.stride())
+            sizes, how = (rows, inner, columns, rank), format_of(b, self.bfloat16_format)
+            call("adapted_matmul", out, narrow, _scratch(a), a, factors, *sizes, how, scale)
+        return narrow
 
 
-_WORTH_COPYING = 256
-"""Columns of a product, for a copy of its left side to cost next to nothing."""
-_PAGE, _CACHE_LINE = 4096, 64
-
-
-def _staggered(x: Tensor) -> Tensor:
-    """Return `x` with dense rows that are not whole pages apart, to avoid cache conflicts."""
-    rows, width = x.shape
-    if width * x.itemsize % _PAGE:
-        return x.contiguous()
-    return x.new_empty(rows, width + _CACHE_LINE // x.itemsize)[:, :width].copy_(x)
+def _scratch(a: Tensor) -> Tensor:
+    rows, inner = a.shape
+    return a.new_empty(rows, inner + constant("spare_words"))
 
 
 @dataclass(frozen=True)

@@ -72,3 +72,19 @@ void swiglu_backward(float *to_gate, float *to_up, const float *gradient, const 
             to_up[i] = flow * gate[i];
         }
 }
+
+// `softmax_slice` in operators.py, in place on logits [rows, width]. The others are [rows].
+void softmax_slice(float *decay, float *logits, float *highest, float *total, count rows,
+                   count width, float temperature, count threads) {
+    const float sharpness = 1 / temperature;
+    FOR_EACH_ROW {
+        float *own = logits + row * width, most = highest[row], sum = 0;
+#pragma omp simd reduction(max : most)
+        for (count i = 0; i < width; i++) most = own[i] > most ? own[i] : most;
+#pragma omp simd reduction(+ : sum)
+        for (count i = 0; i < width; i++) sum += own[i] = exp_negative((own[i] - most) * sharpness);
+        decay[row] = exp_negative((highest[row] - most) * sharpness);
+        total[row] = total[row] * decay[row] + sum;
+        highest[row] = most;
+    }
+}

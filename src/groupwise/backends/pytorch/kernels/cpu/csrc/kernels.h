@@ -5,12 +5,13 @@
 
 #include "vector.h"
 
-// How a product reads its weights and its float32 inputs. Sums are always float32.
+// How a product reads its weights and its float32 inputs. Results are always float32.
 enum {
     FLOAT32,  // float32 weights.
     WIDENED,  // bfloat16 weights, widened to float32, which is exact.
     ROUNDED,  // The same, with the inputs rounded to bfloat16.
     PAIRED,   // As ROUNDED, by the CPU's own instruction for pairs of bfloat16.
+    INT16,    // bfloat16 weights. They and the inputs are rounded to integers, as int16.h says.
 };
 
 // stretch * (weight x + up down x) + bias. All but the weight may be null.
@@ -38,6 +39,8 @@ typedef struct {
 } Step;
 
 enum { SET, ADD };
+
+INLINE int is_in_pairs(int format) { return format == PAIRED || format == INT16; }
 
 void linear(float *out, float *scratch, const float *x, const Linear *layer, count rows, count mode,
             count threads);

@@ -5,6 +5,7 @@
 //
 // With few rows, each output is a dot product along the lanes. With enough rows to fill the lanes,
 // the inputs are transposed and each weight meets them all at once, which takes fewer instructions.
+// Only then does it pay to round the weights to integers, so INT16 with few rows is WIDENED.
 
 #include "tile.h"
 
@@ -101,7 +102,7 @@ static float remainder_of(const Linear *layer, const float *x, count output) {
     const count whole = layer->inputs - layer->inputs % per_vector(layer->format);
     for (count i = whole; i < layer->inputs; i++) {
         const count at = output * layer->inputs + i;
-        sum += (layer->format >= ROUNDED ? rounded(x[i]) : x[i]) *
+        sum += (layer->format == ROUNDED || layer->format == PAIRED ? rounded(x[i]) : x[i]) *
                (layer->format == FLOAT32 ? ((float *)layer->weight)[at]
                                          : widened(((bfloat16 *)layer->weight)[at]));
     }
@@ -129,7 +130,7 @@ static void dot_span(float *out, const float *x, Inputs arranged, Inputs narrow,
     Fetch ahead = {(char *)layer->weight + (first + size) * bytes,
                    ceil_div(COLUMNS * sizeof(vector), lines)};
     // The inputs are rounded by now, so the rest is the same.
-    const int format = layer->format == ROUNDED ? WIDENED : layer->format;
+    const int format = layer->format == ROUNDED || layer->format == INT16 ? WIDENED : layer->format;
     for (count row = 0; row < rows; row += ROWS) {
         float sums[ROWS][SPAN + 4];
         const count height = least(ROWS, rows - row);
@@ -181,40 +182,73 @@ static void by_dots(float *out, float *scratch, const float *x, const Linear *la
 }
 
 // Writes up to LANES rows of x [rows, length] as columns of a panel. Spare ones repeat the last.
+// In INT16, the columns' units follow as one more row.
 INLINE void to_columns(int format, word *to, const float *x, count rows, count length) {
-    for (count i = 0; i < length; i += format == PAIRED ? 2 * LANES : LANES) {
+    float per_unit[LANES] = {0};
+    for (int r = 0; format == INT16 && r < LANES; r++) {
+        const float *from = x + least(r, rows - 1) * length;
+        const Number unit = {unit_of(dot(from, from, length))};
+        to[length / 2 * PANEL + r] = unit.bits;
+        per_unit[r] = 1 / unit.value;
+    }
+    for (count i = 0; i < length; i += is_in_pairs(format) ? 2 * LANES : LANES) {
         vector square[LANES];
         for (int r = 0; r < LANES; r++) {
             const float *from = x + least(r, rows - 1) * length + i;
             word *row = (word *)(square + r);
 #pragma omp simd
-            for (int l = 0; l < LANES; l++)
-                row[l] = format == PAIRED    ? paired(from[2 * l], from[2 * l + 1])
-                         : format == ROUNDED ? rounded_bits(from[l])
-                                             : ((word *)from)[l];
+            for (int l = 0; l < LANES; l++) row[l] = word_at(format, from, l, per_unit[r]);
         }
         transpose(square);
         UNROLLED for (int l = 0; l < LANES; l++, to += PANEL) *(vector *)to = square[l];
     }
 }
 
-// sums [HEIGHT, padded] takes or gains a strip times the panels, each of which is `length` words.
-static void across_panels(int pairs, float *sums, count padded, const Strip *strip,
-                          const word *panels, count length, count depth, const Ahead *ahead,
-                          count mode) {
-    for (count row = 0; row < padded; row += PANEL)
-        tile(pairs, least(PANEL, padded - row) / LANES, sums + row, padded, strip,
-             (const word(*)[PANEL])(panels + row * length), depth, ahead, mode);
+// The transposed inputs. Each panel has `length` rows: the inputs' `depth`, one for their units,
+// and then the narrow.
+typedef struct { word *data; count depth, length; } Panels;
+
+// sums [HEIGHT, padded] takes or gains a strip times `depth` rows of the panels, from `first`.
+static void across_panels(int format, float *sums, count padded, const Strip *strip,
+                          const float *strip_units, Panels panels, count first, count depth,
+                          const Ahead *ahead, count mode) {
+    for (count row = 0; row < padded; row += PANEL) {
+        const word(*panel)[PANEL] = (const word(*)[PANEL])(panels.data + row * panels.length);
+        const Units units = {strip_units, (float *)panel[panels.depth]};
+        tile(format, least(PANEL, padded - row) / LANES, sums + row, padded, strip, panel + first,
+             &units, depth, ahead, mode);
+    }
 }
 
-// Up to SPAN outputs from `first`. Each panel has the inputs' `depth` words, and then the narrow.
-static void panel_span(float *out, const word *panels, count depth, const Linear *layer, count rows,
-                       count first, count mode) {
+// Rounds a strip of bfloat16 pairs to integers. Whole vectors make up its `depth` words.
+static void strip_to_int16(word to[HEIGHT][DEPTH], float units[HEIGHT], const Strip *from,
+                           count depth) {
+    vector squares[LANES < 8 ? 8 : LANES];
+    UNROLLED for (int r = 0; r < sizeof squares / sizeof *squares; r++) squares[r] = (vector){0};
+    for (count i = 0; i < depth / LANES; i++)
+        UNROLLED for (int r = 0; r < HEIGHT; r++) {
+            const word *row = from->data + least(r, from->rows - 1) * from->stride;
+            squares[r] = add_squares(squares[r], ((vector *)row)[i]);
+        }
+    UNROLLED for (int r = 0; r < HEIGHT; r += LANES) squares[r] = lane_sums(squares + r);
+    for (count r = 0; r < from->rows; r++) {
+        const float per_unit = 1 / (units[r] = unit_of(squares[r - r % LANES][r % LANES]));
+        const word *row = from->data + r * from->stride;
+#pragma omp simd
+        for (count i = 0; i < depth; i++) to[r][i] = int16_pair_from(row[i], per_unit);
+    }
+}
+
+// Up to SPAN outputs from `first`.
+static void panel_span(float *out, Panels panels, const Linear *layer, count rows, count first,
+                       count mode) {
     const count size = least(SPAN, layer->outputs - first), padded = ceil_div(rows, LANES) * LANES;
-    const count rank = layer->rank, length = depth + rank;
+    const count rank = layer->rank, depth = panels.depth;
     const int widens = layer->format == WIDENED || layer->format == ROUNDED;
+    const int format = widens ? FLOAT32 : layer->format;
     const count step = widens ? 2 : 4, bytes = depth * step;
-    ALIGNED float sums[SPAN][padded], wide[HEIGHT][DEPTH];
+    ALIGNED float sums[SPAN][padded], units[HEIGHT];
+    ALIGNED word converted[HEIGHT][DEPTH];
     if (size < SPAN) memset(sums, 0, sizeof sums);
     for (count c = 0; c < size; c += HEIGHT) {
         const count height = least(HEIGHT, size - c);
@@ -222,19 +256,20 @@ static void panel_span(float *out, const word *panels, count depth, const Linear
         for (count k = 0; k < depth; k += DEPTH, weights += DEPTH * step) {
             const count part = least(DEPTH, depth - k);
             const Ahead ahead = {weights + HEIGHT * bytes, bytes, step};
-            const Strip strip = widens ? (Strip){(word *)wide, DEPTH, height}
-                                       : (Strip){(word *)weights, depth, height};
+            Strip strip = {(word *)weights, depth, height};
+            if (format == INT16) strip_to_int16(converted, units, &strip, part);
             for (count r = 0; widens && r < height; r++)
 #pragma omp simd
                 for (count i = 0; i < part; i++)
-                    wide[r][i] = widened(((bfloat16 *)(weights + r * bytes))[i]);
-            across_panels(layer->format == PAIRED, sums[c], padded, &strip, panels + k * PANEL,
-                          length, part, &ahead, k ? ADD : SET);
+                    converted[r][i] = (uint32_t)((bfloat16 *)(weights + r * bytes))[i] << 16;
+            if (widens || format == INT16) strip = (Strip){*converted, DEPTH, height};
+            across_panels(format, sums[c], padded, &strip, units, panels, k, part, &ahead,
+                          k ? ADD : SET);
         }
         if (!rank) continue;
         const Strip up = {(word *)layer->up + (first + c) * rank, rank, height};
         const Ahead ahead = {(char *)(up.data + HEIGHT * rank), 4 * rank, 4};
-        across_panels(0, sums[c], padded, &up, panels + depth * PANEL, length, rank, &ahead, ADD);
+        across_panels(FLOAT32, sums[c], padded, &up, 0, panels, depth + 1, rank, &ahead, ADD);
     }
     for (count row = 0; row < rows; row += LANES) {
         ALIGNED float by_row[LANES][SPAN];
@@ -249,27 +284,29 @@ static void panel_span(float *out, const word *panels, count depth, const Linear
     }
 }
 
-static void by_panels(float *out, word *panels, const float *x, const Linear *layer, count rows,
+static void by_panels(float *out, word *scratch, const float *x, const Linear *layer, count rows,
                       count mode, count threads) {
     const count inputs = layer->inputs, rank = layer->rank;
-    const count depth = layer->format == PAIRED ? inputs / 2 : inputs;
+    const count depth = is_in_pairs(layer->format) ? inputs / 2 : inputs;
+    const Panels panels = {scratch, depth, depth + 1 + rank};
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for
         for (count row = 0; row < rows; row += LANES) {
             const count height = least(LANES, rows - row);
             const float *own = x + row * inputs;
-            word *to = panels + (row - row % PANEL) * (depth + rank) + row % PANEL;
+            word *to = scratch + (row - row % PANEL) * panels.length + row % PANEL;
             if (layer->format == PAIRED) to_columns(PAIRED, to, own, height, inputs);
+            else if (layer->format == INT16) to_columns(INT16, to, own, height, inputs);
             else if (layer->format == ROUNDED) to_columns(ROUNDED, to, own, height, inputs);
             else to_columns(FLOAT32, to, own, height, inputs);
             float narrow[LANES * rank + 1];
             project(narrow, own, layer, height);
-            to_columns(FLOAT32, to + depth * PANEL, narrow, height, rank);
+            to_columns(FLOAT32, to + (depth + 1) * PANEL, narrow, height, rank);
         }
 #pragma omp for schedule(guided) nowait
         for (count first = 0; first < layer->outputs; first += SPAN)
-            panel_span(out, panels, depth, layer, rows, first, mode);
+            panel_span(out, panels, layer, rows, first, mode);
     }
 }
 
