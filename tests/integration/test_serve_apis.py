@@ -116,8 +116,10 @@ def test_a_greedy_server_samples_for_a_call_that_needs_it_to(api):
     ids = TOKENIZER.convert_tokens_to_ids(made.choices[0].logprobs.tokens)
     expected = tiny.own_logprobs(PLAIN_MODEL, TOKENIZER.encode("Hi"), ids).tolist()
     assert made.choices[0].logprobs.token_logprobs == pytest.approx(expected, abs=1e-4)
-    only_best = chat(api, False, messages=HELLO, max_tokens=9, extra_body={"top_k": 1})
-    assert only_best.choices[0].message.content == greedy(prompt_of(HELLO), 9)
+    best = greedy(prompt_of(HELLO), 9)
+    for only_best in ({"top_k": 1}, {"top_p": 0}, {"temperature": 1e-40}):
+        made = chat(api, False, messages=HELLO, max_tokens=9, extra_body=only_best)
+        assert made.choices[0].message.content == best
 
 
 @both_ways

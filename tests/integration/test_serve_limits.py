@@ -252,7 +252,8 @@ def test_ten_thousand_requests_leave_memory_flat_and_ctrl_c_ends_the_server(mode
     def client(first, count):
         for number in range(first, first + count):
             kind = number % 10
-            body = said(f"{number} says hello") | {"max_tokens": 2, "stream": kind < 3}
+            # This tokenizer takes a prompt for one word, and caches 10,000 short words.
+            body = said(f"{number:256}") | {"max_tokens": 2, "stream": kind < 3}
             with send(url, body | {"n": -1} if kind == 8 else body) as connection:
                 if kind != 9:  # That one leaves at once.
                     status = connection.recv(4096)[9:12]

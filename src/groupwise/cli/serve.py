@@ -1,5 +1,6 @@
 """`groupwise serve`."""
 
+import gc
 import os
 import signal
 from collections.abc import Sequence
@@ -64,6 +65,10 @@ def serve(argv: Sequence[str]) -> None:
             display.phase("Loading the model")
             model, renderer = load_with_renderer(config)
             service = Service(config, Codec(config, renderer, model.info), model.sampler)
+        # Python puts off a full collection in proportion to the objects that outlived the last one.
+        # With the libraries' counted among those, finished calls would pile up for a long time.
+        gc.freeze()
+        gc.collect()
         with suppress(KeyboardInterrupt), signals_to(signal.default_int_handler), server:
             print(f"Serving {name} at {server.url}/v1. Ctrl-C stops it.", flush=True)
             service.run()

@@ -6,13 +6,14 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from groupwise.backends.sampler import Request
 from groupwise.serve.calls import Call, Refusal, Reply
 from groupwise.serve.codec import Codec
 from groupwise.serve.responder import Submission
 
-PIECE_SECONDS = 0.05
+PIECE_SECONDS = 0.1
 """Between two pieces of a stream. A piece for every token would take the sampler's processor."""
 PIECE_TOKENS = 1000
 """Each piece decodes the whole reply so far, so every so many tokens add one more such wait."""
@@ -44,10 +45,11 @@ class Answer:
         self._client_left, self._is_closing = client_left, is_closing
         self._is_closed = False
         self._loop = asyncio.get_running_loop()
-        self._request_ended = asyncio.Event()
-        client_left.add_done_callback(lambda _: self._request_ended.set())
+        self._woken = asyncio.Event()
+        wake = partial(_wake, self._loop, self._woken)  # A method would make a reference cycle.
+        client_left.add_done_callback(wake)
         for request in submission.requests:
-            request.add_done_callback(self._wake)
+            request.add_done_callback(wake)
 
     @property
     def reply_tokens(self) -> int:
@@ -61,9 +63,9 @@ class Answer:
 
     async def begin(self) -> None:
         """Wait for the first token. Until then, an error can still have its own HTTP status."""
+        await self._wait(0)  # The client may have left while the call was being submitted.
         while not any(request.ids or request.done() for request in self._submission.requests):
-            await self._wait(PIECE_SECONDS)
-        self._check()
+            await self._wait(PIECE_SECONDS / 2)
 
     async def pieces(self) -> AsyncIterator[tuple[int, Reply]]:
         """Yield a reply's number and what it has gained, until `replies` are whole."""
@@ -79,7 +81,9 @@ class Answer:
                     yield number, piece
             if self._is_closed:
                 return
-            await self._wait(PIECE_SECONDS * (1 + self.reply_tokens // PIECE_TOKENS))
+            # All streams wake at the same ticks, and so interrupt the sampler once between them.
+            period = PIECE_SECONDS * (1 + self.reply_tokens // PIECE_TOKENS)
+            await self._wait(period - self._loop.time() % period)
 
     def close(self, replies: Sequence[Reply] | None = None) -> None:
         """Cancel what is still being sampled, and tell the responder how the call has ended."""
@@ -89,15 +93,11 @@ class Answer:
                 request.cancel()
             self._submission.on_close(replies)
 
-    def _wake(self, _: object) -> None:
-        with suppress(RuntimeError):  # The server has closed its loop.
-            self._loop.call_soon_threadsafe(self._request_ended.set)
-
     async def _wait(self, seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._request_ended.wait()
-        self._request_ended.clear()
+                await self._woken.wait()
+        self._woken.clear()
         self._check()
 
     def _check(self) -> None:
@@ -115,12 +115,18 @@ class Answer:
         for number, request in enumerate(self._submission.requests):
             finish_reason = request.finish_reason if request.done() else None
             length = len(request.logprobs)  # The sampler's thread may be adding to `ids`.
-            if not self.replies[number].finish_reason and (finish_reason or unfinished):
+            has_grown = unfinished and length > self.replies[number].length
+            if not self.replies[number].finish_reason and (finish_reason or has_grown):
                 sampled = request.ids[:length], request.logprobs[:length], finish_reason
                 reply = self._codec.decode(self._call, self._submission.encoded, *sampled)
                 self.replies[number] = reply
         if all(reply.finish_reason for reply in self.replies):
             self.close(self.replies)
+
+
+def _wake(loop: asyncio.AbstractEventLoop, event: asyncio.Event, _: object) -> None:
+    with suppress(RuntimeError):  # The server has closed its loop.
+        loop.call_soon_threadsafe(event.set)
 
 
 def _gain(before: Reply, now: Reply) -> Reply:

@@ -79,8 +79,9 @@ class Codec:
                 last = self._info.vocabulary - 1
                 raise Refusal(f"This model's token ids go from 0 to {last}.", param="prompt")
             return self.continuing(call, ModelInput(call.prompt))
-        texts = [call.prompt or "", *(message["content"] for message in call.messages)]
-        self._check_length(sum(map(len, texts)) // self._longest_token)  # Tokenising is slow.
+        # Tokenising a huge call would take seconds, so refuse by a bound on its tokens first.
+        texts = [call.prompt or "", *map(str, call.tools), *(m["content"] for m in call.messages)]
+        self._check_length(max(len(call.messages), sum(map(len, texts)) // self._longest_token))
         if call.prompt is not None:
             ids = self.renderer.tokenizer(call.prompt, verbose=False)["input_ids"]
             return self.continuing(call, ModelInput(tuple(ids)))

@@ -16,6 +16,8 @@ Json = dict[str, Any]
 
 MOST_CHOICES = MOST_TOOLS = 128
 MOST_STOPS, LONGEST_STOP = 16, 256
+SMALLEST = 1e-9
+"""A temperature or a top_p this low leaves only the likeliest token. float32 may lose a lower."""
 
 
 def text_of(content: Any) -> Any:
@@ -86,7 +88,7 @@ class Body(Settings):
     """Any name is accepted, since programs have theirs written into them."""
     stream: bool = False
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 
     ends_with_done: ClassVar[bool] = False
@@ -111,7 +113,9 @@ class Body(Settings):
         raise Refusal(f"{param or 'The body'} is not valid: {reason}.", param=param or None)
 
     def _call(self, **settings: Any) -> Call:
-        return Call(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k, **settings)
+        temperature = self.temperature and max(self.temperature, SMALLEST)
+        top_p = None if self.top_p is None else max(self.top_p, SMALLEST)
+        return Call(temperature=temperature, top_p=top_p, top_k=self.top_k, **settings)
 
     @abstractmethod
     def call(self) -> Call: ...
