@@ -102,6 +102,8 @@ class Problem:
     """The chat template's marker that `prompt` starts with, if it comes already rendered."""
     accepted: tuple[str, ...] = ()
     """The row's acceptable answers, if it lists them. Any is right, and `answer` is the first."""
+    where: str = field(default="A row", compare=False, repr=False)
+    """The row's place, for messages, such as "data.jsonl, line 3"."""
 
     @property
     def messages(self) -> list[Message]:

@@ -98,14 +98,14 @@ def test_a_pydantic_model_shapes_the_warm_up_and_each_set_may_have_a_format(opti
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"response_format": LABELS[:2]}, "gold answer 'hard to say', of the row 'Mail 2'"),
+        ({"response_format": LABELS[:2]}, "rows.jsonl, line 3: .* gold answer 'hard to say'"),
         (
             {"sft_data": [{"prompt": "Mail 50", "completion": "<think>Hm</think>spam"}]},
-            "demonstration '<think>Hm</think>spam', of the row 'Mail 50'",
+            "row 1: .* demonstration '<think>Hm</think>spam'",
         ),
         (
             {"response_format": Order, "data": [{"prompt": "A", "answer": {"urgent": True}}]},
-            "of the row 'A': 'count' is a required property",
+            "row 1: .* 'count' is a required property",
         ),
         ({"rewards": ["accuracy", "format"]}, "format reward looks for tags"),
     ],

@@ -142,7 +142,9 @@ class ProblemReader:
         _, system = find_filled(columns, ("system",) if marker else self._system_columns)
         if not (system is None or isinstance(system, str)):
             raise UsageError(f"{where}: system must be text, not {type(system).__name__}.")
-        problem = Problem(prompt, None, system or None, columns, marker=marker and marker[1])
+        problem = Problem(
+            prompt, None, system or None, columns, marker=marker and marker[1], where=where
+        )
         problem = with_gold(problem, answer)
         if options := choices.choices_of(columns):
             problem = self._with_choices(problem, options, answer, where)

@@ -107,9 +107,9 @@ def refuse_disallowed_golds(
     for problem in firsts.values():
         if problem.answer is not None and (fault := fault_of(problem.answer, problem)):
             raise UsageError(
-                f"response_format does not allow the gold answer {problem.answer!r:.80}, of the "
-                f"row {problem.messages[-1]['content']!r:.80}: {fault}. Mend the row or the "
-                "format. For data of another task, give response_format=null."
+                f"{problem.where}: response_format does not allow the gold answer "
+                f"{problem.answer!r:.80}: {fault}. Mend the row or the format. For data of another "
+                "task, give response_format=null."
             )
 
 

@@ -118,9 +118,8 @@ class WarmUpStage:
                         reply = answer
                 if fault := fault_in(reply):
                     raise UsageError(
-                        f"response_format does not allow the demonstration {whole!r:.80}, of the "
-                        f"row {problem.messages[-1]['content']!r:.80}: {fault}. Mend the row or "
-                        "the format."
+                        f"{problem.where}: response_format does not allow the demonstration "
+                        f"{whole!r:.80}: {fault}. Mend the row or the format."
                     )
 
     def _without_long(self, problems: Sequence[Problem]) -> Sequence[Problem]:
