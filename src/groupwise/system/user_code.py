@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.machinery import SourceFileLoader
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -52,13 +53,16 @@ def _run_source(path: Path, source: bytes) -> tuple[ModuleType, dict[str, Functi
 
     Python's own bytecode cache is not used, since it would miss an edit made within a second.
     """
-    name = f"groupwise_reward_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    own = f"groupwise_reward_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    name = ".".join([*(folder.name for folder in reversed(packages)), own])
     spec = importlib.util.spec_from_file_location(
         name, path, loader=SourceFileLoader(name, str(path))
     )
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # So that it can import its neighbours, as a script can.
+    # So that it can import its neighbours, as a script can, and its package, as a module can.
+    sys.path += [str(inner.parent) for inner in (path, *packages[-1:])]
     try:
         with _mlx_lm_lora_registry() as registered:
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))

@@ -98,6 +98,18 @@ def test_a_function_in_a_file_can_import_its_neighbour():
         score("mine.py:bonsu", "x")
 
 
+def test_a_function_in_a_package_can_import_the_rest_of_it():
+    Path("project/users_app/inner").mkdir(parents=True)
+    Path("project/users_app/__init__.py").touch()
+    Path("project/users_app/sizes.py").write_text("SMALL, LARGE = 1, 20")
+    Path("project/users_app/inner/__init__.py").touch()
+    Path("project/users_app/inner/mine.py").write_text(
+        "from ..sizes import SMALL\nfrom users_app.sizes import LARGE\n"
+        "def bonus(completions): return [SMALL + LARGE]"
+    )
+    assert score("project/users_app/inner/mine.py:bonus", "x")[0].rewards == {"bonus": 21}
+
+
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
