@@ -62,7 +62,7 @@ class ResultCache:
         saved = json.loads((folder / "eval.json").read_text("utf-8"))
         if saved["format_version"] > FORMAT_VERSION:
             raise UsageError(f"{folder} is from a later release. Upgrade Groupwise to open it.")
-        before = {"response_format": None} | saved["settings"]
+        before = {"response_format": None, "agent": None} | saved["settings"]
         for name in before.keys() & {"url", "judge_url", "auxiliary_url", "mcp_server"}:
             before[name] = before[name] and Address(before[name], name)  # It may hold a secret.
         if changed := [key for key in before if self._settings.get(key) != before[key]]:

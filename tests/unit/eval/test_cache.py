@@ -34,6 +34,11 @@ def test_other_settings_and_other_files_are_refused():
     fill()
     with pytest.raises(UsageError, match="differs in seed"):
         fill(settings={"seed": 1})
+    for added in ("agent", "response_format"):  # Earlier releases saved neither.
+        assert fill(settings={"seed": 0, added: None})[1] == []
+        Path("out/eval.json").write_text('{"format_version": 1, "settings": {"seed": 0}}')
+        with pytest.raises(UsageError, match=f"differs in {added}"):
+            fill(settings={"seed": 0, added: "set"})
     Path("out/eval.json").unlink()
     with pytest.raises(UsageError, match="in use by other files"):
         fill()
