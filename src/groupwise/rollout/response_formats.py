@@ -59,7 +59,7 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     if not any(map(_is_composed, parts)):
         for part in parts:
             named, required = part.get("properties"), part.get("required", [])
-            if not (isinstance(named, dict) and named and isinstance(required, list)):
+            if not (isinstance(named, dict) and isinstance(required, list)):
                 continue
             part.setdefault("type", "object")  # Or any number or string would satisfy it.
             if all(key in list(named) for key in required) and "minProperties" not in part:

@@ -44,6 +44,8 @@ def test_json_has_one_layout_and_only_the_keys_that_are_named(allows):
         assert not allows(POINT, text)
     assert allows(POINT | {"additionalProperties": True}, '{"x": 1, "y": 2}')
     assert not allows({"properties": POINT["properties"]}, "12")
+    no_arguments = {"type": "object", "properties": {}}
+    assert (allows(no_arguments, "{}"), allows(no_arguments, '{"x": 1}')) == (True, False)
     other = {"properties": {"y": {"type": "integer"}}}
     assert allows({"allOf": [POINT, other]}, '{"x": 1, "y": 2}')
     assert not allows(POINT | {"x-guidance": {"whitespace_flexible": True}}, '{"x":  1}')
