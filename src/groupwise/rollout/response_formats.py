@@ -1,6 +1,7 @@
 """What a response format allows: as a rule of a grammar, and as a check on a given reply."""
 
 import json
+import math
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -18,10 +19,23 @@ def reply_rule(response_format: ResponseFormat, number: int) -> tuple[str, str]:
     if isinstance(response_format, list):
         replies = (json.dumps(reply, ensure_ascii=False) for reply in response_format)
         return f"REPLY_{number}", " | ".join(replies)  # In capitals it is one lexeme, however many.
-    return (
-        f"reply_{number}",
-        f"%json {json.dumps(_closed(response_format) | {'x-guidance': LAYOUT})}",
+    for part in subschemas(schema := _closed(response_format)):
+        _step_inside_bounds(part)
+    return f"reply_{number}", f"%json {json.dumps(schema | {'x-guidance': LAYOUT})}"
+
+
+def _step_inside_bounds(schema: dict[str, Any]) -> None:
+    """In a range narrower than 1, llguidance 1.9 allows an excluded whole bound nearest to 0."""
+    lows, highs = (
+        [schema[name] for name in names if type(schema.get(name)) in (int, float)]
+        for names in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"))
     )
+    if lows and highs and 0 < (high := min(highs)) - (low := max(lows)) < 1:
+        step = 10.0 ** (math.floor(math.log10(high - low)) - 8)
+        if schema.get("exclusiveMinimum") == low == abs(round(low)):
+            schema["minimum"] = low + step
+        if schema.get("exclusiveMaximum") == high == -abs(round(high)):
+            schema["maximum"] = high - step
 
 
 def fault_finder(response_format: ResponseFormat) -> Callable[[str], str | None]:

@@ -51,6 +51,21 @@ def test_json_has_one_layout_and_only_the_keys_that_are_named(allows):
     assert not allows(POINT | {"x-guidance": {"whitespace_flexible": True}}, '{"x":  1}')
 
 
+@pytest.mark.parametrize(
+    ("bounds", "allowed", "refused"),
+    [
+        ({"exclusiveMinimum": 0, "exclusiveMaximum": 0.5}, ["0.0001", "0.49"], ["0", "0.0", "0.5"]),
+        ({"exclusiveMinimum": 0, "maximum": 0.001}, ["0.001", "0.00002"], ["0"]),
+        ({"exclusiveMinimum": 1, "maximum": 1.5}, ["1.01", "1.5"], ["1", "1.0"]),
+        ({"minimum": -0.5, "exclusiveMaximum": 0}, ["-0.5", "-0.001"], ["-0", "0"]),
+        ({"minimum": -1.5, "exclusiveMaximum": -1}, ["-1.25"], ["-1"]),
+    ],
+)
+def test_an_exclusive_bound_is_not_allowed(allows, bounds, allowed, refused):
+    for text in (*allowed, *refused):
+        assert allows({"type": "number"} | bounds, text) == (text in allowed), text
+
+
 @pytest.mark.parametrize("reply", ['a "b" \\d', "two\nlines", "/.*/", "<[3]>", "😀 é", "%json {}"])
 def test_a_reply_is_text_whatever_it_holds(allows, reply):
     assert allows([reply, "other"], reply)
