@@ -77,6 +77,21 @@ def unmatchable_golds(
     ]
 
 
+def as_listed(gold: str, replies: Sequence[str]) -> str:
+    """Return a gold as the allowed replies spell it, such as True as true, if one of them does."""
+    if gold in replies:
+        return gold
+    text, number = plain_text(gold), plain_number(gold)
+    return next(
+        (
+            reply
+            for reply in replies
+            if plain_text(reply) == text or (number is not None and plain_number(reply) == number)
+        ),
+        gold,
+    )
+
+
 def refuse_disallowed_golds(
     problems: Iterable[Problem],
     rules: Collection[Rule],
@@ -110,6 +125,20 @@ def refuse_disallowed_golds(
                 f"{problem.where}: response_format does not allow the gold answer "
                 f"{problem.answer!r:.80}: {fault}. Mend the row or the format. For data of another "
                 "task, give response_format=null."
+            )
+    if isinstance(response_format, list) and accuracy in rules:
+        _refuse_lookalikes({problem.answer for problem in firsts.values()}, response_format)
+
+
+def _refuse_lookalikes(golds: Collection[str | None], replies: Sequence[str]) -> None:
+    """Refuse two labels that `accuracy` would pay for each other."""
+    spellings: dict[str, str] = {}
+    for label in (reply for reply in replies if reply in golds):
+        if (text := plain_text(label)) and (other := spellings.setdefault(text, label)) != label:
+            raise UsageError(
+                f"The gold answers {other!r:.80} and {label!r:.80} are two of response_format's "
+                "replies, but accuracy takes each for the other. Spell them alike, or use "
+                "exact_match in its place."
             )
 
 

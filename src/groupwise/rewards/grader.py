@@ -29,6 +29,7 @@ from groupwise.rewards.answers.extraction import numbers_in
 from groupwise.rewards.answers.text import is_text
 from groupwise.rewards.builtin import Attempt, accuracy, exact_format, json_gold, json_match
 from groupwise.rewards.golds import (
+    as_listed,
     refuse_disallowed_golds,
     unmatchable_golds,
     warn_of_whole_replies,
@@ -129,6 +130,8 @@ class Grader:
         has_json = isinstance(response_format, dict) and isinstance(json_gold(problem), dict | list)
         if has_json or (decider == "json_match" and problem.accepted):
             answer = json.dumps(json_gold(problem), ensure_ascii=False, default=str)
+        if answer and isinstance(response_format, list):
+            answer = as_listed(answer, response_format)
         if response_format:
             return shown.reply(answer) if answer else None
         working = None if decider in ("exact_match", "json_match") else worked_solution(problem)

@@ -204,3 +204,22 @@ def test_a_gold_is_unmatchable_only_if_no_reply_can_give_it():
     rows.append({"prompt": "?", "accepted_answers": ["<think> tag", "think"]})
     for reward in ("accuracy", "exact_match"):
         assert load_grader(Config(rewards=reward)).unmatchable(build(*rows)) == {"<think>"}
+
+
+@pytest.mark.parametrize(
+    ("gold", "replies", "shown"),
+    [(True, ["true", "false"], "true"), ("no", ["Yes", "No"], "No"), (1.0, ["0.5", "1.0"], "1.0")],
+)
+def test_a_warm_up_spells_a_gold_as_the_allowed_replies_do(gold, replies, shown):
+    grader = load_grader(Config(response_format=replies))
+    (turn,) = grader.demonstrate(to_problem({"prompt": "?", "answer": gold}, "row"))
+    assert turn["content"] == shown
+
+
+def test_labels_that_differ_only_in_case_need_exact_match():
+    labels = ["Ms", "MS", "ms"]
+    rows = [to_problem({"prompt": "?", "answer": label}, "row") for label in labels]
+    with pytest.raises(UsageError, match=r"'Ms' and 'MS'.*exact_match"):
+        load_grader(Config(response_format=labels)).check_format(rows)
+    load_grader(Config(response_format=labels)).check_format(rows[:1])
+    load_grader(Config(response_format=labels, rewards="exact_match")).check_format(rows)
