@@ -12,7 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.episodes import GROUP, LENGTH, PROMPTS, rows, weather
+from benchmarks import episodes
+from benchmarks.episodes import GROUP, LENGTH, PROMPTS, rows
 from benchmarks.job import isolated
 
 AGENT = """
@@ -36,7 +37,20 @@ def run(prompt):
 """
 
 
-def compare(model: str, steps: int) -> dict[str, Any]:
+def weather(town: str):  # noqa: ANN201 (the API has no place for a result's type)
+    """Look up the weather.
+
+    Args:
+        town: Where.
+    """
+    return episodes.weather(town)
+
+
+def prepare(folder: str) -> dict[str, Any]:
+    return episodes.prepare(folder, weather)
+
+
+def compare(model: str, steps: int) -> None:
     from groupwise import Config, Trainer
     from groupwise.rollout.episodes.tool import tool_of
 
@@ -44,23 +58,29 @@ def compare(model: str, steps: int) -> dict[str, Any]:
     shared = {"model": model, "learning_rate": 0, "loss_normalization": "sequence", **sizes}
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "agent.py")).write_text(AGENT.format(schema=tool_of(weather).schema))
-        trainers = {
-            "tools": Trainer(Config(tools=[weather], **shared)),
-            "agent": Trainer(Config(agent=f"{file}:run", **shared)),
-        }
-        seconds, same, turns = {name: list[float]() for name in trainers}, 0, 0
+        harnesses = [{"tools": [weather]}, {"agent": f"{file}:run"}]
+        trainers, seconds = [Trainer(Config(**shared, **harness)) for harness in harnesses], []
         for step in range(1 + steps):
-            prompts, episodes = rows(1 + steps)[step * PROMPTS :][:PROMPTS], []
-            for name, trainer in trainers.items():
-                start = time.perf_counter()
-                groups = trainer.generate(prompts)
-                trainer.update(groups, [list(range(GROUP))] * PROMPTS)
-                seconds[name].append(time.perf_counter() - start)
-                episodes.append([(g.prompt_ids, c) for g in groups for c in g.completions])
-            same += sum(a + b.ids == c + d.ids for (a, b), (c, d) in zip(*episodes, strict=True))
-            turns += sum(completion.transcript.turns for _, completion in episodes[-1])
-    total = (1 + steps) * PROMPTS * GROUP
-    return {"seconds": seconds, "same": same, "episodes": total, "turns": turns / total}
+            prompts = rows(1 + steps)[step * PROMPTS :][:PROMPTS]
+            (by_tools, theirs), (by_agent, ours) = (timed_step(t, prompts) for t in trainers)
+            seconds.append((by_tools, by_agent))
+            same = sum(a.ids == b.ids for a, b in zip(ours, theirs, strict=True))
+            turns = statistics.fmean(completion.transcript.turns for completion in ours)
+            print(
+                f"Step {step}: tools {by_tools:.2f} s, agent {by_agent:.2f} s. {same} of "
+                f"{len(ours)} episodes have the same ids, and they have {turns:.1f} turns.",
+                flush=True,
+            )
+    by_tools, by_agent = map(sum, zip(*seconds[1:], strict=True))
+    print(f"After step 0, the agent takes {by_agent / by_tools:.2f} times as long.")
+
+
+def timed_step(trainer: Any, prompts: list[dict[str, Any]]) -> tuple[float, list[Any]]:
+    """Return a step's seconds and its completions. No group is flat."""
+    start = time.perf_counter()
+    groups = trainer.generate(prompts)
+    trainer.update(groups, [list(range(GROUP))] * PROMPTS)
+    return time.perf_counter() - start, [c for group in groups for c in group.completions]
 
 
 def main() -> None:
@@ -71,18 +91,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.folder or scratch
         if not Path(folder, "model").exists():
-            isolated("benchmarks.episodes:prepare", folder=folder)
-        found = isolated("benchmarks.agent:compare", model=f"{folder}/model", steps=arguments.steps)
-    warm = {name: statistics.median(times[1:]) for name, times in found["seconds"].items()}
-    for name, times in found["seconds"].items():
-        print(
-            f"{name}: {warm[name]:.2f} s, the median of {', '.join(f'{t:.2f}' for t in times[1:])}"
-        )
-        print(f"  The first step took {times[0]:.2f} s.")
-    print(
-        f"The agent takes {warm['agent'] / warm['tools']:.2f} times as long. {found['same']} of "
-        f"{found['episodes']} episodes had the same ids, and they had {found['turns']:.1f} turns."
-    )
+            isolated("benchmarks.agent:prepare", folder=folder)
+        compare(f"{folder}/model", arguments.steps)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import argparse
 import random
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 from benchmarks.job import isolated
@@ -52,13 +53,13 @@ def rows(steps: int) -> list[dict[str, Any]]:
     return [{"prompt": conversation(1000 + n)[:2]} for n in range(PROMPTS * steps)]
 
 
-def prepare(folder: str) -> dict[str, Any]:
+def prepare(folder: str, tool: Callable[[str], str] = weather) -> dict[str, Any]:
     import groupwise
 
     shown = [{"messages": conversation(n)} for n in range(100)]
     options = {"steps": 0, "sft_steps": 24, "sft_batch_size": 2, "sft_learning_rate": 2e-3}
     run = groupwise.train(
-        model=MODEL, sft_data=shown, tools=[weather], output=f"{folder}/run", **options
+        model=MODEL, sft_data=shown, tools=[tool], output=f"{folder}/run", **options
     )
     run.export(f"{folder}/model", bits=16)
     return {}

@@ -6,7 +6,9 @@ import os
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
+import time
 from dataclasses import replace
 from itertools import chain, compress
 from pathlib import Path
@@ -26,6 +28,7 @@ from groupwise.runs.folder import read_log
 from tests import ROOT
 from tests.helpers import tiny
 from tests.helpers.episodes import TEMPLATE, call, results, script
+from tests.helpers.ranks import assert_same_result, finish, recipe, torchrun
 from tests.helpers.task import HELD_OUT, assert_same_run, digits
 
 AGENTS = ROOT / "tests" / "data" / "agents"
@@ -160,6 +163,86 @@ def test_only_sampled_ids_are_learned_through_a_retry_a_sub_agent_and_a_summary(
     assert trainer.update([group], [[0, 1, 2]])["grad_norm"] > 0
 
 
+@slow
+def test_an_agents_own_response_format_masks_the_learner_too():
+    tokenizer = tiny.byte_tokenizer(TEMPLATE)
+    model = tiny.model(max_position_embeddings=4096, vocab_size=tiny.BYTE_VOCABULARY)
+    options = {"group_size": 3, "max_completion_length": 200, "rewards": [digits]}
+    trainer = Trainer(Config(model=model, tokenizer=tokenizer, agent=bare("formatted"), **options))
+    (group,) = trainer.generate(["Count"])
+    (learned,) = completion_logprobs(trainer._parts.backend.model.logprobs, [group])
+    for completion, logprobs in zip(group.completions, learned, strict=True):
+        assert set(completion.agent.result) <= {1, 22, 333}
+        assert (completion.transcript.turns, len(completion.branches)) == (4, 3)
+        trained = list(compress(completion.ids, completion.loss_mask))
+        assert '"n"' not in tokenizer.decode(trained)  # It was forced.
+        ours, sampled = (compress(v, completion.loss_mask) for v in (logprobs, completion.logprobs))
+        assert list(ours) == pytest.approx(list(sampled), abs=1e-4)
+    assert trainer.update([group], [[0, 1, 2]])["grad_norm"] > 0
+
+
+@slow
+def test_the_model_does_not_read_a_stop_string_that_the_agent_never_saw(run, monkeypatch):
+    inputs = []
+    script(monkeypatch, lambda text, _: inputs.append(text) or "Look. Seen: 9")
+    run(bare("stopping"), group_size=2, data=[{"prompt": "Go", "answer": 7}])
+    assert inputs[-1] == "u:Go</s>\na:Look. </s>\nu:Seen: 7</s>\na:"
+
+
+@slow
+@pytest.mark.parametrize("name", ["leaves_a_thread", "leaves_a_task"])
+def test_work_that_an_episode_leaves_behind_is_no_part_of_the_next(name, run):
+    samples = read_log(run(bare(name), group_size=2, agent_processes=1), "samples")
+    assert [sample["turns"] for sample in samples] == [1, 1]
+
+
+@slow
+def test_a_call_that_the_server_cannot_read_is_the_programs_failure(run, caplog):
+    samples = read_log(run(bare("invalid"), group_size=2), "samples")
+    assert [sample["ending"] for sample in samples] == ["failure"] * 2
+    assert caplog.text.count("A call of the agent's was refused: ") == 1
+
+
+@slow
+def test_a_calls_reasoning_effort_reaches_every_turn(run, monkeypatch):
+    inputs = []
+    script(monkeypatch, lambda text, _: inputs.append(text) or "7")
+    template = TEMPLATE + "{% if add_generation_prompt and enable_thinking is false %}!{% endif %}"
+    rows = [{"prompt": "Go", "answer": 7}]
+    run(bare("unthinking"), group_size=2, data=rows, chat_template=template)
+    assert inputs[-1] == "u:Go</s>\na:!7</s>\nu:More</s>\na:!"
+
+
+@slow
+def test_no_agent_outlives_a_trainer_that_is_killed():
+    opening = (
+        "import time, groupwise; from groupwise.agent.pool import Agent;"
+        f"agent = Agent(groupwise.Config(agent={bare('ask')!r})); agent.start_workers(3);"
+        "print(flush=True); time.sleep(60)"
+    )
+    with subprocess.Popen([sys.executable, "-c", opening], stdout=subprocess.PIPE) as trainer:
+        trainer.stdout.readline()
+        family = psutil.Process(trainer.pid).children(recursive=True)
+        trainer.kill()
+    assert len(family) == 4
+    deadline = time.monotonic() + 20
+    while any(is_alive(process.pid) for process in family):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@slow
+def test_two_ranks_train_an_agent_as_one_does(roomy, jsonl):
+    options = {"model": roomy, "agent": bare("branching"), "agent_processes": 4, "steps": 2}
+    options |= {"data": jsonl("rows.jsonl", HELD_OUT[:4]), "holdout": 0, "learning_rate": 1e-3}
+    options |= {"rewards": [f"{ROOT}/tests/helpers/task.py:digits"], "device": "cpu"}
+    options |= {"prompts_per_step": 2, "group_size": 2, "max_completion_length": 200}
+    status, log = finish([*torchrun(), "-m", "groupwise", "train", recipe("two", **options)])
+    assert status == 0, log
+    alone = groupwise.train(recipe("one", **options))
+    assert_same_result(groupwise.Run("two"), alone, evaluations=False)
+
+
 def test_a_reply_that_never_reached_the_agent_is_no_part_of_the_episode(run, monkeypatch):
     def step(self, arrivals, progress):
         for request in arrivals:
@@ -274,6 +357,7 @@ def test_the_agent_has_a_key_of_its_own_and_none_of_the_users(run, monkeypatch):
     assert "users-own" not in str(seen)
     assert len({variables["OPENAI_API_KEY"] for variables in seen}) == 4
     assert seen[0]["SEARCH_API_KEY"] == "for-a-tool"
+    assert not seen[0]["has_torch"]
     assert seen[0]["OPENAI_AGENTS_DISABLE_TRACING"] == "1"
 
 
@@ -328,6 +412,15 @@ def test_a_run_that_ctrl_c_stops_resumes_as_if_unbroken(run, monkeypatch):
 
 
 @slow
+def test_a_resume_with_an_edited_agent_gives_no_verdict(run):
+    options = {"eval_data": HELD_OUT[:2], "group_size": 2, "resume": True}
+    shutil.copy(AGENTS / "bare.py", "mine.py")
+    assert run("mine.py:ask", **options).summary["change"]
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("max_tokens=4", "max_tokens=5"))
+    assert "is not known" in run("mine.py:ask", steps=2, **options).summary["verdict"]
+
+
+@slow
 def test_a_run_is_checked_reported_and_evaluated_and_a_copy_needs_consent(
     roomy, cli, jsonl, monkeypatch, caplog
 ):
@@ -353,6 +446,7 @@ def test_a_run_is_checked_reported_and_evaluated_and_a_copy_needs_consent(
     shutil.copytree("run", "copy")
     assert f"agent: run {bare('branching')}" in cli("eval", "--model", "copy").err
     assert cli("eval", "--model", "copy", "--trust").status == 0
+    assert json.loads(cli("generate", "--model", "run", "Say 1").out) == ["<b>7"] * 6
 
 
 @slow

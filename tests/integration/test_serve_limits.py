@@ -175,7 +175,7 @@ def test_a_responder_is_found_by_key_and_learns_what_reached_the_client(api, end
     closed = []
 
     class Recording:
-        codec = api.service.codec
+        codec, refused = api.service.codec, api.service.refused
 
         def submit(self, call):
             return replace(api.service.submit(call), on_close=closed.append)

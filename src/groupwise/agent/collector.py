@@ -1,6 +1,5 @@
 """Groups of an agent's episodes. To the learner, each is one completion that may have branches."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,8 +28,6 @@ from groupwise.rollout.rendering import Prompt, Renderer
 from groupwise.serve.calls import Call
 from groupwise.serve.codec import Codec
 from groupwise.types import Group, ModelInfo, Problem, Progress
-
-log = logging.getLogger(__name__)
 
 MOST_LOST_CALLS = 8
 """An agent that goes on after this many refused or abandoned calls is in a loop."""
@@ -118,11 +115,12 @@ class AgentCollector(Collector):
         self._begin_batch(params)
         groups = self._play(prompts, params, progress, self._options.max_turns)
         self._refuse_if_never_called(groups)
-        overruled = {n: v for g in groups for e in g for n, v in e.recorder.overruled.items()}
-        if overruled and not self._agent.has_been_overruled:
-            self._agent.has_been_overruled = True
-            asked = ", ".join(f"{name}={value}" for name, value in overruled.items())
-            log.warning("The agent asks for %s, but Groupwise's own sampling settings hold.", asked)
+        warn_once = self._agent.warn_once
+        for recorder in (episode.recorder for group in groups for episode in group):
+            if asked := ", ".join(f"{name}={value}" for name, value in recorder.overruled.items()):
+                warn_once("The agent asks for %s, but Groupwise's sampling settings hold.", asked)
+            if recorder.invalid:
+                warn_once("A call of the agent's was refused: %s", recorder.invalid)
         return [
             self._group(prompt, episodes, params.policy_version)
             for prompt, episodes in zip(prompts, groups, strict=True)

@@ -50,11 +50,12 @@ class AgentEpisode:
             worker.play({**problem.columns, "prompt": problem.prompt}, self._seed)
             outcome = await self._answer_calls(worker, sampler)
         finally:
-            self.recorder.close()
-            if not isinstance(outcome, Outcome):
+            had_open_calls = self.recorder.close()
+            if isinstance(outcome, Outcome) and not (had_open_calls or outcome.is_still_working):
+                agent.give_back(worker)
+            else:
                 status = agent.stop(worker)
         if isinstance(outcome, Outcome):
-            agent.give_back(worker)
             self._outcome = outcome
         else:
             self._outcome = Outcome(error=outcome or f"{status}.", is_external=True)
@@ -110,7 +111,8 @@ class AgentEpisode:
         It is the model's if the agent had a reply before it raised, or had met a limit of the
         run's. Any other says nothing of the model, and is a failure.
         """
-        recorder, (result, error, is_external) = self.recorder, self._outcome
+        recorder, (result, error, is_external, _) = self.recorder, self._outcome
+        is_external = is_external or bool(error and recorder.invalid)
         ending: Ending = recorder.limit or ("error" if error else "answer")
         failure = None
         if not recorder.exchanges or (is_external and not recorder.limit):

@@ -16,7 +16,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -47,6 +48,8 @@ class Outcome(NamedTuple):
     error: str | None = None
     is_external: bool = False
     """Whether the error is one that no reply could have caused, such as a lost connection."""
+    is_still_working: bool = False
+    """Whether it has left a thread at work, whose calls would pass for the next episode's."""
 
 
 class Report(NamedTuple):
@@ -133,15 +136,25 @@ def _work(program: Program, channel: Connection) -> None:
         fault = str(error) if isinstance(error, UsageError) else describe_error(error)
         return report(Outcome(error=fault))
     report(Outcome(needed))
+    from_import = set(sys._current_frames())
     while True:
         row, seed = channel.recv()
         random.seed(seed)  # So that a group's episodes draw one problem, as environments do.
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(seed)
         try:
-            report(play(row, seed))
+            outcome = play(row, seed)
         except BaseException as error:
-            report(Outcome(error=describe_error(error)[:2000], is_external=_is_external(error)))
+            outcome = Outcome(error=describe_error(error)[:2000], is_external=_is_external(error))
+        report(outcome._replace(is_still_working=_has_busy_thread(from_import)))
+
+
+def _has_busy_thread(besides: Collection[int]) -> bool:
+    """Return whether a thread is in the user's own code. An idle one of a pool's is not."""
+    libraries = ("<", sys.base_prefix, sys.prefix)
+    stacks = (top for thread, top in sys._current_frames().items() if thread not in besides)
+    files = (frame.f_code.co_filename for top in stacks for frame, _ in traceback.walk_stack(top))
+    return any(not file.startswith(libraries) and "-packages" not in file for file in files)
 
 
 def _is_shared(name: str) -> bool:
@@ -153,6 +166,8 @@ def _load(program: Program) -> tuple[Callable[[Mapping[str, Any], int], Outcome]
     """Return what plays an episode, and the names of the columns without which it cannot."""
     if isinstance(program, list):
         return partial(_run_command, program), []
+    # One loop serves all episodes, since async clients bind to it. SDKs' `run_sync` finds it too.
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
     function = load_function(program) if isinstance(program, str) else pickle.loads(program)
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError("It is a generator. Give a function that returns the answer.")
@@ -160,14 +175,20 @@ def _load(program: Program) -> tuple[Callable[[Mapping[str, Any], int], Outcome]
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     needed = [p.name for p in named if p.default is p.empty]
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    loop = asyncio.new_event_loop()  # One for all episodes, since async clients bind to it.
+    from_import = asyncio.all_tasks(loop)
 
     def play(row: Mapping[str, Any], seed: int) -> Outcome:
         offered = {**dict.fromkeys(needed), "seed": seed, **row}
         arguments = {p.name: offered[p.name] for p in named if p.name in offered}
-        result = function(**{**row, **arguments} if takes_all else arguments)
-        if inspect.isawaitable(result):
-            result = loop.run_until_complete(result)
+        try:
+            result = function(**{**row, **arguments} if takes_all else arguments)
+            if inspect.isawaitable(result):
+                result = loop.run_until_complete(result)
+        finally:  # As `asyncio.run` does. They would otherwise wake in the next episode.
+            if left := asyncio.all_tasks(loop) - from_import:
+                for task in left:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(left))
         result = to_jsonable_python(result, fallback=str)
         if len(to_json(result)) > MOST_RESULT_BYTES:
             return Outcome(error=f"a result of over {MOST_RESULT_BYTES:,} bytes.")

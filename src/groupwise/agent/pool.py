@@ -1,5 +1,6 @@
 """The `Agent`: a server on loopback, and the worker processes whose calls it answers."""
 
+import logging
 import os
 import queue
 import secrets
@@ -27,6 +28,8 @@ from groupwise.rollout.episodes.driver import GRACE_SECONDS, until
 from groupwise.serve import require_extra
 from groupwise.serve.responder import Responder
 from groupwise.system.signals import signals_held
+
+log = logging.getLogger(__name__)
 
 IMPORT_SECONDS = 300.0
 COLD_GRACE_SECONDS = 5.0
@@ -100,8 +103,8 @@ class Agent:
         self._modules: list[str] = []
         """What workers have imported, and the host is to import before it forks the next."""
         self.needed_columns: list[str] = []
-        self.has_called = self.has_been_overruled = False
-        """Whether it has ever called the model, and asked for sampling settings of its own."""
+        self.has_called = False
+        self._warned: set[str] = set()
         stack = ExitStack()
         self.close: Callable[[], Any] = weakref.finalize(self, stack.close)
         url = stack.enter_context(Server(self._responders.get, name="agent")).url
@@ -124,6 +127,11 @@ class Agent:
         except BaseException:
             self.close()
             raise
+
+    def warn_once(self, message: str, detail: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, detail)
 
     def start_workers(self, count: int) -> None:
         """See that this many are idle. As many import the agent at once as there are cores."""

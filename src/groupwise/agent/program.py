@@ -14,8 +14,8 @@ from groupwise.errors import UsageError, first_line
 from groupwise.system.secrets import is_secret_variable
 
 _PROVIDERS = re.compile(
-    r"""(?: (?:AZURE_)?OPENAI | ANTHROPIC | CLAUDE_CODE | AWS_BEARER | CEREBRAS | CO | COHERE
-          | DASHSCOPE | DEEPINFRA | DEEPSEEK | FIREWORKS(?:_AI)? | GEMINI | GOOGLE_(?=API_KEY)API
+    r"""(?: (?:AZURE_)?OPENAI | ANTHROPIC | CLAUDE_CODE | AWS_BEARER | CEREBRAS | CO_API | COHERE
+          | DASHSCOPE | DEEPINFRA | DEEPSEEK | FIREWORKS(?:_AI)? | GEMINI | GOOGLE_API
           | GOOGLE_GENAI | GROK | GROQ | LITELLM | MISTRAL | MOONSHOT(?:AI)? | OLLAMA | OPENROUTER
           | PERPLEXITY(?:AI)? | PYDANTIC_AI_GATEWAY | TOGETHER(?:AI)? | XAI
           | LANGCHAIN | LANGSMITH | LOGFIRE ) _.*""",

@@ -9,16 +9,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from groupwise.backends.sampler import Request
-from groupwise.errors import UsageError
 from groupwise.rollout.episodes.protocol import ToolProtocol
 from groupwise.rollout.trajectory import ModelCall, Trajectory
 from groupwise.serve.calls import Call, Refusal, Reply
 from groupwise.serve.codec import Codec, Encoded
 from groupwise.serve.responder import Submission
-from groupwise.types import Ending, Message, ModelInput, ModelOutput, SamplingParams
+from groupwise.types import Ending, Message, ModelInput, ModelOutput, Problem, SamplingParams
 
 RUNS_SETTINGS = ("temperature", "top_k", "top_p", "seed")
 """What a call may ask for, but the run decides. At temperature 0, every group would be flat."""
+_LIMITS: dict[str | None, Ending] = {
+    "max_turns": "max_turns",
+    "max_completion_length": "length",
+    "context_length_exceeded": "length",
+}
+"""By a refusal's code."""
 
 
 @dataclass(eq=False)
@@ -78,30 +83,37 @@ class Recorder:
         """The first call that the model could read, even if it got no reply."""
         self.limit: Ending | None = None
         """The limit that the latest call has met, if any."""
+        self.invalid: str | None = None
+        """Why a call was refused, if not for a limit."""
         self.overruled: dict[str, Any] = {}
         """The sampling settings that the agent has asked for, and has not had."""
 
     def submit(self, call: Call) -> Submission:
         with self._lock:
-            try:
-                encoded, exchanges = self._accept(call)
-            except (Refusal, UsageError) as error:
-                if getattr(error, "code", None) == "context_length_exceeded" and self.exchanges:
-                    self.limit = "length"
-                if not self._is_closed:
-                    self._notify(Refused(str(error)))
-                raise
+            encoded, exchanges = self._accept(call)
             self._notify(exchanges)
         awaited = [exchange.awaited for exchange in exchanges]
         return Submission(encoded, awaited, partial(self._settle, exchanges))
 
-    def close(self) -> None:
-        """End the episode. The agent has not used any reply that it has yet to be sent."""
+    def refused(self, refusal: Refusal) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            if limit := _LIMITS.get(refusal.code):
+                self.limit = limit
+            else:
+                self.invalid = self.invalid or str(refusal)
+            self._notify(Refused(str(refusal)))
+
+    def close(self) -> bool:
+        """End the episode, and drop the replies that are still awaited. Return if any were."""
         with self._lock:
             self._is_closed = True
             for exchange in self.exchanges:
                 exchange.awaited.fail(Refusal("The episode is over."))
+            asked = len(self.exchanges)
             self.exchanges = [exchange for exchange in self.exchanges if exchange.reply]
+            return len(self.exchanges) < asked
 
     def _accept(self, call: Call) -> tuple[Encoded, list[Exchange]]:
         if self._is_closed:
@@ -109,8 +121,8 @@ class Recorder:
         earlier, encoded = self._encode(call)
         self.first = self.first or (call, encoded.input)
         if len(self.exchanges) + call.n > self._max_turns:
-            self.limit = "max_turns"
-            raise Refusal(f"An episode may have {self._max_turns} replies. Raise max_turns.")
+            too_many = f"An episode may have {self._max_turns} replies. Raise max_turns."
+            raise Refusal(too_many, code="max_turns")
         for name in RUNS_SETTINGS:
             if (asked := getattr(call, name)) not in (None, getattr(self._params, name)):
                 self.overruled[name] = asked
@@ -131,7 +143,8 @@ class Recorder:
         # Of two replies that read the same, the agent more likely kept the later.
         earlier = max(reversed(extended), key=lambda exchange: len(exchange.call.messages))
         added = self.codec.renderer.writable(call.messages)[len(earlier.call.messages) + 1 :]
-        ids, opened = self._protocol.following(added, call.tools, last=earlier.ids[-1])
+        row = Problem("", columns=self.codec.columns(call))
+        ids, opened = self._protocol.following(added, call.tools, last=earlier.ids[-1], row=row)
         input = earlier.input.extended(earlier.ids + ids)
         return earlier, self.codec.continuing(call, input, opened)
 
@@ -147,8 +160,8 @@ class Recorder:
         elif self.exchanges:
             params = replace(params, seed=self._branch_seed(encoded.input), to_learn=False)
         if room < 1:
-            self.limit = "length"
-            raise Refusal("The episode has used all of max_completion_length. Raise that.")
+            used_up = "The episode has used all of max_completion_length. Raise that."
+            raise Refusal(used_up, code="max_completion_length")
         capped = replace(call, max_tokens=min(room, call.max_tokens or room))
         params = self.codec.params(capped, encoded, replace(params, may_continue=True))
         awaited = Request(encoded.input, SamplingParams(params.max_tokens, stop=params.stop))
@@ -201,7 +214,9 @@ def _extends(call: Call, earlier: Exchange) -> bool:
 
     A reply that a stop string ended has tokens that the agent never saw, so nothing extends it.
     """
-    if not (reply := earlier.reply) or reply.stop_string or call.tools != earlier.call.tools:
+    if not (reply := earlier.reply) or reply.stop_string:
+        return False
+    if (call.tools, call.reasoning_effort) != (earlier.call.tools, earlier.call.reasoning_effort):
         return False
     said = [*earlier.call.messages, reply.message]
     repeated, added = call.messages[: len(said)], call.messages[len(said) :]

@@ -74,7 +74,7 @@ class Evaluator:
         settings["tool_code"] = with_code_changed(
             {name: getattr(self.config, name) for name in ("tools", "environment")}, code_digest
         )
-        settings["agent_code"] = agent_digest(self.config.agent)
+        settings["agent_code"] = agent_digest(self.config)
         settings |= {
             "kind": kind,
             "samples": self.samples,

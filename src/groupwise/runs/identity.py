@@ -195,10 +195,12 @@ def reward_code(config: Config) -> list[str | None]:
     return list(map(code_digest, references))
 
 
-def agent_digest(agent: Any) -> str | None:
-    """Digest an agent's function or, for a command, the scripts that it names."""
+def agent_digest(config: Config) -> str | None:
+    """Digest an agent's file, or a function that has none, or the scripts that a command names."""
+    if (agent := config.agent) is None:
+        return None
     if not is_command(agent):
-        return None if agent is None else code_digest(agent)
+        return code_digest(as_recipe(config)["agent"]) or code_digest(agent)
     files = [Path(word) for word in agent.words() if os.path.isfile(word)]
     scripts = [file for file in files if file.suffix.lower() in _SCRIPTS]
     return hashlib.sha256(b"".join(map(_sampled, scripts))).hexdigest()[:16]

@@ -48,18 +48,20 @@ class App:
         path = scope["path"].rstrip("/")
         is_anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers
         self._open_calls += 1
+        responder = None
         try:
             with suppress(ClientLeft, ClientDisconnect):
-                await self._route(request, path, send)
+                await self._route(request, path, send, responder := self._admit(request))
         except Exception as error:
             refusal = _as_refusal(error)
+            if responder:
+                responder.refused(refusal)
             body = (Messages if is_anthropic else Body).error(refusal)
             await _send_json(request, send, body, refusal.status)
         finally:
             self._open_calls -= 1
 
-    async def _route(self, request: Request, path: str, send: Send) -> None:
-        responder = self._admit(request)
+    async def _route(self, request: Request, path: str, send: Send, responder: Responder) -> None:
         is_model = path == MODELS or path.startswith(f"{MODELS}/")
         if not (is_model or path == COUNT_TOKENS or path in APIS):
             known = ", ".join([MODELS, *APIS])

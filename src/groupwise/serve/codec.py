@@ -87,7 +87,7 @@ class Codec:
             return self.continuing(call, ModelInput(tuple(ids)))
         renderer = copy.copy(self._tool_renderer if call.tools and self.protocol else self.renderer)
         renderer.tools_for = lambda _: call.tools
-        problem = Problem(list(call.messages), columns=self._columns(call))
+        problem = Problem(list(call.messages), columns=self.columns(call))
         (prompt,) = renderer.encode([problem])
         ids = self._with_results_as_text(renderer, problem) or prompt.ids
         return self.continuing(call, ModelInput(ids), prompt.prefill)
@@ -105,7 +105,7 @@ class Codec:
             return None
         return escapes.ids(renderer.render(replace(problem, prompt=messages)))
 
-    def _columns(self, call: Call) -> dict[str, Any]:
+    def columns(self, call: Call) -> dict[str, Any]:
         """Return the call's effort as a row gives it to a template. Others have no use for it."""
         if not (effort := call.reasoning_effort) or self.renderer.format != "chat":
             return {}

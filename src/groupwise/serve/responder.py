@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from groupwise.backends.sampler import Request
-from groupwise.serve.calls import Call, Reply
+from groupwise.serve.calls import Call, Refusal, Reply
 from groupwise.serve.codec import Codec, Encoded
 
 
@@ -28,6 +28,9 @@ class Responder(Protocol):
 
     def submit(self, call: Call) -> Submission:
         """Start on a call, or raise `Refusal` or `UsageError`. Any thread may call it."""
+
+    def refused(self, refusal: Refusal) -> None:
+        """Learn that a request with its key is getting an error. It must not block."""
 
 
 FindResponder = Callable[[str | None], Responder | None]

@@ -41,6 +41,9 @@ class Service:
             request.add_done_callback(self._forget)
         return Submission(encoded, requests)
 
+    def refused(self, refusal: Refusal) -> None:
+        """The client is told, and nothing else needs to be."""
+
     def _defaults(self, call: Call) -> SamplingParams:
         spec = self._spec
         # Greedy decoding would leave these settings with no effect.

@@ -40,7 +40,7 @@ class Monitor:
         self._sets = job.held_out_by_log_name
         self._reward_code = list(map(code_digest, (*job.config.rewards, job.config.environment)))
         """Unlike a grader's fingerprint, these digests cover objects that were given in Python."""
-        self._reward_code += filter(None, [agent_digest(job.config.agent)])
+        self._reward_code += filter(None, [agent_digest(job.config)])
         self.records = writer.run.evaluation_records
         # A finished run's last evaluation came after its last checkpoint.
         scores = {record.step: record.choosing_score for record in self.records}

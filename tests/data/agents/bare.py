@@ -1,9 +1,11 @@
 """Agents with no SDK, which start quickly. Most of them go wrong in some way."""
 
+import asyncio
 import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -85,7 +87,53 @@ def obedient(prompt):
 
 def environment(prompt):
     ask(prompt)
-    return dict(os.environ)
+    return {**os.environ, "has_torch": "torch" in sys.modules}
+
+
+def formatted(prompt):
+    """Two turns under a schema, and then two replies to one call."""
+    schema = {"type": "object", "properties": {"n": {"enum": [1, 22, 333]}}, "required": ["n"]}
+    wanted = {"name": "count", "schema": schema | {"additionalProperties": False}}
+    settings = {"response_format": {"type": "json_schema", "json_schema": wanted}}
+    first = call([user(prompt)], **settings)
+    second = call([user(prompt), first, user("Again")], **settings)
+    call([user(prompt)], n=2, max_tokens=3)
+    return [json.loads(reply["content"])["n"] for reply in (first, second)]
+
+
+def leaves_a_thread(prompt):
+    def later():
+        time.sleep(0.1)
+        ask(f"Left by {prompt}")
+
+    ask(prompt)
+    time.sleep(0.2)
+    threading.Thread(target=later).start()
+
+
+async def leaves_a_task(prompt):
+    async def later():
+        await asyncio.sleep(0.1)
+        ask(f"Left by {prompt}")
+
+    ask(prompt)
+    await asyncio.sleep(0.2)
+    return id(asyncio.create_task(later()))
+
+
+def unthinking(prompt):
+    first = call([user(prompt)], reasoning_effort="none")
+    return call([user(prompt), first, user("More")], reasoning_effort="none")["content"]
+
+
+def invalid(prompt):
+    ask(prompt)
+    return call([{"role": "user", "content": 7}])
+
+
+def stopping(prompt):
+    first = call([user(prompt)], stop=["Seen:"])
+    return call([user(prompt), first, user("Seen: 7")])["content"]
 
 
 def by_columns(city, seed, unit="C"):

@@ -46,6 +46,6 @@ def test_a_function_is_anchored_and_a_command_is_saved_without_its_secret():
     saved = "python my.py --at a:1,b --api-key ${GROUPWISE_AGENT_SECRET}"
     assert as_recipe(command)["agent"] == saved
     assert trust.all_references(command) == [("agent", saved)]
-    before = agent_digest(command.agent)
+    before = agent_digest(command)
     Path("my.py").write_text("edited = True")
-    assert agent_digest(command.agent) != before
+    assert agent_digest(command) != before
