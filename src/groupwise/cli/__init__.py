@@ -8,6 +8,7 @@ SUMMARIES = {
     "chat": "Hold a conversation with a model or a run.",
     "serve": "Serve a model or a run through OpenAI's and Anthropic's APIs.",
     "score": "Apply rewards to a file of completions, without a model.",
+    "samples": "Show what a run's model wrote, filtered and sorted.",
     "report": "Write a page on a run, or one that compares several.",
     "export": "Write a run's model for other programs, and check it against the run.",
     "merge": "Average models or adapters of one architecture into a new model.",

@@ -125,6 +125,7 @@ def sample_rows(
                 "prefill": group.prefill,
                 "extracted": score.answer,
                 "gold": group.problem.answer,
+                "correct": score.correct,
                 "reward": score.reward,
                 "rewards": score.rewards,
                 "tokens": own_tokens(completion),

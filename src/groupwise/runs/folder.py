@@ -6,8 +6,6 @@ import os
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -169,12 +167,6 @@ def read_log(run: RunFolder, log: Log) -> Iterator[dict[str, Any]]:
                 except ValueError:
                     if log != "samples":  # No result rests on those.
                         raise _damaged(path) from None
-
-
-def sample_groups(run: RunFolder) -> Iterator[list[dict[str, Any]]]:
-    """Yield the lines of samples.jsonl, a group at a time."""
-    for _, samples in groupby(read_log(run, "samples"), itemgetter("step", "group")):
-        yield migrations.sample_group(list(samples))
 
 
 def held_out_samples(run: RunFolder, name: str | None = None) -> dict[int, list[dict[str, Any]]]:

@@ -123,7 +123,24 @@ def metrics(lines: Iterable[Json], run: StoredRun) -> list[Json]:
 def sample_group(samples: list[Json]) -> list[Json]:
     """Return one group's lines of samples.jsonl with every field."""
     is_flat = len({sample["reward"] for sample in samples}) == 1
-    return [{"advantage": None, "flat": is_flat} | sample for sample in samples]
+    missing = {"advantage": None, "flat": is_flat}
+    return [s if "correct" in s else missing | s | {"correct": _correct(s)} for s in samples]
+
+
+def held_out_attempts(samples: Collection[Record], share_right: float | None) -> list[Json]:
+    """Return one problem's lines of eval_samples.jsonl with every field."""
+
+    def upgraded(sample: Record) -> Json:
+        correct = share_right if share_right in (0, 1) else _correct(sample)
+        return {**sample, "correct": sample.get("correct", correct)}
+
+    return [{**upgraded(sample), "columns": sample.get("columns", {})} for sample in samples]
+
+
+def _correct(sample: Record) -> float | None:
+    """Tell whether a reply was right from its rewards, if one of them decided that."""
+    marks = (sample["rewards"].get(name) for name in ("accuracy", *_DECIDERS))
+    return next((float(mark >= 1) for mark in marks if mark is not None), None)
 
 
 def summary(content: Json) -> Json:

@@ -16,6 +16,7 @@ from groupwise.runs.evaluation import EvaluationRecord
 from groupwise.runs.folder import held_out_samples, to_json
 from groupwise.runs.identity import agent_digest, code_digest
 from groupwise.runs.interrupts import Interrupts
+from groupwise.runs.samples import logged_columns
 from groupwise.runs.writer import RunWriter
 from groupwise.training.engine import Engine
 from groupwise.training.held_out import HeldOutSet
@@ -237,11 +238,14 @@ class Monitor:
 
 def _sample_rows(step: int, graded: GradedGroups, name: str | None) -> list[dict[str, Any]]:
     rows = sample_rows(step, graded.groups, graded.scores)
-    completions = (completion for group in graded.groups for completion in group.completions)
-    scores = (score for group in graded.scores for score in group)
+    further = (
+        {"ids": completion.ids, "columns": logged_columns(group.problem)}
+        for group in graded.groups
+        for completion in group.completions
+    )
     return [
-        row | {"correct": score.correct, "ids": completion.ids} | ({"set": name} if name else {})
-        for row, completion, score in zip(rows, completions, scores, strict=True)
+        row | fields | ({"set": name} if name else {})
+        for row, fields in zip(rows, further, strict=True)
     ]
 
 

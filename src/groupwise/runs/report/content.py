@@ -18,9 +18,10 @@ from groupwise.runs.evaluation import (
     counted_ids,
     held_out_score,
 )
-from groupwise.runs.folder import RunFolder, held_out_samples, read_log, recipe_text, sample_groups
+from groupwise.runs.folder import RunFolder, held_out_samples, read_log, recipe_text
 from groupwise.runs.logs import Record, mean_of, rl_steps
 from groupwise.runs.report import charts
+from groupwise.runs.samples import training_groups
 from groupwise.runs.summary import summarize
 from groupwise.runs.wording import describe_changes, rewards_beside_metric
 
@@ -165,7 +166,7 @@ class ReportedRun:
         sampled = [step["step"] for step in rl_steps(self.metrics) if not step["reused"]]
         places = np.linspace(0, len(sampled) - 1, min(len(sampled), BROWSED_STEPS))
         shown: dict[int, list[list[Record]]] = {sampled[round(at)]: [] for at in places}
-        for group in sample_groups(self.folder):
+        for group in training_groups(self.folder, len(self.metrics)):
             if (step := group[0]["step"]) in shown and group[0]["group"] < BROWSED_GROUPS:
                 shown[step].append(sorted(group, key=lambda sample: -(sample["advantage"] or 0)))
         return shown
