@@ -10,6 +10,12 @@ from groupwise.runs.trust import require_tasks
 class Run(RunFolder):
     """A run's folder, read on demand."""
 
+    def _repr_html_(self) -> str:
+        """Return the run's report as it now stands, for a notebook to show."""
+        from groupwise.runs.report import notebook_frame
+
+        return notebook_frame(self)
+
     def export(
         self,
         output: str | os.PathLike[str],

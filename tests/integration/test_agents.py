@@ -1,6 +1,5 @@
 """Users' own agents, through whole runs. None of those in tests/data/agents knows of Groupwise."""
 
-import html
 import json
 import os
 import shlex
@@ -29,6 +28,7 @@ from tests import ROOT
 from tests.helpers import tiny
 from tests.helpers.episodes import TEMPLATE, call, results, script
 from tests.helpers.ranks import assert_same_result, finish, recipe, torchrun
+from tests.helpers.reports import group_texts
 from tests.helpers.task import HELD_OUT, assert_same_run, digits
 
 AGENTS = ROOT / "tests" / "data" / "agents"
@@ -436,10 +436,10 @@ def test_a_run_is_checked_reported_and_evaluated_and_a_copy_needs_consent(
     assert cli("train", *flags, "--output", "run").status == 0
     assert groupwise.Run("run").summary["verdict"]
     assert cli("report", "run").status == 0
-    page = Path("run/report.html").read_text()
-    assert html.escape("--- branch 3 of 4 ---\nsystem: Help.\nuser: <b>7\n") in page
-    assert "assistant (repeated): " in page
-    assert "<b>7" not in page
+    for shown in (group_texts(), cli("samples", "run").out.replace("  | ", "")):
+        assert "--- branch 3 of 4 ---\nsystem: Help.\nuser: <b>7\n" in shown
+        assert "assistant (repeated): " in shown
+    assert "<b>7" not in Path("run/report.html").read_text()
 
     assert cli("eval", "--model", "run", "--output", "scored").status == 0
     assert json.loads(Path("scored/attempts.jsonl").read_text().splitlines()[0])["turns"] == 6

@@ -1,7 +1,6 @@
 """Tools and environments, through whole runs."""
 
 import asyncio
-import html
 import json
 import os
 import re
@@ -21,6 +20,7 @@ from groupwise.runs.folder import read_log
 from tests import ROOT
 from tests.helpers import tiny
 from tests.helpers.episodes import TEMPLATE, Talker, add, call, results, script
+from tests.helpers.reports import group_texts
 from tests.helpers.scoring import totals
 from tests.helpers.task import assert_same_run
 
@@ -105,7 +105,7 @@ def test_every_ending_has_a_name_and_only_the_last_turn_is_graded(play):
     assert [each["reward"] for each in samples[:3]] == [1, 0, 0]
     assert [each["finish_reason"] for each in samples[-2:]] == ["length"] * 2
     assert (samples[0]["turns"], samples[0]["tokens"]) == (2, len(seven) + len("It is 7") + 2)
-    assert "assistant calls add(a=3, b=4)" in Path("run/report.html").read_text()
+    assert "assistant calls add(a=3, b=4)" in group_texts()
 
 
 def test_a_tools_error_goes_to_the_model_and_calls_keep_their_order(play):
@@ -288,7 +288,7 @@ def test_a_list_stays_a_list_in_samples_and_attempts_and_is_learned_as_text(play
     attempt = json.loads(Path("tried/attempts.jsonl").read_text())
     for message in (sample["messages"][1], attempt["messages"][1]):
         assert (message["content"], message["result"]) == (str(records), records)
-    assert f"loans: {records}" in html.unescape(Path("run/report.html").read_text())
+    assert f"loans: {records}" in group_texts()
     warm = ("sft_data=tried", "steps=0", "sft_steps=1", "output=warm")
     assert f"{turns[0]}</s>7</s>" in cli("check", "run/config.yaml", *warm).out
 

@@ -8,15 +8,17 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
+import groupwise
 from groupwise.rollout.rendering import Renderer
 from groupwise.runs.folder import read_log
-from groupwise.runs.report import charts
+from groupwise.runs.report import charts, live
+from tests.helpers.logs import Logs
 from tests.helpers.task import HELD_OUT, ROWS, digits
 
 HOSTILE = (
-    "\n</pre></td></table><script>document.title='run'</script><think>a & b</think>"
+    "\n</pre></td></table></script><script>document.title='run'</script><think>a & b</think>"
     "<img src=x onerror=\"document.title='run'\"><style>body{display:none}</style>{{ 7*7 }}<!--"
 )
 
@@ -28,10 +30,11 @@ def visit():
         pytest.skip("needs chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program)
-        # With the page's own policy off, only escaping stands between the text and the browser.
-        page, trouble = browser.new_page(bypass_csp=True, offline=True), []
+        # The page's own policy is on, and says on the console if it has had to block anything.
+        page, trouble = browser.new_page(offline=True), []
         page.on("request", lambda r: r.url.endswith(".html") or trouble.append(r.url))
         page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", trouble.append)
 
         def open_page(path):
             page.goto(Path(path).resolve().as_uri())
@@ -67,7 +70,8 @@ def test_one_run(train, visit, monkeypatch):
     page = visit(run.path / "report.html")
 
     assert page.title() == "<s>run · Groupwise"
-    assert page.locator("script, img, think, u, s, body style, pre *").count() == 0
+    assert page.locator("img, think, u, s, body style, pre *").count() == 0
+    assert page.locator("script").count() == 2
     assert page.locator("p").first.inner_text() == run.summary["verdict"]
     assert "completions are cut off" in "".join(page.locator(".diagnosis").all_inner_texts())
     assert (
@@ -78,17 +82,140 @@ def test_one_run(train, visit, monkeypatch):
     outliers = page.locator(".reward").first.locator(".outliers summary")
     assert outliers.all_inner_texts() == ["50 at step 3"]
 
-    page.get_by_text("Step 2", exact=True).click()
+    page.get_by_role("spinbutton", name="Step").fill("2")
     assert page.locator(".group:visible").count() == 2
-    page.get_by_label("Hide flat groups").check()
+    page.locator("#kind").select_option(label="Not flat")
     group = page.locator(".group:visible")
     group.locator("summary").click()
     samples = [s for s in read_log(run, "samples") if s["step"] == 2 and s["advantage"]][::-1]
     assert group.locator(".advantage").all_inner_texts() == ["+1.16", "+0.39", "-0.39", "-1.16"]
     assert group.locator("td pre").all_text_contents() == [s["completion"] for s in samples]
 
+    page.get_by_label("Search groups").fill("</SCRIPT><script>")
+    assert set(group.locator("mark").all_text_contents()) == {"</script><script>"}
+
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 380
+
+
+def cells(page, table):
+    rows = page.locator(f"#{table} tr:has(td)").all()
+    return [[text.strip() for text in row.locator("td").all_inner_texts()] for row in rows]
+
+
+def wait_a_minute(page):
+    page.evaluate("() => { const now = Date.now; Date.now = () => now() + 60_000 }")
+
+
+@pytest.mark.slow
+def test_a_user_watches_a_run(train, visit, monkeypatch):
+    monkeypatch.setattr(live, "SHORTEST_PAUSE", 0)
+    monkeypatch.setattr(live, "TIME_SHARE", 1e9)
+    rows = [{"prompt": f"Say {n}"} for n in range(8)]
+    held_out = [{"prompt": f"Try {n}", "shop": "ab"[n % 2]} for n in range(30)]
+    seen = {}
+
+    def mark(prompts, completions, trainer_state):
+        """Training makes every held-out problem better but one."""
+        return [
+            int(prompt[4:]) / 10 + len(text) / 100
+            if prompt.startswith("Say")
+            else (-1 if prompt == "Try 17" else 1) * (len(seen) > 0)
+            for prompt, text in zip(prompts, completions, strict=True)
+        ]
+
+    def top(page):
+        return page.locator(".group[open]").bounding_box()["y"]
+
+    def watch(metrics):
+        """The page on disk is of the step before."""
+        if metrics["step"] == 1:
+            seen["has_trained"] = True
+        if metrics["step"] == 3:
+            page = seen["page"] = visit("run/report.html")
+            expect(page.locator(".status")).to_contain_text("Running: 2 of 5 steps")
+            page.get_by_label("Problems").select_option(label="Lost: worse than before")
+            assert page.locator("#problems td:first-child pre").all_inner_texts() == ["Try 17"]
+            assert [row[:3] for row in cells(page, "breakdown")] == [
+                ["b", "15", "1"],
+                ["a", "15", "0"],
+            ]
+
+            page.get_by_role("spinbutton", name="Step").fill("2")
+            page.get_by_label("Order").select_option(label="Lowest reward first")
+            page.locator(".group summary").first.click()
+            samples = [s for s in read_log(groupwise.Run("run"), "samples") if s["step"] == 2]
+            lowest = min(samples, key=lambda sample: sample["reward"])["prompt"]
+            assert page.locator(".group[open] > pre").inner_text() == lowest
+
+            page.get_by_role("spinbutton", name="Step").fill("")
+            page.get_by_label("Order").select_option(label="Latest first")
+            page.get_by_label("Search groups").fill("say")
+            page.locator(".group[open]").evaluate(
+                "group => scrollBy(0, group.getBoundingClientRect().top - 2)"
+            )
+            seen["place"] = page.locator(".group[open]").get_attribute("id"), top(page)
+        if metrics["step"] == 5:  # Sixteen newer groups now come before the open one.
+            page = seen["page"]
+            wait_a_minute(page)
+            expect(page.locator(".status")).to_contain_text("Running: 4 of 5 steps")
+            assert page.locator(".group[open]").get_attribute("id") == seen["place"][0]
+            assert top(page) == pytest.approx(seen["place"][1], abs=1)
+            expect(page.get_by_label("Search groups")).to_have_value("say")
+            expect(page.get_by_label("Search groups")).to_be_focused()
+            assert page.locator("#problems td:first-child pre").all_inner_texts() == ["Try 17"]
+
+    options = {"steps": 5, "prompts_per_step": 8, "eval_every": 2, "callbacks": [watch]}
+    run = train(data=rows, eval_data=held_out, rewards=[mark], **options)
+    page = seen["page"]
+    wait_a_minute(page)
+    expect(page.locator(".status")).to_have_count(0)
+    assert page.locator(".verdict").inner_text() == run.summary["verdict"]
+    page.evaluate("window.isSamePage = true")
+    wait_a_minute(page)
+    page.wait_for_timeout(1200)
+    assert page.evaluate("window.isSamePage")
+
+
+@pytest.mark.slow
+def test_from_what_is_wrong_to_the_replies(visit, cli):
+    columns = {f"Q{n}": {"topic": "<b>sums" if n < 4 else "shapes"} for n in range(6)}
+    for name, marks in (("run", "001111"), ("other", "011110")):
+        logs = Logs(name)
+        logs.evaluation(0, {f"Q{n}": ("old", int(n in (0, 2))) for n in range(6)}, columns)
+        logs.step(1, {"P": [("a", 0)]})
+        logs.evaluation(1, {f"Q{n}": (f"{name} {n}", int(marks[n])) for n in range(6)}, columns)
+
+    def listed(page):
+        return page.locator("#problems pre").all_inner_texts()
+
+    cli("report", "run")
+    page = visit("run/report.html")
+    headline = "After step 1: wrong on 2 of 6 held-out problems. It gained 3 and lost 1."
+    assert page.locator("#headline").inner_text() == headline
+    assert cells(page, "breakdown") == [
+        ["<b>sums", "4", "2", "1", "50%", "50%"],
+        ["shapes", "2", "0", "0", "0%", "100%"],
+    ]
+    assert listed(page) == ["Q0", "old", "run 0", "Q1", "old", "run 1"]
+    page.get_by_label("Problems").select_option("gained")
+    page.get_by_role("button", name="shapes").click()
+    assert listed(page)[::3] == ["Q4", "Q5"]
+    page.get_by_label("Search replies").fill("RUN 5")
+    assert listed(page)[::3] == ["Q5"]
+
+    cli("report", "run", "other")
+    page = visit("comparison.html")
+    page.get_by_label("Problems").select_option("lost")
+    assert page.locator("#problems th").all_inner_texts() == ["Problem", "run", "other"]
+    assert listed(page) == ["Q5", "run 5", "other 5"]
+    page.get_by_label("Compare").select_option(label="run, before and after")
+    assert page.locator("#headline").inner_text() == headline
+
+    Path("notebook.html").write_text(groupwise.Run("run")._repr_html_() * 2)
+    frame = visit("notebook.html").frame_locator("iframe").last
+    frame.get_by_role("link", name="What is still wrong").click()
+    expect(frame.locator("#headline")).to_have_text(headline)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import groupwise
 from groupwise.rollout.collector import Collector
 from groupwise.runs.folder import held_out_samples
 from tests.helpers.judges import by_digits, shown
+from tests.helpers.reports import page_data
 from tests.helpers.task import digits
 
 ORDERS = [{"prompt": f"Order {n}", "answer": json.dumps({"n": n})} for n in range(100)]
@@ -79,9 +80,14 @@ def test_a_named_metric_decides_and_each_reward_is_shown(train, script, capsys, 
     assert run.summary["verdict"].startswith("The model got worse: held-out brief moved by -2.600")
     printed, page = capsys.readouterr().out, (run.path / "report.html").read_text()
     assert "has_number: 0.73 to 0.99, +0.260" in printed
-    order = ["Held-out brief, with", "Held-out reward has_number", "26 worse", "<h2>Training"]
+    order = [
+        "Held-out brief, with",
+        "Held-out reward has_number",
+        "still wrong</h2",
+        "Training</h2",
+    ]
     assert sorted(order, key=page.index) == order
-    assert page.index("Order 73<") < page.index("Order 0<")
+    assert page_data()["views"][0]["headline"].endswith("It gained 0 and lost 26.")
     found = groupwise.evaluate(run)
     assert found["reward_means"] == {"has_number": 0.73, "brief": 2.7}
     assert (found["metric"], found["score"]) == ("brief", 2.7)

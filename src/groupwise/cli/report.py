@@ -7,7 +7,7 @@ from groupwise.cli import SUMMARIES
 from groupwise.cli.parser import Parser
 from groupwise.errors import UsageError, printable
 from groupwise.runs.folder import RunFolder
-from groupwise.runs.report import is_report, write_report
+from groupwise.runs.report import LIVE_MARK, MARK, has_mark, write_report
 
 
 def report(argv: Sequence[str]) -> None:
@@ -21,10 +21,12 @@ def report(argv: Sequence[str]) -> None:
     runs = [RunFolder(Path(word).expanduser()) for word in words]
     default = "comparison.html" if runs[1:] else runs[0].path / "report.html"
     path = Path(own.output or default).expanduser()
-    if path.exists() and path != runs[0].path / "report.html" and not is_report(path):
+    if path.exists() and path != runs[0].path / "report.html" and not has_mark(path, MARK):
         raise UsageError(f"{path} exists, and is not a Groupwise report. Give another --output.")
     try:
-        write_report(runs, path)
+        # A running run's own page may be open, and has to go on refreshing.
+        is_own = not runs[1:] and path.resolve() == (runs[0].path / "report.html").resolve()
+        write_report(runs, path, is_live=is_own and has_mark(path, LIVE_MARK))
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror}. Give another --output."

@@ -19,6 +19,7 @@ from groupwise.runs.samples import (
     Pair,
     Samples,
     pair_replies,
+    sampled_steps,
     training_groups,
     why_incomparable,
 )
@@ -114,8 +115,7 @@ def _steps(text: str, last: int) -> range:
 
 
 def _training(run: RunFolder, flags: Namespace) -> Iterator[Samples]:
-    sampled = [m["step"] for m in run.metrics if not (m.get("sft") or m["reused"])]
-    if not sampled:
+    if not (sampled := sampled_steps(run.metrics)):
         raise UsageError(
             f"The run in {run.path} has sampled no groups so far. --held-out shows its evaluations."
         )

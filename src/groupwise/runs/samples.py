@@ -11,7 +11,7 @@ from groupwise.data.columns import portable
 from groupwise.runs import migrations
 from groupwise.runs.evaluation import EvaluationRecord, Mismatch, Reason, compare
 from groupwise.runs.folder import RunFolder, read_log
-from groupwise.runs.logs import Record
+from groupwise.runs.logs import Record, rl_steps
 from groupwise.system.secrets import is_secret_variable, redact
 from groupwise.types import Problem
 
@@ -41,6 +41,11 @@ def logged_columns(problem: Problem) -> dict[str, Any]:
         if not (isinstance(value, str | list) and value in asked)
         and not is_secret_variable(str(name), "")
     }
+
+
+def sampled_steps(metrics: Sequence[Record]) -> list[int]:
+    """Return the steps that have samples: not the warm-up's, nor those that reuse a batch."""
+    return [line["step"] for line in rl_steps(metrics) if not line["reused"]]
 
 
 def training_groups(run: RunFolder, last_step: int) -> Iterator[Samples]:
@@ -135,7 +140,11 @@ def why_incomparable(before: Evaluated, after: Evaluated) -> str | None:
         compare(before.record, after.record)
     except Mismatch as mismatch:
         return str(mismatch)
-    is_ranked = "side_by_side" in after.record.totals and after.record.metric != "accuracy"
-    if is_ranked and before.run != after.run:
+    if before.run is not after.run and is_relative(after.record):
         return "each run was judged against its own untrained model"
     return None
+
+
+def is_relative(record: EvaluationRecord) -> bool:
+    """Whether its scores rest on a judge's comparison with its own run's first replies."""
+    return "side_by_side" in record.totals and record.metric != "accuracy"

@@ -11,7 +11,7 @@ from groupwise.runs.display import Display
 from groupwise.runs.folder import warm_up_command
 from groupwise.runs.interrupts import Interrupts
 from groupwise.runs.logs import Record
-from groupwise.runs.report import write_report
+from groupwise.runs.report.live import LiveReport
 from groupwise.runs.rollback import COLLAPSED
 from groupwise.runs.summary import best_summary, summarize
 from groupwise.runs.trackers import Trackers
@@ -40,6 +40,7 @@ class Loop:
         self._monitor = Monitor(job, engine, writer, display, self._interrupts)
         self._saver = Saver(writer, job.parts.backend.learner, job.config, self._interrupts)
         self._trackers = Trackers(job.config, writer.run.path, engine.state.step)
+        self._report = LiveReport(writer.run, display)
         self._metrics: list[Record] = [*writer.run.metrics]
         """A copy of metrics.jsonl, for the diagnoses and the verdict."""
         self._warm_up_command = warm_up_command(writer.run) if job.could_warm_up else None
@@ -50,7 +51,7 @@ class Loop:
         self._display.begin(self._engine.state.step, self._job.last_step)
         if changes := self._writer.changes:
             self._display.facts(Changed=describe_changes(changes))
-        with self._trackers, self._interrupts.taken():
+        with self._trackers, self._report, self._interrupts.taken():
             self._monitor.regrade()
             try:
                 stopped = self._train()
@@ -86,6 +87,7 @@ class Loop:
                     )
                 if stopped := self._reason_to_stop():
                     return stopped
+                self._report.refresh()
                 saver.before_step(stage, engine.state)
                 with saver.timing(stage.name, engine.state):
                     self._step(stage)
@@ -167,7 +169,7 @@ class Loop:
             verdict = summary["verdict"] if self._metrics else "No training is kept."
             summary["verdict"] = f"{preface} {verdict}"
         writer.save_summary(summary)
-        write_report([writer.run], writer.run.path / "report.html")
+        self._report.conclude()
         self._trackers.conclude(summary)
 
     def _warn(self, diagnoses: Iterable[Diagnosis]) -> None:

@@ -1,40 +1,20 @@
 """What a report says of its runs, drawn from their logs."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 from operator import itemgetter, methodcaller
 from typing import Any, Self
 
-import numpy as np
-
 from groupwise.config.recipe import as_recipe
-from groupwise.runs.evaluation import (
-    Change,
-    EvaluationRecord,
-    compare_if_matched,
-    counted_ids,
-    held_out_score,
-)
-from groupwise.runs.folder import RunFolder, held_out_samples, read_log, recipe_text
-from groupwise.runs.logs import Record, mean_of, rl_steps
-from groupwise.runs.report import charts
-from groupwise.runs.samples import training_groups
+from groupwise.runs.evaluation import Change, EvaluationRecord, compare_if_matched, held_out_score
+from groupwise.runs.folder import RunFolder, recipe_text
+from groupwise.runs.logs import Record, mean_of
+from groupwise.runs.report import browser, charts
+from groupwise.runs.report.rewards import RewardTally, RewardView
+from groupwise.runs.samples import Evaluated, is_relative, sampled_steps, training_groups
 from groupwise.runs.summary import summarize
 from groupwise.runs.wording import describe_changes, rewards_beside_metric
-
-BROWSED_STEPS = 12
-BROWSED_GROUPS = 8
-HELD_OUT_EXAMPLES = 12
-FURTHER_EXAMPLES = 200
-"""These are folded away."""
-OUTLIERS = 3
-OUTLYING_DEVIATIONS = 3
-
-Key = tuple[str, ...]
-"""A reward's name, or a task's and its component's."""
 
 _SHARES = {
     "accuracy": "Accuracy of training samples",
@@ -53,30 +33,6 @@ _AMOUNTS = {
 
 
 @dataclass(frozen=True)
-class RewardView:
-    name: str
-    mean: float
-    deviation: float
-    histogram: charts.Histogram
-    curve: charts.Curve | None
-    outlier_count: int
-    outliers: list[tuple[float, Record]]
-    """The values that lie furthest from the mean, with their samples."""
-    components: list["RewardView"]
-
-
-@dataclass(frozen=True)
-class Replies:
-    """The first and the latest replies to held-out problems, with how each one's score moved."""
-
-    shown: list[tuple[float, Record, Record]]
-    folded: list[tuple[float, Record, Record]]
-    better: int
-    worse: int
-    total: int
-
-
-@dataclass(frozen=True)
 class ReportedRun:
     """One run's logs, and the views of them that the page shows."""
 
@@ -86,13 +42,28 @@ class ReportedRun:
     summary: Record
     metrics: Sequence[Record]
     evaluations: Sequence[EvaluationRecord]
+    rewards: Sequence[RewardView]
+    selection: browser.GroupSelection
 
     @classmethod
-    def of(cls, run: RunFolder, name: str) -> Self:
-        metrics, evaluations = run.metrics, run.evaluation_records
+    def of(cls, run: RunFolder, name: str, colour: int, budget: int) -> Self:
+        """`budget` is for its training groups, in characters."""
         finished = (run.path / "summary.json").exists()
+        metrics, evaluations = run.metrics, run.evaluation_records
         summary = summarize(metrics, evaluations) | (run.summary if finished else {})
-        return cls(name, run, finished, summary, metrics, evaluations)
+        tally = RewardTally()
+        selection = browser.GroupSelection(sampled_steps(metrics), summary["metric"], budget)
+        for group in training_groups(run, len(metrics)):
+            selection.add(group)
+            for sample in group:
+                tally.add(sample)
+        rewards = tally.views(len(metrics), colour)
+        return cls(name, run, finished, summary, metrics, evaluations, rewards, selection)
+
+    @property
+    def last_step(self) -> int:
+        """The step at which it is planned to end."""
+        return int(self.folder.config.steps + self.folder.record["sft_steps"])
 
     @property
     def recipe(self) -> str:
@@ -102,43 +73,6 @@ class ReportedRun:
     def changes(self) -> list[tuple[int, str]]:
         changes = self.folder.record["changes"]
         return [(change["step"], describe_changes(change["options"])) for change in changes]
-
-    def rewards(self, colour: int) -> list[RewardView]:
-        """Each reward, with a task's components inside its own."""
-        values: dict[Key, list[tuple[int, float]]] = {}
-        for sample in read_log(self.folder, "samples"):
-            for key, value in _values(sample).items():
-                values.setdefault(key, []).append((sample["step"], value))
-        spreads = {key: np.array(pairs)[:, 1] for key, pairs in values.items()}
-        moments = {key: (float(array.mean()), float(array.std())) for key, array in spreads.items()}
-
-        outliers: dict[Key, list[tuple[float, Record]]] = {key: [] for key in values}
-        counts = Counter[Key]()
-        for sample in read_log(self.folder, "samples"):
-            for key, value in _values(sample).items():
-                mean, deviation = moments[key]
-                if abs(value - mean) > max(OUTLYING_DEVIATIONS * deviation, 1e-9):
-                    counts[key] += 1
-                    furthest = sorted(
-                        [*outliers[key], (value, sample)], key=lambda p: -abs(p[0] - mean)
-                    )
-                    outliers[key] = furthest[:OUTLIERS]
-
-        def view(key: Key) -> RewardView:
-            steps, scores = np.array(values[key]).T
-            early = steps <= (steps[0] + steps[-1]) / 2
-            means = {int(step): float(scores[steps == step].mean()) for step in np.unique(steps)}
-            return RewardView(
-                key[-1],
-                *moments[key],
-                charts.histogram(scores[early].tolist(), scores[~early].tolist()),
-                charts.curve("Mean by step", [means], len(self.metrics) or 1, first_colour=colour),
-                counts[key],
-                outliers[key],
-                [view(other) for other in values if other[:-1] == key],
-            )
-
-        return [view(key) for key in values if len(key) == 1]
 
     def tasks(self) -> dict[str, list[float | None]]:
         """For each task: its completions, their accuracy, and held-out accuracy then and now."""
@@ -161,37 +95,40 @@ class ReportedRun:
             ]
         return table
 
-    def groups(self) -> dict[int, list[list[Record]]]:
-        """Some evenly spaced steps, each with its first groups, each with its best first."""
-        sampled = [step["step"] for step in rl_steps(self.metrics) if not step["reused"]]
-        places = np.linspace(0, len(sampled) - 1, min(len(sampled), BROWSED_STEPS))
-        shown: dict[int, list[list[Record]]] = {sampled[round(at)]: [] for at in places}
-        for group in training_groups(self.folder, len(self.metrics)):
-            if (step := group[0]["step"]) in shown and group[0]["group"] < BROWSED_GROUPS:
-                shown[step].append(sorted(group, key=lambda sample: -(sample["advantage"] or 0)))
-        return shown
 
-    def replies(self) -> Replies | None:
-        """Pair the first and the latest replies: gains and losses by turns, then reworded ones."""
-        samples = held_out_samples(self.folder)
-        if not self.evaluations[1:] or {0, self.evaluations[-1].step} - samples.keys():
-            return None
-        first, last = self.evaluations[0], self.evaluations[-1]
-        if not compare_if_matched(first, last):
-            return None
-        before, after = (_first_replies(record, samples[record.step]) for record in (first, last))
+def held_out_views(runs: Sequence[ReportedRun], budget: int) -> list[browser.Json]:
+    """Return each run beside the first, and then each run's sets before and after training."""
+    sides = list(_sides(runs))
+    return [
+        {"title": title, **browser.held_out_view(before, after, labels, budget // len(sides))}
+        for title, before, after, labels in sides
+    ]
 
-        def change(problem_id: str) -> float:
-            old, new = (record.problems[problem_id].value(last.metric) for record in (first, last))
-            return 0.0 if old is None or new is None else new - old
 
-        pairs = [(change(key), before[key], after[key]) for key in counted_ids(first, last)]
-        pairs.sort(key=lambda p: (-abs(p[0]), p[1]["completion"] == p[2]["completion"]))
-        better, worse = [p for p in pairs if p[0] > 0], [p for p in pairs if p[0] < 0]
-        moved = [pair for turn in zip_longest(better, worse) for pair in turn if pair]
-        ordered = (moved + [p for p in pairs if not p[0]])[: HELD_OUT_EXAMPLES + FURTHER_EXAMPLES]
-        shown, folded = ordered[:HELD_OUT_EXAMPLES], ordered[HELD_OUT_EXAMPLES:]
-        return Replies(shown, folded, len(better), len(worse), len(pairs))
+def _sides(
+    runs: Sequence[ReportedRun],
+) -> Iterator[tuple[str, Evaluated | None, Evaluated, tuple[str, str]]]:
+    """Yield a title, two evaluations that have replies to the same problems, and their labels."""
+    ends = {
+        (run.name, name): Evaluated.read(run.folder, [run.evaluations[0], last], name)
+        for run in runs
+        for last in run.evaluations[-1:]
+        for name in (None, *last.sets)
+    }
+    first = runs[0].name
+    for (run, name), (_, ours) in ends.items():
+        _, theirs = ends.get((first, name), (None, None))
+        if run != first and theirs and ours.replies.keys() & theirs.replies.keys():
+            title = f"{run} beside {first}" + (f", on the set {name}" if name else "")
+            yield title, theirs, ours, (first, run)
+    for (run, name), (before, after) in ends.items():
+        if not after.replies:
+            continue
+        title = f"{run}, before and after" + (f", on the set {name}" if name else "")
+        if after.step:
+            yield title, before, after, ("Before training", f"After step {after.step}")
+        else:
+            yield title, None, after, ("", "Before training")
 
 
 def held_out_curves(runs: Sequence[ReportedRun]) -> list[charts.Curve]:
@@ -280,23 +217,7 @@ def against(first: ReportedRun, other: ReportedRun) -> Change | None:
     if other is first or not (first.evaluations and other.evaluations):
         return None
     ours, theirs = first.evaluations[-1], other.evaluations[-1]
-    if "side_by_side" in ours.totals and ours.metric != "accuracy":
-        return None  # Each run was judged against its own untrained model.
-    return compare_if_matched(ours, theirs)
-
-
-def _first_replies(record: EvaluationRecord, samples: Sequence[Record]) -> dict[str, Record]:
-    """Return the first saved reply to each of an evaluation's problems, by the problem's id."""
-    ids, replies = list(record.problems), dict[str, Record]()
-    for sample in samples:
-        replies.setdefault(ids[sample["group"]], sample)
-    return replies
-
-
-def _values(sample: Record) -> dict[Key, float]:
-    rewards = {(name,): value for name, value in sample["rewards"].items() if value is not None}
-    marks = sample.get("components", {})
-    return {**rewards, **{(sample["task"], name): mark for name, mark in marks.items()}}
+    return None if is_relative(ours) else compare_if_matched(ours, theirs)
 
 
 def _series(records: Sequence[Record], pick: Callable[[Record], Any]) -> dict[int, Any]:
