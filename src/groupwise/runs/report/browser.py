@@ -115,6 +115,7 @@ def held_out_view(
             {
                 "id": pair.problem_id,
                 "prompt": shortened(prompt_text(pair.after[0]), longest),
+                "gold": shortened(str(pair.after[0]["gold"] or ""), SHORTEST_CUT),
                 "before": [_reply(sample, metric, longest) for sample in pair.before],
                 "after": [_reply(sample, metric, longest) for sample in pair.after],
                 "scoreBefore": pair.score_before,

@@ -204,7 +204,8 @@ function showProblems() {
   function row(problem) {
     const moved = change(problem) ? badge(change(problem) > 0 ? "Gained" : "Lost", change(problem) > 0) : null;
     const replies = sides.map((side) => problem[side].map((each) => reply(each, pattern)));
-    return tableRow("td", [[textBlock(problem.prompt, pattern), moved], ...replies], { id: idOf(problem) });
+    const gold = problem.gold && note(`Gold answer: ${problem.gold}`);
+    return tableRow("td", [[textBlock(problem.prompt, pattern), moved, gold], ...replies], { id: idOf(problem) });
   }
   byId("problems").replaceChildren(
     tableRow("th", ["Problem", ...labels.slice(-sides.length)]),
@@ -324,6 +325,10 @@ function wire(browser, lists, show) {
   show();
 }
 
+for (const verdict of document.querySelectorAll(".verdict")) {
+  const [, lead, rest] = verdict.textContent.match(/^(.*?[:.])( .*|)$/s) ?? [];
+  if (lead) verdict.replaceChildren(element("b", {}, lead), rest);
+}
 restoreControls();
 if (byId("held-out-browser")) {
   chooseView();
