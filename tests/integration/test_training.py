@@ -159,8 +159,6 @@ def test_a_run_overwrites_nothing(train):
         train(output=".")
     with pytest.raises(UsageError, match="data has changed"):
         train(resume=True, eval_data=HELD_OUT[::-1])
-    with pytest.raises(UsageError, match=r"--adapter /.*/run/adapter"):
-        train(model="run", output="more")
     shutil.rmtree("run/checkpoints")
     with pytest.raises(UsageError, match="no checkpoint left"):
         train(resume=True)

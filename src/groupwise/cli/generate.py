@@ -1,7 +1,7 @@
 """`groupwise generate`."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ from groupwise.data.columns import fold
 from groupwise.data.files import read_file
 from groupwise.data.writers import check_target, write_rows
 from groupwise.errors import UsageError, printable
-from groupwise.eval.answerer import Answerer, reply_of
+from groupwise.eval.answerer import Answerer, confidence_of, reply_of
 from groupwise.runs.display import Display
 from groupwise.runs.settings import READING
+from groupwise.types import Group
 
 log = logging.getLogger(__name__)
 
@@ -32,28 +33,37 @@ def generate(argv: Sequence[str]) -> None:
         metavar="FILE",
         help="A new file for the rows of --data, each with its completion and finish_reason.",
     )
+    parser.add_argument(
+        "--confidence",
+        action="store_true",
+        help="Also give the probability, from 0 to 1, that the model gives to each whole reply.",
+    )
     flags, options, words = parser.read(argv)
     if bool(options.get("data")) != bool(flags.output):
         parser.error("--data and --output go together")
     if flags.output:
         parser.refuse_extra(words)
-        _answer_file(options, flags.task, flags.output)
+        _answer_file(options, flags.task, flags.output, with_confidence=flags.confidence)
         return
     if len(words) != 1:
         parser.error(f"generate takes one prompt, in quotes, but got {len(words)}")
     for name in options.keys() & READING:
         parser.error(f"{flag(name)} needs --data")
-    answerer = Answerer(options, flags.task)
+    answerer = Answerer(options, flags.task, with_confidence=flags.confidence)
     with Display(stderr=True) as display:
         (group,) = answerer.answer(answerer.read([("The prompt", words[0])]), display)
     print(printable(reply_of(group)))
+    if flags.confidence:
+        print(f"Confidence: {confidence_of(group):.4g}")
 
 
-def _answer_file(options: dict[str, Any], task: str | None, output: Path) -> None:
+def _answer_file(
+    options: dict[str, Any], task: str | None, output: Path, *, with_confidence: bool
+) -> None:
     check_target(output)
     if not (source := absolute_path(options["data"])).is_file():
         raise UsageError(f"There is no file {source}. Give --data a file of prompts.")
-    answerer = Answerer(options, task)
+    answerer = Answerer(options, task, with_confidence=with_confidence)
     config = answerer.config.replace(data_encoding=options.get("data_encoding", "utf-8"))
     with Display(stderr=True) as display:
         if not (rows := list(read_file(source, config))):
@@ -68,10 +78,18 @@ def _answer_file(options: dict[str, Any], task: str | None, output: Path) -> Non
 
     given = [row if isinstance(row, dict) else {"prompt": row} for _, row in rows]
     taken = {fold(name) for row in given for name in row}
-    reply, reason = _unused("completion", taken), _unused("finish_reason", taken)
-    answered = [row | {reply: None, reason: None} for row in given]
-    for index, group in groups.items():
-        answered[index] |= {reply: reply_of(group), reason: group.completions[0].finish_reason}
+    reply = _unused("completion", taken)
+    added: dict[str, Callable[[Group], Any]] = {
+        reply: reply_of,
+        _unused("finish_reason", taken): lambda group: group.completions[0].finish_reason,
+    }
+    if with_confidence:
+        added[_unused("confidence", taken)] = confidence_of
+    answered = [
+        row
+        | {name: value(groups[index]) if index in groups else None for name, value in added.items()}
+        for index, row in enumerate(given)
+    ]
     _write(output, answered)
     unanswered = f" Rows with a blank prompt have none: {len(blank):,}." * bool(blank)
     written = f"Wrote {len(answered):,} rows to {output}, with each reply under {reply}."

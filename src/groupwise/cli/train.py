@@ -1,6 +1,7 @@
 """`groupwise train` and `groupwise check`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from groupwise.cli import SUMMARIES
@@ -11,6 +12,7 @@ from groupwise.compat.dialect import Plan, respelled
 from groupwise.config import Config
 from groupwise.config.recipe import shipped_recipes
 from groupwise.errors import printable
+from groupwise.runs.rounds import as_next_round
 from groupwise.system.placement import Placement
 from groupwise.training import train as training
 from groupwise.training.check import dry_run
@@ -42,8 +44,10 @@ def _read_plan(command: str, argv: Sequence[str]) -> Plan:
         f"{', '.join(shipped_recipes())}.",
     )
     parser.add_options(Config.model_fields)
+    parser.add_trust()
     parser.add_foreign(translate.TRAIN_FLAGS)
     flags, options, words = parser.read(argv)
+    is_trusted = options.pop("trust", False)
     recipe = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).exists()) else None
     parser.refuse_extra(words)
     if options.get("wandb_project"):  # On a command line, naming a project is asking for it.
@@ -51,4 +55,4 @@ def _read_plan(command: str, argv: Sequence[str]) -> Plan:
     plan = translate.plan_of(recipe, list(flags.foreign.values()), options)
     for line in [*plan.listing, *(f"Flags   {note}" for note in plan.notes)]:
         print(printable(line))
-    return plan
+    return replace(plan, config=as_next_round(plan.config, is_trusted=is_trusted))

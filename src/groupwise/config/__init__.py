@@ -119,6 +119,10 @@ class Config(
         for name in {"lora_rank", "loss_normalization"} - self.model_fields_set:
             del current[name]  # An adapter or an agent may then decide it.
         changed = Config(**overridden(current, options))
+        # What the user left unset stays so, since an earlier run may yet decide it.
+        changed.model_fields_set.difference_update(
+            current.keys() - self.model_fields_set - options.keys()
+        )
         return changed.with_auto_dtype(self._auto_dtype)
 
     def for_set(self, name: str) -> "Config":

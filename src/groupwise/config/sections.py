@@ -61,7 +61,8 @@ class ModelOptions(Section):
     """Model"""
 
     model: Annotated[Any, PathText, PATH, PUBLIC] = None
-    """A Hub name or a folder. In Python, also a loaded transformers or PEFT model."""
+    """A Hub name, a folder, or a run to go on from, with its prompts, rewards and held-out
+    problems. In Python, also a loaded transformers or PEFT model."""
     tokenizer: Annotated[Any, PathText, PATH, PUBLIC, LOCAL] = None
     """A Hub name, a folder or a loaded tokenizer. Default: the model's."""
     adapter: Annotated[str | None, PathText, PATH, PUBLIC, LOCAL] = None
@@ -175,7 +176,8 @@ class DataOptions(Section):
 
     data: Annotated[Any, PathText, PATH, PUBLIC] = None
     """A file (JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow or text), a folder of splits, or a Hub
-    OWNER/NAME[:SUBSET]. A file may be compressed. In Python, also rows."""
+    OWNER/NAME[:SUBSET]. A file may be compressed. An `eval` folder gives the problems that it got
+    wrong. In Python, also rows."""
     eval_data: Annotated[Any, PathText, PATH, PUBLIC] = None
     """Held-out problems, given like data. Default: the validation or test split of data."""
     holdout: Fraction | None = None

@@ -88,6 +88,11 @@ class Fingerprints:
         """[rows]: the index of each row's last entry, which is what an evaluation would ask."""
         return np.flatnonzero(np.diff(self.rows, append=-1))
 
+    @property
+    def asked(self) -> Digests:
+        """[rows, parts]: those last entries, but for the problems that an environment draws."""
+        return self.table[self.last_entries[problem_keys(self) != UNKNOWN]]
+
     def only(self, keep: Mask) -> Self:
         """Return the entries of the rows for which `keep` is true. Rows keep their numbers."""
         return replace(self, table=self.table[keep[self.rows]], rows=self.rows[keep[self.rows]])

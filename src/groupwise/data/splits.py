@@ -1,14 +1,19 @@
 """The problems to train on, and those to evaluate on."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from groupwise.config import DataSpec
 from groupwise.data.columns import Row
+from groupwise.data.mistakes import mistakes, names_mistakes
 from groupwise.data.problems import ProblemReader
 from groupwise.data.sources import HELD_OUT_SPLITS, Splits, open_source
 from groupwise.data.store import Store, sharing_objects
 from groupwise.errors import UsageError
 from groupwise.types import Problem, Progress, no_progress
+
+HELD_OUT_ROWS = "held_out.jsonl"
+"""In a run's folder, the rows of its verdict, with `columns` already applied."""
 
 
 def training_problems(
@@ -17,7 +22,10 @@ def training_problems(
     """The problems to train on, and the held-out ones, of which there may be none."""
     if options.data is None:
         raise UsageError("There is nothing to train on. Give data: a file, folder or Hub name.")
-    splits = open_source(options.data, options)
+    if names_mistakes(options):
+        splits = open_source(str(Path(options.data, "attempts.jsonl")), options, mistakes)
+    else:
+        splits = open_source(options.data, options)
     train = train_split(splits, options, progress)
     if options.eval_data is not None:
         return train, held_out_problems(options.eval_data, options)
@@ -33,7 +41,15 @@ def train_split(splits: Splits, options: DataSpec, progress: Progress = no_progr
 
 
 def held_out_problems(source: object, options: DataSpec) -> list[Problem]:
+    if are_kept_rows(source):
+        options = options.model_copy(update={"columns": {}, "data_encoding": "utf-8"})
     return held_out_split(open_source(source, options), options)
+
+
+def are_kept_rows(source: object) -> bool:
+    """Return whether the source is the file in which a run keeps its held-out rows."""
+    path = Path(source if isinstance(source, str) else "").expanduser()
+    return path.name == HELD_OUT_ROWS and (path.parent / "run.json").is_file()
 
 
 def held_out_split(splits: Splits, options: DataSpec) -> list[Problem]:

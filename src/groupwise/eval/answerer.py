@@ -1,6 +1,8 @@
 """`groupwise.generate`, `groupwise generate` and `groupwise chat`: replies, with no grading."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 from groupwise.data.columns import (
@@ -25,20 +27,26 @@ from groupwise.runs.wording import describe_transcript
 from groupwise.tasks.registry import task_instruction
 from groupwise.types import Group, Problem
 
+_ENDED = ("answer", "environment")
 
-def generate(model: Any, prompts: Any, *, task: str | None = None, **options: Any) -> Any:
+
+def generate(
+    model: Any, prompts: Any, *, task: str | None = None, confidence: bool = False, **options: Any
+) -> Any:
     """A run's or a model's reply to one text, or a list of its replies to a list of prompts.
 
     Each prompt in a list is text, a list of messages, or a row. A run brings its own system
-    prompt and template. It is greedy unless given a temperature.
+    prompt and template. It is greedy unless given a temperature. With `confidence`, each reply
+    is a pair: its text, and the probability that the model gives to all of that text.
     """
     refuse_others("generate", options, (*SAMPLING, "columns"))
-    answerer = Answerer(options | {"model": model_name(model)}, task)
+    answerer = Answerer(options | {"model": model_name(model)}, task, with_confidence=confidence)
     is_one = isinstance(prompts, str | Mapping) or _is_conversation(prompts)
     rows = [prompts] if is_one else records(prompts)
     with Display(stderr=True) as display:
         problems = answerer.read(numbered("The prompts", rows))
-        replies = list(map(reply_of, answerer.answer(problems, display)))
+        groups = answerer.answer(problems, display)
+    replies = [(reply_of(g), confidence_of(g)) if confidence else reply_of(g) for g in groups]
     return replies[0] if is_one else replies
 
 
@@ -46,11 +54,30 @@ def reply_of(group: Group) -> str:
     return group.prefill + group.completions[0].text
 
 
+def confidence_of(group: Group) -> float:
+    """Return the probability of the model's tokens, with the one that ends the reply.
+
+    A greedy reply's log-probabilities are at temperature 1. Under a response format they are among
+    the allowed tokens. A reply that did not end is no answer, however likely its beginning.
+    """
+    reply = group.completions[0]
+    if reply.truncated or (reply.transcript and reply.transcript.ending not in _ENDED):
+        return 0.0
+    return math.exp(math.fsum(compress(reply.logprobs, reply.loss_mask)))
+
+
 class Answerer:
     """A model with the prompt settings that it was trained with. It loads on first use."""
 
-    def __init__(self, options: Mapping[str, Any], task: str | None) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], task: str | None, *, with_confidence: bool = False
+    ) -> None:
         config = sampling_config(options, greedy=True)
+        if with_confidence and config.temperature not in (0, 1):
+            raise UsageError(
+                f"Confidence is the model's own probability, which temperature "
+                f"{config.temperature:g} would distort. Leave temperature unset, or give 1."
+            )
         instruction = task_instruction(run_of(options.get("model")), task)
         self.config = config.replace(system_prompt=config.system_prompt or instruction)
         self._given_columns = "columns" in options

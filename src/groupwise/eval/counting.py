@@ -11,9 +11,8 @@ from groupwise.data.overlap import Fingerprints, Mask, overlap, problem_keys, re
 from groupwise.errors import UsageError
 from groupwise.rewards.grader import Grader
 from groupwise.runs.evaluation import Reason
-from groupwise.runs.folder import RunFolder
+from groupwise.runs.held_out import chose_weights
 from groupwise.runs.identity import problem_ids
-from groupwise.runs.resolve import resolve
 from groupwise.runs.trained_on import behind
 from groupwise.types import Problem
 
@@ -34,11 +33,8 @@ class CountedProblems:
 
     def seen_by(self, *models: Any) -> dict[int, Reason]:
         """Return the kept problems that trained or chose the weights, if a run made those."""
-        seen: dict[int, Reason] = {}
-        for named in (resolve(name) for name in models if name and isinstance(name, str)):
-            if run := named.run:
-                chose = _chose(run, is_best=named.weights == "best")
-                seen |= {index: "chose" for index, key in enumerate(self.ids) if key in chose}
+        chose = chose_weights(*models)
+        seen: dict[int, Reason] = {i: "chose" for i, key in enumerate(self.ids) if key in chose}
         seen |= trained_among(self.problems, behind(*models), self._options)
         return {index: seen[index] for index in sorted(seen.keys() - self.dropped.keys())}
 
@@ -63,14 +59,6 @@ def trained_among(
     """Return the problems that are among those trained on, by index."""
     _, is_trained = overlap(trained, Fingerprints.of(problems, options))
     return dict.fromkeys(np.flatnonzero(is_trained).tolist(), "trained")
-
-
-def _chose(run: RunFolder, *, is_best: bool) -> set[str]:
-    """Return the ids of the problems whose scores chose the run's best/, or its last step."""
-    if not (records := run.evaluation_records):
-        return set()
-    last = records[-1].as_chosen() if is_best else records[-1]
-    return {key for key, reason in last.left_out.items() if reason == "chose"}
 
 
 def _repeats(problems: Sequence[Problem], options: DataSpec) -> Mask:

@@ -22,7 +22,7 @@ from groupwise.data.overlap import Fingerprints, problem_keys
 from groupwise.data.problems import ProblemReader
 from groupwise.data.run_data import read_run_data
 from groupwise.data.sources import HELD_OUT_SPLITS, open_source
-from groupwise.data.splits import held_out_problems, held_out_split
+from groupwise.data.splits import HELD_OUT_ROWS, held_out_problems, held_out_split
 from groupwise.data.store import select
 from groupwise.errors import UsageError, suggestion
 from groupwise.eval.attempts import Row
@@ -33,7 +33,7 @@ from groupwise.rewards.grader import Grader
 from groupwise.rollout.unseen import check_unseen
 from groupwise.runs.display import Display
 from groupwise.runs.evaluation import EvaluationRecord, Mismatch, compare
-from groupwise.runs.folder import HELD_OUT_ROWS, RunFolder
+from groupwise.runs.folder import RunFolder
 from groupwise.runs.logs import Record
 from groupwise.runs.settings import (
     GRADING,
@@ -213,15 +213,14 @@ class EvaluationRequest:
         return replace(record, left_out={counted.ids[index]: seen[index] for index in seen})
 
     def _config(self, model: Any) -> Config:
-        options = self.options | {"model": model}
+        options, run = self.options | {"model": model}, run_of(self.options.get("model"))
         if "data" not in options:
-            options = _only_set(run_of(self.options.get("model"))) | options
-        if "data" in options:  # How a run's own data was read says nothing about this.
-            options = (
-                defaults("eval_split", "holdout", *READING)
-                | {"eval_data": options["data"]}
-                | options
-            )
+            options = _only_set(run) | options
+        if "data" in options:  # How a run's own data was read says nothing about other data.
+            unset = defaults("eval_split", "holdout", *READING)
+            if run and _is_within_data(run, options["data"]):
+                unset |= {name: getattr(run.config, name) for name in READING}
+            options = unset | {"eval_data": options["data"]} | options
         options = {"eval_size": None} | SAMPLING_PRESETS.get(self.preset or "", {}) | options
         return sampling_config(options, greedy=self.samples == 1)
 
@@ -255,12 +254,16 @@ class EvaluationRequest:
 def problems_to_evaluate(config: Config, run: RunFolder | None = None) -> list[Problem]:
     sources = (config.eval_data, config.data, config.sft_data)
     source = next((given for given in sources if given is not None), None)
-    if run and isinstance(source, str) and source == IN_MEMORY:
-        if not (saved := run.path / HELD_OUT_ROWS).exists():
+    if run and isinstance(source, str):
+        saved = run.path / HELD_OUT_ROWS
+        # A later round was judged on an earlier run's rows, and that run may have gone.
+        is_copy = source == run.config.eval_data and Path(source).name == HELD_OUT_ROWS
+        if saved.exists() and (is_copy or source == IN_MEMORY):
+            return held_out_problems(str(saved), config.replace(**defaults("eval_split")))
+        if source == IN_MEMORY:
             raise UsageError(
                 f"The run in {run.path} was given its data in Python, and kept none. Give --data."
             )
-        return held_out_problems(str(saved), config.replace(**defaults("eval_split", *READING)))
     if config.eval_data is not None:
         return held_out_problems(config.eval_data, config)
     splits = open_source(config.data, config) if config.data else {}
@@ -281,6 +284,13 @@ def _held_out_share(config: Config) -> list[Problem]:
             "The run's data has changed, and is too small to hold any out. Give --data."
         )
     return list(select(problems, is_held))
+
+
+def _is_within_data(run: RunFolder, source: Any) -> bool:
+    """Return whether the source is the run's `data`, or a file in that folder."""
+    if not (isinstance(source, str | os.PathLike) and isinstance(run.config.data, str)):
+        return False
+    return Path(source).expanduser().resolve().is_relative_to(Path(run.config.data).resolve())
 
 
 def _only_set(run: RunFolder | None) -> dict[str, Any]:

@@ -22,6 +22,8 @@ RECENT_STEPS = 10
 TREND_STEPS = 5
 
 MOSTLY_FLAT = 0.95
+OFTEN_FLAT = 0.75
+CEILING = 0.95
 MOSTLY_CUT_OFF = 0.5
 SOLVED = 0.8
 HARDLY_EVER = 0.01
@@ -69,6 +71,34 @@ def diagnose(
     diagnoses += _skipped(metrics[-FEWEST_STEPS:])
     diagnoses += _high_kl([step for step in metrics if step["kl"] is not None][-FEWEST_STEPS:])
     return diagnoses
+
+
+def advise(summary: Record, metrics: Sequence[Record]) -> str | None:
+    """Say what to try next, if the run ended with no clear change."""
+    if (
+        not (change := summary.get("change"))
+        or not change["interval"][0] <= 0 <= change["interval"][1]
+    ):
+        return None
+    recent, longer = rl_steps(metrics)[-RECENT_STEPS:], "--resume and more --steps"
+    if change["measure"] == "accuracy" and summary["before"]["score"] >= CEILING:
+        return "Next, give harder problems: the model got nearly all of these right at the start."
+    if not recent:
+        return "Next, warm up for longer (sft_epochs), or on more demonstrations."
+    if (
+        "teacher_kl" not in recent[-1]
+        and (flat := mean_of(recent, "flat_groups") or 0) >= OFTEN_FLAT
+    ):
+        is_easy = (mean_of(recent, "accuracy") or 0) > SOLVED
+        remedy = "give harder problems" if is_easy else "warm up (sft_epochs=1) or raise group_size"
+        return f"Next, {remedy}: {flat:.0%} of recent groups were flat, and taught nothing."
+    if change["mean"] > 0:
+        return f"Next, train on with {longer}, or hold out more problems: the gain may be real."
+    rewards = [step["reward"] for step in rl_steps(metrics)]
+    early, late = judged(rewards[:TREND_STEPS]), judged(rewards[TREND_STEPS:][-TREND_STEPS:])
+    if _has_risen(early, late):
+        return "Next, give more varied problems: the reward rose only on those that it trained on."
+    return f"Next, train on with {longer}. If the reward still does not rise, raise learning_rate."
 
 
 def check_findings(metrics: Record, warm_up: str | None) -> list[Diagnosis]:

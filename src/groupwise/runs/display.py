@@ -4,9 +4,7 @@ import logging
 import math
 import re
 import shlex
-import statistics
 import time
-from collections import deque
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -18,7 +16,8 @@ from rich.text import Text
 
 from groupwise.config import DRAWN_BY_ENVIRONMENT, Config
 from groupwise.errors import printable
-from groupwise.runs.folder import RunFolder, read_log
+from groupwise.runs.folder import RunFolder, read_log, result_name
+from groupwise.runs.forecast import Forecast
 from groupwise.runs.wording import (
     describe_best,
     describe_comparisons,
@@ -26,6 +25,7 @@ from groupwise.runs.wording import (
     describe_evaluation,
     describe_labels,
     describe_lenient,
+    explain_step,
 )
 from groupwise.types import Progress
 
@@ -48,7 +48,10 @@ class Display(logging.Handler):
         self._console = Console(stderr=stderr, highlight=False, soft_wrap=True)
         self._live: Live | None = None
         self._step = self._steps = self._stage_end = 0
-        self._step_seconds: deque[float] = deque(maxlen=5)
+        self._config = Config()
+        self._forecast = Forecast(self._config, 0, 1.0)
+        self._held_out: Mapping[str, Any] | None = None
+        self._has_explained = False
         self._label, self._tokens, self._fraction = "", 0, 0.0
         self._unit = ""
         self._phase_began = self._step_began = self._last_line = time.monotonic()
@@ -81,6 +84,10 @@ class Display(logging.Handler):
         self.say(f"\n{title}", "bold")
         self.say("\n".join(f"  | {line}" for line in text.split("\n")))
 
+    def expect(self, config: Config, forecast: Forecast) -> None:
+        """Take the options of the run whose steps are to be shown, and what times the rest of it."""
+        self._config, self._forecast = config, forecast
+
     def begin(self, step: int, steps: int) -> None:
         """Start showing a run of `steps` steps, of which `step` are done."""
         self._step, self._steps, self._step_began = step, steps, time.monotonic()
@@ -88,9 +95,7 @@ class Display(logging.Handler):
             self.say(f"Resuming after step {step}.")
 
     def begin_stage(self, last_step: int) -> None:
-        """The time left is to the stage's end, since another stage's steps take another time."""
         self._stage_end = last_step
-        self._step_seconds.clear()
 
     def phase(self, label: str, unit: str = "tokens") -> Progress:
         """Start showing a phase, and return the callback that moves it."""
@@ -101,7 +106,7 @@ class Display(logging.Handler):
 
     def step(self, metrics: Mapping[str, Any]) -> None:
         self._step, self._step_began = metrics["step"], time.monotonic()
-        self._step_seconds.append(metrics["step_seconds"])
+        self._forecast.add_step(metrics)
         if metrics.get("sft"):
             self._say_warm_up(metrics)
         else:
@@ -133,9 +138,14 @@ class Display(logging.Handler):
         if metrics.get("teacher_kl") is not None:
             parts.append(f"KL to the teacher {metrics['teacher_kl']:.3f}")
         self.say(f"Step {self._step:>{len(str(self._steps))}}/{self._steps}  " + "  ".join(parts))
+        if not self._has_explained:
+            self._has_explained = True
+            for line in explain_step(metrics, self._held_out, self._config):
+                self.say(f"  {line}", "dim")
 
     def evaluation(self, metrics: Mapping[str, Any]) -> None:
-        self._step_began = time.monotonic()
+        self._step_began, self._held_out = time.monotonic(), metrics
+        self._forecast.add_evaluation(metrics)
         stage = " (after the warm-up)" * metrics.get("after_sft", False)
         self.say(f"Held out, step {metrics['step']}{stage}: {describe_evaluation(metrics)}", "cyan")
         sets = [
@@ -161,10 +171,15 @@ class Display(logging.Handler):
             self.say(summary["stopped"])
         for diagnosis in summary["diagnoses"]:
             self.say(f"{diagnosis['finding']} {diagnosis['remedy']}", "yellow")
+        if advice := summary.get("advice"):
+            self.say(advice)
         if best := describe_best(summary):
             self.facts(Best=best)
         prompt = _prompt_to_try(run, config)
+        kind = "an adapter, which `groupwise export` merges into a whole model"
+        kind = "a whole model" if config.tuning == "full" else kind
         self.facts(
+            Weights=f"{run.path / result_name(config)}, {kind}",
             Report=str(run.path / "report.html"),
             Next=shlex.join(["groupwise", "generate", "--model", str(run.path), prompt]),
         )
@@ -188,9 +203,8 @@ class Display(logging.Handler):
         return f"{status}, about {duration(elapsed * (1 - fraction) / fraction)} to go"
 
     def _time_left(self) -> str:
-        per_step = statistics.fmean(tuple(self._step_seconds) or (0,))
-        into_step = min(per_step, time.monotonic() - self._step_began)
-        return duration(max(0, per_step * (self._stage_end - self._step) - into_step))
+        into_step = min(self._forecast.step_seconds, time.monotonic() - self._step_began)
+        return duration(max(0, self._forecast.seconds_left() - into_step))
 
     def _panel(self) -> RenderableType:
         if not self._label:
@@ -198,7 +212,7 @@ class Display(logging.Handler):
         grid = Table.grid(padding=(0, 1))
         grid.add_row(ProgressBar(1, self._fraction, width=16), Text(self._status()))
         if self._steps:
-            left = f", {self._time_left()} left" if self._step_seconds else ""
+            left = f", {self._time_left()} left" if self._forecast.step_seconds else ""
             done = Text(f"{self._step} of {self._steps} steps{left}")
             grid.add_row(ProgressBar(self._steps, self._step, width=16), done)
         return grid

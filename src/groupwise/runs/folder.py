@@ -19,8 +19,6 @@ from groupwise.runs.evaluation import EvaluationRecord
 from groupwise.system.secrets import redact, redactor
 
 FORMAT_VERSION = 2
-HELD_OUT_ROWS = "held_out.jsonl"
-"""Only a run that was given its held-out rows in Python has this file."""
 
 Log = Literal["metrics", "samples", "evaluations", "eval_samples"]
 

@@ -30,7 +30,7 @@ from groupwise.data.files import stored_rows
 from groupwise.data.formats import totals
 from groupwise.data.gold import marked_answer
 from groupwise.data.overlap import Fingerprints
-from groupwise.data.run_data import RunData, warm_up_problems
+from groupwise.data.run_data import RunData, read_run_data, warm_up_problems
 from groupwise.data.sources import open_source
 from groupwise.data.splits import held_out_split, train_split, training_problems
 from groupwise.data.store import Store
@@ -104,6 +104,15 @@ def trained_on(run: StoredRun) -> Fingerprints:
         with suppress(UsageError), tolerated():
             rows = Fingerprints.of(read() or (), config)
             tables.append(rows.table)
+    return Fingerprints.joined(tables)
+
+
+def held_out(run: StoredRun) -> Fingerprints:
+    """Return the fingerprints of such a run's held-out problems, if its data can still be read."""
+    config, tables = run.config, []
+    with suppress(UsageError), tolerated():
+        for name, problems in read_run_data(config).held_out.items():
+            tables.append(Fingerprints.of(problems, config.for_set(name) if name else config).asked)
     return Fingerprints.joined(tables)
 
 

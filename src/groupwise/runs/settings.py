@@ -61,9 +61,24 @@ def run_of(model: Any) -> RunFolder | None:
     return resolve(model).run if model and isinstance(model, str) else None
 
 
+def as_consent(trust: object) -> bool:
+    if not isinstance(trust, bool):
+        raise UsageError(f"trust cannot be {trust!r}. Give True or False.")
+    return trust
+
+
 def refuse_others(caller: str, options: Mapping[str, Any], known: Collection[str]) -> None:
     for name in options.keys() - {*known, "environment_factory", "trust"}:
         raise UsageError(f"{caller} has no option {name!r}.{suggestion(name, known)}")
+
+
+def replaced_by_rewards(given: Mapping[str, Any]) -> set[str]:
+    """Return which of a run's options no longer apply, if the caller gives other rewards."""
+    if "rewards" not in given:
+        return set()
+    names = re.findall(r"\w+", str(given["rewards"]))
+    used = {option for name in names for option in _USED_BY.get(name, ())}
+    return {"reward_weights", "metric", *TASK_OPTIONS} - used
 
 
 def sampling_config(options: Mapping[str, Any], *, greedy: bool) -> Config:
@@ -72,17 +87,12 @@ def sampling_config(options: Mapping[str, Any], *, greedy: bool) -> Config:
     Code and servers that come from the run need consent, which the option `trust` gives.
     """
     given, base = dict(options), Config()
-    is_trusted = given.pop("trust", False)
-    if not isinstance(is_trusted, bool):
-        raise UsageError(f"trust cannot be {is_trusted!r}. Give True or False.")
+    is_trusted = as_consent(given.pop("trust", False))
     if "max_completion_length" in given:
         given["eval_max_completion_length"] = given["max_completion_length"]
     if given.get("environment_factory") is not None:
         given["environment"] = given.pop("environment_factory")
-    if "rewards" in given:
-        names = re.findall(r"\w+", str(given["rewards"]))
-        used = {option for name in names for option in _USED_BY.get(name, ())}
-        given = defaults("reward_weights", "metric", *set(TASK_OPTIONS) - used) | given
+    given = defaults(*replaced_by_rewards(given)) | given
     if given.get("model") and isinstance(given["model"], str):
         named = resolve(given.pop("model"))
         if named.run:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from groupwise.runs.diagnoses import diagnose
+from groupwise.runs.diagnoses import advise, diagnose
 from groupwise.runs.evaluation import (
     EvaluationRecord,
     Mismatch,
@@ -20,6 +20,7 @@ from groupwise.runs.logs import Record, rl_steps
 from groupwise.runs.wording import describe_change, describe_left_out, describe_smallest_gain
 
 NOTABLE_TRUNCATION = 0.1
+_FORMAT = " (answers that were cut off, or in a form that could not be read)"
 _OF_BEST = ("before", "after_sft", "after", "change", "set_changes", "verdict")
 
 
@@ -46,6 +47,7 @@ def summarize(
     ]
     summary["verdict"] = " ".join([verdict, *losses, *credit, *_caveats(summary, metrics)])
     summary["diagnoses"] = list(map(asdict, diagnose(metrics, evaluations, warm_up)))
+    summary["advice"] = advise(summary, metrics)
     return summary
 
 
@@ -147,7 +149,7 @@ def _verdict(summary: Record) -> str:
                 lead = "The model improved in format, but not clearly in correctness"
             detail = (
                 f" Correctness accounts for {describe_change(correctness)}, and format for "
-                f"{100 * form['mean']:+.1f}."
+                f"{100 * form['mean']:+.1f} points{_FORMAT * bool(form['mean'])}."
             )
     if (wins := _side_by_side_wins(summary["after"], measure)) is not None:
         detail = (
@@ -176,7 +178,7 @@ def _credit(summary: Record, later: str) -> list[str]:
     (low, high), measure = added["interval"], added["measure"]
     did = "added" if low > 0 else "made it worse, by" if high < 0 else "added nothing clear:"
     form = added.get("format", {}).get("mean")
-    of_form = f", of which format accounts for {100 * form:+.1f}" if form else ""
+    of_form = f", of which format accounts for {100 * form:+.1f} points{_FORMAT}" if form else ""
     return [
         f"The warm-up gave {describe_change(warm, measure)}.",
         f"{later} {did} {describe_change(added, measure)}{of_form}.",
@@ -197,7 +199,7 @@ def _caveats(summary: Record, metrics: Sequence[Record]) -> list[str]:
     if steps and all(step["flat_groups"] == 1 and "teacher_kl" not in step for step in steps):
         caveats.append(
             "In every group all completions had the same reward, so there was nothing to learn "
-            "from: read samples.jsonl to see whether the rewards fit the data."
+            "from: use `groupwise samples` to see whether the rewards fit the data."
         )
     if change := summary.get("change"):
         sentences = (

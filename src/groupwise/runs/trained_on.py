@@ -1,7 +1,10 @@
-"""What a run's weights were trained on, so that no later comparison rests on those problems."""
+"""The problems that trained a run's weights, and those that were held out of them.
+
+No later comparison rests on the first, and no later round trains on the second.
+"""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,23 +14,23 @@ from groupwise.runs.folder import RunFolder
 from groupwise.runs.resolve import resolve
 from groupwise.system import atomic
 
-FILE = "trained_on.npy"
+Side = Literal["trained_on", "held_out"]
 
 
-def save_trained_on(run: RunFolder, trained: Fingerprints) -> None:
-    with atomic.new_file(run.path / FILE) as draft:
-        np.save(draft, trained.table)
+def save_fingerprints(run: RunFolder, side: Side, problems: Fingerprints) -> None:
+    with atomic.new_file(run.path / f"{side}.npy") as draft:
+        np.save(draft, problems.table)
 
 
-def trained_on(run: RunFolder) -> Fingerprints:
-    """Return the fingerprints of the run's training rows, and those of the runs it went on from."""
-    if (path := run.path / FILE).exists():
+def fingerprints(run: RunFolder, side: Side) -> Fingerprints:
+    """Return the fingerprints of the run's rows on that side, with the earlier rounds'."""
+    if (path := run.path / f"{side}.npy").exists():
         return Fingerprints.joined([np.load(path)])
-    return migrations.trained_on(run)
+    return migrations.trained_on(run) if side == "trained_on" else migrations.held_out(run)
 
 
-def behind(*models: Any) -> Fingerprints:
-    """Return the fingerprints of all that is known to have trained these models or adapters.
+def behind(*models: Any, side: Side = "trained_on") -> Fingerprints:
+    """Return the fingerprints on that side of every run that trained these models or adapters.
 
     An export holds none, since it is made to be published. Its runs are sought beside it, and in
     runs/.
@@ -39,4 +42,4 @@ def behind(*models: Any) -> Fingerprints:
         runs += [own] if own else []
         runs += lineage.runs_on_disk(lineage.of_name(name), (beside, Path("runs")))
     distinct = {run.path.resolve(): run for run in runs}
-    return Fingerprints.joined(trained_on(run).table for run in distinct.values())
+    return Fingerprints.joined(fingerprints(run, side).table for run in distinct.values())

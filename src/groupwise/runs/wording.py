@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from typing import Any
 
+from groupwise.config import Config
 from groupwise.runs.evaluation import held_out_score
 from groupwise.runs.logs import Record
 from groupwise.types import Message
@@ -11,6 +12,9 @@ from groupwise.types import Message
 LABELS_SHOWN = 12
 CONFUSIONS_SHOWN = 3
 LONGEST_QUOTE = 60
+NOTABLE_GAP = 0.15
+"""How far training accuracy must lie below the held-out figure to need explaining."""
+FLAT = "all their replies got the same reward, so they teach nothing"
 
 _LEFT_OUT = {
     "trained": "that were trained on",
@@ -43,6 +47,23 @@ def describe_result(metrics: Record) -> str:
         return f"{metric} {score:.3f}"
     low, high = metrics["score_interval"]
     return f"{metric} {score:.3f} (95% interval {low:.3f} to {high:.3f})"
+
+
+def explain_step(metrics: Record, held_out: Record | None, config: Config) -> Iterator[str]:
+    """Yield what a reader needs beside the first step's line. `held_out` is the last evaluation."""
+    if "teacher_kl" not in metrics:
+        yield f"flat is a share of the groups: {FLAT}."
+    if not held_out or held_out["metric"] != "accuracy":
+        return
+    ours, theirs = metrics["accuracy"], held_out["accuracy"]
+    if ours is None or theirs is None or ours > theirs - NOTABLE_GAP:
+        return
+    causes = [f"is on {config.groups_per_step} other problems"]
+    if config.eval_preset == "greedy":
+        causes.append(f"samples at temperature {config.temperature:g}, not greedily")
+    if metrics["truncated"] and config.max_completion_length < config.answer_budget:
+        causes.append(f"stops at {config.max_completion_length} tokens, not {config.answer_budget}")
+    yield f"accuracy is below the held-out {theirs:.0%} because a step {'; '.join(causes)}."
 
 
 def describe_each_reward(metrics: Record) -> Iterator[str]:

@@ -17,14 +17,12 @@ from groupwise.backends.common.adapters import read_adapter, write_mlx
 from groupwise.backends.protocols import Learner
 from groupwise.config import Config
 from groupwise.config.recipe import as_recipe
-from groupwise.data.columns import portable
 from groupwise.data.run_data import RunData
 from groupwise.errors import UsageError
 from groupwise.runs import lineage, migrations, trust
 from groupwise.runs.checkpoints import Checkpoints
 from groupwise.runs.folder import (
     FORMAT_VERSION,
-    HELD_OUT_ROWS,
     Log,
     RunFolder,
     is_run,
@@ -238,20 +236,6 @@ class RunWriter:
         if note != best:
             atomic.write_file(self._path / "best" / "best.json", to_json(note))
 
-    def save_held_out(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        kept = list(map(portable, rows))
-        for name in sorted(
-            {str(k) for row in kept for k, v in row.items() if not _is_json({k: v})}
-        ):
-            logger.warning(
-                "No file can hold the column %r as it is, so the run keeps no held-out rows. To "
-                "evaluate it later, give them again.",
-                name,
-            )
-            return
-        text = "".join(to_json(row) + "\n" for row in kept)
-        atomic.write_file(self._path / HELD_OUT_ROWS, text)
-
     def save_summary(self, summary: dict[str, Any]) -> None:
         atomic.write_file(self._path / "summary.json", to_json(summary, indent=2) + "\n")
 
@@ -271,17 +255,6 @@ def _whole_lines(file: IO[bytes], size: int) -> int:
             return start + newline + 1
         end = start
     return 0
-
-
-def _is_json(value: Any) -> bool:
-    """Whether it would be read back as it is, but for tuples and arrays as lists."""
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_json(inner) for key, inner in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(_is_json, value))
-    return isinstance(value, str | int | float | None) or (
-        hasattr(value, "tolist") and _is_json(value.tolist())
-    )
 
 
 def unused_name() -> Path:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import compress
 
+from groupwise.backends.common.packing import shared_length
 from groupwise.config import Config
 from groupwise.data.run_data import read_run_data
 from groupwise.distributed.group import WorkerGroup
@@ -14,8 +15,9 @@ from groupwise.distributed.launching import launch, split_for
 from groupwise.distributed.ranks import on_all_ranks
 from groupwise.runs.diagnoses import check_findings
 from groupwise.runs.display import Display, duration
+from groupwise.runs.forecast import learned_share
 from groupwise.runs.paths import with_absolute_paths
-from groupwise.runs.wording import describe_reply, describe_rewards
+from groupwise.runs.wording import FLAT, describe_reply, describe_rewards
 from groupwise.system import launched
 from groupwise.training.engine import Engine
 from groupwise.training.grpo import GrpoBatch, GrpoStage
@@ -24,11 +26,12 @@ from groupwise.training.metrics import Timer
 from groupwise.training.plan import describe_plan
 from groupwise.training.state import Experience, TrainState
 from groupwise.training.warm_up import WarmUpStage
-from groupwise.types import Advantage
+from groupwise.types import Advantage, Group
 
 SHOWN_GROUPS = 2
 SHOWN_COMPLETIONS = 3
 TIMED_ANSWERS = 32
+TIMED_TOKENS = 600
 
 
 def dry_run(config: Config, words: Sequence[str] = ("...",)) -> None:
@@ -104,14 +107,27 @@ def _try_grpo(job: Job, stage: GrpoStage, display: Display, timer: Timer) -> Exp
         for row in [row for row in batch.rows if row["group"] == number][:SHOWN_COMPLETIONS]:
             display.block(describe_rewards(row, job.metric.name), describe_reply(row))
 
-    # Time the update as if no group were flat: flat groups are skipped, but may not stay flat.
     groups = experience.groups[: config.groups_per_step]
+    expected = learned_share(experience.metrics["flat_groups"], config) * _tokens(groups)
+    # An update's time goes by its tokens, so a few groups can stand for those that a step will have.
+    counts = range(1, len(groups) + 1)
+    groups = groups[
+        : min(counts, key=lambda n: abs(_tokens(groups[:n]) - min(expected, TIMED_TOKENS)))
+    ]
     ones: list[list[Advantage]] = [[1.0] * len(group.completions) for group in groups]
     dense = replace(experience, groups=groups, advantages=ones, dropped=[])
     with timer.phase("update"):
         batch = GrpoBatch(dense, step, config, config.max_completion_length)
         engine.update(batch, stage.learning_rate(step), display.phase(stage.activity))
+    timer.seconds["update"] *= expected / max(1, _tokens(groups))
     return experience
+
+
+def _tokens(groups: Sequence[Group]) -> int:
+    """Count the tokens that learning from these groups computes: a shared prefix only once."""
+    shared = shared_length([group.prompt_ids for group in groups])
+    own = (len(g.prompt_ids) - shared + sum(len(c.ids) for c in g.completions) for g in groups)
+    return shared + sum(own)
 
 
 def _describe_samples(experience: Experience, job: Job) -> str:
@@ -120,7 +136,7 @@ def _describe_samples(experience: Experience, job: Job) -> str:
     right = "" if accuracy is None else f"{accuracy:.0%} right, "
     return (
         f"{right}{metrics['truncated']:.0%} cut off, {metrics['completion_length']:.0f} tokens on "
-        f"average; {metrics['flat_groups']:.0%} of {groups} groups are flat"
+        f"average; {metrics['flat_groups']:.0%} of {groups} groups are flat ({FLAT})"
     ) + ", before the warm-up" * bool(job.warm_up)
 
 
@@ -139,4 +155,4 @@ def _describe_time(job: Job, timer: Timer, whole: float, curve: float) -> str:
     if evaluating:
         parts.append(f"{duration(evaluating)} for {ends + during} evaluations")
     in_all = duration(total + evaluating)
-    return f"about {in_all}: {', '.join(parts)}. Flat groups and shorter answers take less"
+    return f"about {in_all}: {', '.join(parts)}"

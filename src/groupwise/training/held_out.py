@@ -21,6 +21,7 @@ from groupwise.rollout.rendering import Renderer
 from groupwise.runs import migrations
 from groupwise.runs.display import Display
 from groupwise.runs.evaluation import CURVE_SIZE, EvaluationRecord
+from groupwise.runs.held_out import chose_weights
 from groupwise.runs.identity import problem_ids
 from groupwise.runs.logs import Record
 from groupwise.tasks.registry import load_grader
@@ -69,6 +70,9 @@ class HeldOutSet:
         reasons = trained_among(self.problems, separation.trained, config)
         if separation.is_as_given:
             reasons = unfit(self.problems, self.grader, config) | reasons
+        else:  # The starting weights' score on the problems that chose them is too high.
+            chose = chose_weights(run.model, run.adapter)
+            reasons = {i: "chose" for i, k in enumerate(self.problem_ids) if k in chose} | reasons
         self.left_out = {self.problem_ids[index]: reason for index, reason in reasons.items()}
         """The problems that are evaluated, but that no comparison counts."""
         self.curve_size = None if separation.is_as_given else CURVE_SIZE

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
+from groupwise.runs import lineage
 from groupwise.runs.diagnoses import Diagnosis, diagnose
 from groupwise.runs.display import Display
 from groupwise.runs.folder import warm_up_command
@@ -165,6 +166,8 @@ class Loop:
         summary = summarize(self._metrics, self._monitor.records, self._warm_up_command)
         best = best_summary(writer.best(), self._metrics, self._monitor.records)
         summary |= {"stopped": stopped, "best": best}
+        if summary.get("change") and (start := lineage.start_of(writer.run)).links:
+            summary["verdict"] += f" The comparison is with {start.name}."
         if preface:
             verdict = summary["verdict"] if self._metrics else "No training is kept."
             summary["verdict"] = f"{preface} {verdict}"

@@ -9,10 +9,13 @@ from groupwise.agent.pool import Agent
 from groupwise.backends.common.packing import shape_of, shape_of_groups, shared_length
 from groupwise.config import DRAWN_BY_ENVIRONMENT
 from groupwise.data.demonstrations import is_conversation
+from groupwise.data.mistakes import names_mistakes
+from groupwise.rewards.metric import by_reward
 from groupwise.rollout.episodes.formats import PLAIN_TOOLS
 from groupwise.rollout.episodes.toolbox import Toolbox
 from groupwise.rollout.rendering import Prompt
 from groupwise.rollout.supervision import Supervision
+from groupwise.runs.rounds import describe_start
 from groupwise.runs.wording import describe_left_out
 from groupwise.training.job import Job
 from groupwise.training.warm_up import SupervisedBatch
@@ -28,10 +31,12 @@ def describe_plan(job: Job) -> dict[str, str]:
     model = config.model if isinstance(config.model, str) else type(config.model).__name__
     lines = {
         "Model": f"{model}; {info.description}",
+        "From": describe_start(config),
         "Trains": info.trains,
         "Data": _describe_data(job),
         "Overlap": _describe_overlap(job),
         "Metric": str(job.metric),
+        "Reward": _describe_reward(job),
         "Agent": _describe_agent(job),
         "Tools": _describe_tools(job),
         "Warm-up": _describe_warm_up(job),
@@ -52,6 +57,7 @@ def _describe_data(job: Job) -> str:
         for held_out in job.held_out
     ]
     trained = "the environment draws the" if is_drawn else f"{len(job.problems):,}"
+    trained += " wrongly answered" * names_mistakes(job.config)
     line = f"{trained} problems to train on, {' and '.join(counts) or 0} to evaluate on"
     if job.separation.is_share:
         line += ", held out of data"
@@ -69,6 +75,13 @@ def _describe_overlap(job: Job) -> str:
         what = f"Rows of {held_out.name}" if held_out.name else "Held-out rows"
         sentences.append(describe_left_out(counts, what))
     return " ".join(filter(None, sentences))
+
+
+def _describe_reward(job: Job) -> str:
+    weights = job.parts.grader.weights
+    if not job.grpo or job.metric.name == "reward" or sum(map(bool, weights.values())) < 2:
+        return ""
+    return f"{by_reward(weights).meaning}: training raises this sum, as reward_weights weighs it"
 
 
 def _describe_agent(job: Job) -> str:

@@ -17,7 +17,6 @@ from groupwise.errors import UsageError
 from groupwise.rewards.grader import Grader
 from groupwise.rollout.rendering import Prompt, Renderer, conversation
 from groupwise.rollout.unseen import SAMPLED
-from groupwise.runs.resolve import resolve
 from groupwise.runs.trackers import require_trackers
 from groupwise.serve.calls import Call
 from groupwise.types import Message, Problem, Progress, Schema
@@ -62,12 +61,6 @@ class Census:
 
 def refuse_early(config: Config, *, has_held_out: bool) -> None:
     """Refuse what is wrong whatever the model, which may take minutes to load."""
-    named = resolve(config.model) if isinstance(config.model, str) else None
-    if named and (run := named.run) and named.weights is None:
-        flags = f"--model {run.config.model} --adapter {run.path / 'adapter'}"
-        if run.config.tuning == "full":
-            flags = f"--model {run.path / 'model'}"
-        raise UsageError(f"{run.path} is a run. To train on from its result, give {flags}.")
     if config.patience and not has_held_out:
         raise UsageError("patience watches the held-out score. Give eval_data, or leave it unset.")
     require_trackers(config)

@@ -1,21 +1,25 @@
 """Keep the problems that a run is judged on apart from those that it trains on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from groupwise.config import Config
 from groupwise.data.holdout import DEFAULT_SHARE, FEWEST_BY_DEFAULT, held_out_rows
+from groupwise.data.mistakes import names_mistakes
 from groupwise.data.order import fixed_subset
-from groupwise.data.overlap import Fingerprints, Mask, overlap, problem_keys
+from groupwise.data.overlap import SOURCE, Fingerprints, Mask, overlap, problem_keys
 from groupwise.data.run_data import RunData
+from groupwise.data.selection import pass_rate
+from groupwise.data.splits import are_kept_rows
 from groupwise.data.store import select
 from groupwise.errors import UsageError
 from groupwise.rewards.golds import is_whole_reply
+from groupwise.runs.folder import RunFolder
 from groupwise.runs.resuming import resumed_run
-from groupwise.runs.trained_on import behind, trained_on
+from groupwise.runs.trained_on import behind, fingerprints
 from groupwise.types import Problem, Progress
 
 LEAST_SHARE_LEFT = 0.1
@@ -29,12 +33,14 @@ class Separation:
     """With no held-out problem among the rows to train on, unless `is_as_given`."""
     trained: Fingerprints
     """All that the weights will have been trained on, in this run and the runs before it."""
+    held: Fingerprints
+    """All that this run and those before it hold out, and that no later one may train on."""
     is_as_given: bool
     """Whether this resumes a run that began with its rows as they were given, and keeps them."""
     is_share: bool
     """Whether the verdict's problems are a share of `data`."""
     removed: int
-    """How many rows are not trained on, because a held-out set has their problem."""
+    """How many rows are not trained on, because this run or an earlier one holds them out."""
     why_unjudged: str | None
     """Why nothing is held out, if nothing is."""
 
@@ -68,15 +74,20 @@ def separate(config: Config, data: RunData, progress: Progress) -> Separation:
         if not is_as_given
     ]
 
+    earlier = Fingerprints.joined([]) if is_as_given else _held_earlier(config, resumed, judged)
+
     def without_overlap(name: str, side: Fingerprints, keep: Mask) -> Mask:
         given = int(keep.sum())
-        for other in judged:
+        for other in (*judged, earlier):
             keep = keep & ~overlap(side, other)[0]
         if (left := int(keep.sum())) < min(given, max(2, LEAST_SHARE_LEFT * given)):
+            remedy = "give other held-out data, or give none, and a share of data is held out."
+            if len(earlier.table) or are_kept_rows(config.eval_data):
+                remedy = f"an earlier round's stay held out, so give other rows as {name}."
             raise UsageError(
                 f"{given - left} of the {given} rows of {name} are also held out, which leaves "
                 f"{left or 'none'} to train on. A verdict needs problems that the model has not "
-                "seen: give other held-out data, or give none, and a share of data is held out."
+                f"seen: {remedy}"
             )
         return keep
 
@@ -98,15 +109,28 @@ def separate(config: Config, data: RunData, progress: Progress) -> Separation:
 
     tables.append(behind(config.model, config.adapter).table)
     if resumed and not is_as_given:  # The runs before it may since have been deleted.
-        tables.append(trained_on(resumed).table)
+        tables.append(fingerprints(resumed, "trained_on").table)
     return Separation(
         data=RunData(train, held_out, demonstrations),
         trained=Fingerprints.joined(tables),
+        held=Fingerprints.joined([earlier.table, *(side.asked for side in judged)]),
         is_as_given=is_as_given,
         is_share=bool(share),
         removed=removed,
         why_unjudged=why_unjudged,
     )
+
+
+def _held_earlier(
+    config: Config, resumed: RunFolder | None, judged: Sequence[Fingerprints]
+) -> Fingerprints:
+    """Return the problems that earlier rounds held out, apart from the sets that judge this one."""
+    tables = [behind(config.model, config.adapter, side="held_out").table]
+    if resumed:  # The runs before it may since have been deleted.
+        tables.append(fingerprints(resumed, "held_out").table)
+    own = np.array([side.table[0, SOURCE] for side in judged], np.uint64)
+    earlier = Fingerprints.joined(table[~np.isin(table[:, SOURCE], own)] for table in tables)
+    return replace(earlier, columns_are_read=config.hands_over_rows)
 
 
 _TOO_SMALL = (
@@ -119,6 +143,14 @@ def _why_not(config: Config, problems: Sequence[Problem]) -> str | None:
     """Say why no share is held out, if there is a reason other than the data's size."""
     if config.holdout == 0:
         return "holdout is 0. For a verdict, leave it unset or give eval_data"
+    if names_mistakes(config) or all(pass_rate(problem) == 0 for problem in problems):
+        bias = (
+            "these problems were chosen for being answered wrongly, so on a share of them any "
+            "change would look like a gain. For a verdict, give eval_data"
+        )
+        if config.holdout:
+            raise UsageError(f"holdout is set, but {bias} in its place.")
+        return bias
     if config.holdout:
         return None
     # Rows for a warm-up or a teacher need not suit the default reward.
