@@ -93,7 +93,8 @@ def _check_same(problems: Sequence[Problem], draft: Path, path: Path) -> None:
 
 def _meaning(problem: Problem) -> dict[str, Any]:
     """Return what the model is asked, what it is graded by, and what a warm-up would teach it."""
-    meaning = {f.name: getattr(problem, f.name) for f in fields(problem) if f.name != "columns"}
+    names = (field.name for field in fields(problem) if field.name not in ("columns", "where"))
+    meaning = {name: getattr(problem, name) for name in names}
     meaning["tools"] = row_tools(problem.columns)
     meaning["chat_template_kwargs"] = row_template_kwargs(problem.columns)
     meaning["demonstration"] = None
