@@ -129,7 +129,7 @@ def main() -> None:
         command = ["transformers.cli.transformers", "serve", flags.model]
         with server([*command, *RIVAL_SETTINGS[name].split()], "/health") as url:
             rivals.append(measure(f"transformers serve ({name})", url, CLIENTS, flags))
-    print(f"{many / one:.1f} times one client, {many / max(rivals):.1f} times transformers serve")
+    print(f"{many / one:.2f} times one client, {many / max(rivals):.2f} times transformers serve")
 
 
 if __name__ == "__main__":

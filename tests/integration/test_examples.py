@@ -51,6 +51,7 @@ def test_own_loop(model_folder, monkeypatch, capsys):
         ("extraction", "accuracy"),
         ("sql", "reward"),
         ("rubric", "reward"),
+        ("agent", "accuracy"),
     ],
 )
 @pytest.mark.slow
@@ -60,6 +61,8 @@ def test_a_guides_example_trains_and_leaks_nothing(name, metric, model_folder, s
     options = {"model": model_folder, "steps": 1, "eval_size": 2, "eval_max_completion_length": 2}
     if name == "classification":
         options["sft_steps"] = 1
+    if name == "agent":
+        options |= {"prompts_per_step": 2, "group_size": 2}
     if name == "rubric":
         options["judge_url"], _ = serve(lambda _: "Score: 5")
     run = groupwise.train(f"examples/{name}/recipe.yaml", max_completion_length=2, **options)
