@@ -59,7 +59,7 @@ def prepare(folder: str, tool: Callable[[str], str] = weather) -> dict[str, Any]
     shown = [{"messages": conversation(n)} for n in range(100)]
     options = {"steps": 0, "sft_steps": 24, "sft_batch_size": 2, "sft_learning_rate": 2e-3}
     run = groupwise.train(
-        model=MODEL, sft_data=shown, tools=[tool], output=f"{folder}/run", **options
+        model=MODEL, sft_data=shown, sft_replay=0, tools=[tool], output=f"{folder}/run", **options
     )
     run.export(f"{folder}/model", bits=16)
     return {}

@@ -22,7 +22,13 @@ def with_groupwise(rows: Rows) -> dict[str, Any]:
     import groupwise
 
     with tempfile.TemporaryDirectory() as folder:
-        options = {"steps": 0, "sft_steps": STEPS, "sft_batch_size": BATCH, "output": folder}
+        options = {
+            "steps": 0,
+            "sft_steps": STEPS,
+            "sft_batch_size": BATCH,
+            "sft_replay": 0,
+            "output": folder,
+        }
         steps = groupwise.train(model=MODEL, data=rows, **options).metrics[1:]
     return {"seconds": sum(step["step_seconds"] for step in steps)}
 

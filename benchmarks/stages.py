@@ -39,7 +39,7 @@ def main() -> None:
     shared |= {"columns": "prompt=text,answer=category", "rewards": "exact_match"}
     shared |= {"system_prompt": "Name the intent of a bank's customer.", "eval_size": 300}
     shared |= {"max_completion_length": 20, "eval_max_completion_length": 20, "eval_every": 0}
-    warm = {"sft_batch_size": 32, "sft_learning_rate": 1.5e-3}
+    warm = {"sft_batch_size": 32, "sft_learning_rate": 1.5e-3, "sft_replay": 0}
     brief = warm | {"sft_steps": arguments.sft_steps * 2 // 3}
     rl = {"steps": 10_000, "learning_rate": 2e-4}
     taught = rl | {"teacher": arguments.teacher, "reward_weights": [0], "group_size": 2}

@@ -12,6 +12,7 @@ sft_data: generated:directory
 sft_steps: 30
 sft_batch_size: 4
 sft_learning_rate: 2e-3
+sft_replay: 0  # This model is for one job, so it need not keep the rest.
 
 steps: 20
 prompts_per_step: 8

@@ -14,6 +14,7 @@ steps: 0
 sft_epochs: 1.5
 sft_batch_size: 32
 sft_learning_rate: 1.5e-3
+sft_replay: 0  # This model is for one job, so it need not keep the rest.
 save_every: 100
 
 max_completion_length: 20

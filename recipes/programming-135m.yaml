@@ -9,6 +9,7 @@ rewards: [programming]
 
 sft_steps: 40
 sft_learning_rate: 1e-3
+sft_replay: 0  # This model is for one job, so it need not keep the rest.
 
 steps: 40
 prompts_per_step: 8

@@ -10,6 +10,7 @@ component_weights: {steps: 0}  # Most of SVAMP's problems take one step.
 
 sft_steps: 30
 sft_learning_rate: 1e-3
+sft_replay: 0  # This model is for one job, so it need not keep the rest.
 
 steps: 40
 prompts_per_step: 8

@@ -12,6 +12,7 @@ sft_data: data/calculator.jsonl
 sft_steps: 20
 sft_batch_size: 4
 sft_learning_rate: 2e-3
+sft_replay: 0  # This model is for one job, so it need not keep the rest.
 
 steps: 4
 prompts_per_step: 4

@@ -19,6 +19,7 @@ prompt_template: |-
 rewards: [accuracy]
 
 # Without a warm-up, RL settles on the one label that this model gives most often.
+# By default it also replays the model's own replies, which keeps most of the arithmetic.
 sft_steps: 12
 
 steps: 10
@@ -32,4 +33,3 @@ eval_sets:
     data: generated:word-problems
     prompt_template: "{prompt} Answer in one short sentence."
     eval_max_completion_length: 96
-    eval_size: 32

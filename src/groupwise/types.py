@@ -326,6 +326,8 @@ class TokenGroup(NamedTuple):
     completions: tuple[TokenIds, ...]
     masks: tuple[Masks, ...] = ()
     """Empty, or each completion's."""
+    source: int = 0
+    """A prefix is shared among the groups of one source, so unlike prompts need not spoil it."""
 
     def masks_of(self, index: int) -> Masks:
         """Return a mask, or None, for every token of that completion."""
@@ -358,11 +360,12 @@ class SampleGroup(NamedTuple):
     samples: tuple[Sample, ...]
     is_supervised: bool = False
     """Its loss is cross-entropy alone, so it is scored at temperature 1 and with no reference."""
+    source: int = 0
 
     @property
     def tokens(self) -> TokenGroup:
         ids, masks = zip(*((sample.ids, sample.masks) for sample in self.samples), strict=True)
-        return TokenGroup(self.prompt, ids, masks if any(masks) else ())
+        return TokenGroup(self.prompt, ids, masks if any(masks) else (), self.source)
 
 
 class LossSums(NamedTuple):
@@ -380,7 +383,7 @@ class Backward(NamedTuple):
     sums: LossSums
     reference_seconds: float
     logprobs: Logprobs | None
-    """The policy's. None if they were computed only under dropout."""
+    """The policy's. In RL, None if they were computed only under dropout."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -397,6 +400,8 @@ class ModelInfo:
     """Whether its sampler keeps an episode's keys and values between turns."""
     trains: str = ""
     """What trains and what is quantised, in a line."""
+    width: int = 1
+    """The size of its hidden states."""
 
 
 @dataclass(frozen=True, slots=True)

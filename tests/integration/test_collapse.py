@@ -13,6 +13,7 @@ from tests.helpers.mock_vllm import mocking
 from tests.helpers.task import HELD_OUT, ROWS, assert_same_run, digits
 
 WARM = {"sft_steps": 12, "sft_batch_size": 4, "sft_learning_rate": 1e-2, "tuning": "full"}
+WARM["sft_replay"] = 0
 SMALL = {"eval_data": HELD_OUT[:4], "prompts_per_step": 8, "steps": 30}
 PROMPTS = [row["prompt"] for row in ROWS]
 

@@ -14,6 +14,14 @@ from groupwise.eval import answerer
 PROMPTS = ["Say 1", "Say it again", "Hi"]
 
 
+@pytest.fixture(scope="module")
+def model_folder(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bytes")
+    tiny.model(vocab_size=tiny.BYTE_VOCABULARY).save_pretrained(folder)
+    tiny.byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture
 def sampled(monkeypatch):
     """The groups whose confidence has been asked for."""
@@ -45,10 +53,10 @@ def test_it_is_the_product_of_the_tokens_probabilities(model_folder, sampled, op
 def test_under_a_format_it_is_the_share_among_the_allowed_replies(model_folder, sampled, tiny):
     labels = ["a", "b", "7"]
     replies = groupwise.generate(model_folder, PROMPTS, confidence=True, response_format=labels)
-    ids = tiny.tokenizer().convert_tokens_to_ids(labels)
+    ids = tiny.byte_tokenizer().convert_tokens_to_ids(labels)
     for reply, group in zip(replies, sampled, strict=True):
         first = probabilities(model_folder, group)[0, ids]
-        assert reply == (labels[first.argmax()], pytest.approx(first.max() / first.sum(), rel=1e-3))
+        assert reply == (labels[first.argmax()], pytest.approx(float(first.max() / first.sum()), rel=1e-3))
 
 
 def test_a_file_gets_a_column_and_a_reply_that_is_cut_off_has_none(model_folder, cli):

@@ -38,6 +38,7 @@ def test_one_file_gets_a_verdict_on_problems_that_no_stage_has_seen(
     script(learns)
     data = jsonl("one.jsonl", rows([*range(100), *range(100)]))
     options = {"sft_epochs": 1, "sft_batch_size": 64, "steps": 1, "prompts_per_step": 180}
+    options["sft_replay"] = 0
     run = train(data=data, eval_data=None, group_size=2, max_completion_length=2, **options)
 
     held = prompts(run, "eval_samples")

@@ -75,7 +75,7 @@ def test_two_commands_train_on_the_mistakes_and_judge_on_the_first_runs_problems
     assert numbers(second, "samples") == set(range(0, 40, 2)) - held
     assert numbers(second, "eval_samples") == held
     assert second.summary["change"]["mean"] == sum(n % 2 == 0 for n in held) / 10
-    assert "The comparison is with step 1 of the run first." in second.summary["verdict"]
+    assert second.summary["verdict"].endswith("with the adapter from step 1 of the run first.")
     assert "From    step 1 of the run first, with its" in out
     (link,) = json.loads(Path("second/lineage.json").read_text())["links"]
     assert (link["run"], link["step"]) == ("first", 1)

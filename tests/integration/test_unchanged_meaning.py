@@ -87,7 +87,9 @@ def test_a_trainer_stops_at_its_limits(options, refusal):
 def changes_on_resume(first, then):
     Path("run").mkdir(exist_ok=True)
     Path("run/run.json").write_text(json.dumps({"format_version": 2, "data_hash": ""}))
-    Path("run/config.yaml").write_text(json.dumps({"model": "m", "holdout": None} | first))
+    Path("run/config.yaml").write_text(
+        json.dumps({"model": "m", "holdout": None, "sft_replay": 0.5} | first)
+    )
     return check_same_options(RunFolder("run"), Config(model="m", **first | then), {}, step=1)
 
 

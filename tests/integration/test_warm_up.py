@@ -157,8 +157,8 @@ def test_a_held_out_problem_is_left_out_of_the_demonstrations(train, capsys):
 
 def test_a_model_that_cannot_start_is_given_a_command_that_works(train, cli, jsonl, model_folder):
     data = jsonl("rows.jsonl", [worked(n) for n in range(6)])
-    words = ("--model", model_folder, "--data", data, "max_completion_length=3")
-    assert "max_completion_length=3 sft_epochs=1" in cli("check", *words).out
+    words = ("--model", model_folder, "--data", data, "max_completion_length=3", "steps=6")
+    assert "steps=6 sft_epochs=1" in cli("check", *words).out
     assert "#### " in cli("check", *words, "sft_epochs=1").out
     run = train(data=data, eval_data=None, rewards=["accuracy"], steps=6)
     (remedy,) = (d["remedy"] for d in run.summary["diagnoses"] if d["name"] == "cannot_start")

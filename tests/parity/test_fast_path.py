@@ -170,7 +170,7 @@ def test_other_models_train_on_the_plain_path_and_say_so(kind, caplog):
     groups, policy = tiny.random_groups(random.Random(6)), backend.model.policy
     loss = sum(
         -0.05 * each.advantages[0] * tiny.own_logprobs(policy.model, prompt.ids, each.ids).sum()
-        for prompt, samples, _ in groups
+        for prompt, samples, *_ in groups
         for each in samples
     )
     expected = torch.cat(

@@ -212,3 +212,10 @@ def test_the_learner_sees_long_episodes_as_one_tree():
     group = TokenGroup(ModelInput((1,)), tuple((*start, n, n) for n in range(4)))
     ((segment,),) = (each.segments for each in plan_passes([group], 512))
     assert len(segment.ids) == len(start) + 4 * 2
+
+
+def test_each_source_shares_its_own_prefix():
+    prompts = {(1, 2, 3, 4, 9): 0, (7, 7, 5, 9): 1, (1, 2, 3, 5, 9): 0, (7, 7, 6, 9): 1}
+    groups = [TokenGroup(ModelInput(ids), ((8,),), source=n) for ids, n in prompts.items()]
+    computed = [[segment.ids for segment in root.segments] for root in plan_passes(groups, 64)]
+    assert computed == [[(1, 2, 3), (4,), (5,)], [(7, 7), (5,), (6,)]]

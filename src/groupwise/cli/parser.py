@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from groupwise.compat.flags import ForeignFlags, Setting
-from groupwise.config import SECTIONS, Config, choices
+from groupwise.config import SECTIONS, Config, Trait, choices
 from groupwise.config.recipe import option_name, parse_yaml
 from groupwise.errors import UsageError, suggestion
 
@@ -206,6 +206,8 @@ def describe(field: FieldInfo) -> str:
     """Return an option's description with its default, for `--help` and the reference page."""
     text = " ".join((field.description or "").split())
     default = field.default
+    if Trait.CHOSEN in field.metadata:
+        return f"{text} Default: chosen for the job{f', or {default}' * (default is not None)}."
     if default in (None, [], {}):
         return text
     shown = ",".join(default) if isinstance(default, list) else default

@@ -190,7 +190,8 @@ class Translation:
             return Config(**overridden(overridden(defaults, self._recipe), self._command))
 
     def plan(self) -> Plan:
-        return Plan(self.config(), self._notes, self._spellings)
+        """Another tool's command means what it did there, so nothing is chosen for it."""
+        return Plan(self.config().with_defaults_set(), self._notes, self._spellings)
 
 
 def limit_prompts(translation: Translation) -> None:

@@ -119,7 +119,7 @@ class Config(
         for name in {"lora_rank", "loss_normalization"} - self.model_fields_set:
             del current[name]  # An adapter or an agent may then decide it.
         changed = Config(**overridden(current, options))
-        # What the user left unset stays so, since an earlier run may yet decide it.
+        # What the user left unset stays so, since an earlier run or `train` may yet decide it.
         changed.model_fields_set.difference_update(
             current.keys() - self.model_fields_set - options.keys()
         )
@@ -143,6 +143,19 @@ class Config(
         # On a CPU, vLLM and full tuning run in float32, and a separate reference has to match.
         is_bound = self.uses_servers or self.tuning == "full"
         return self._auto_dtype or ("float32" if is_bound else None)
+
+    @property
+    def leaves_length(self) -> bool:
+        return super().leaves_length and self.curriculum_steps is None
+
+    @property
+    def leaves_warm_up(self) -> bool:
+        return super().leaves_warm_up and self.teacher is None
+
+    def with_defaults_set(self) -> "Config":
+        """Return a copy for which `train` chooses nothing, since every option counts as set."""
+        names = {*options_with(Trait.CHOSEN)} - ({"steps"} if self.epochs else set())
+        return self.model_copy(update={name: getattr(self, name) for name in names})
 
     @property
     def splits_devices(self) -> bool:
@@ -187,6 +200,8 @@ class Config(
             )
         for name in self.eval_sets:
             self.for_set(name)
+        if self.sft_steps == 0 and self.has_warm_up:
+            raise ValueError("sft_steps=0 means no warm-up. Leave sft_epochs and sft_data unset.")
         if self.sft_steps and self.sft_epochs:
             raise ValueError("sft_steps and sft_epochs both set the warm-up's length. Give one.")
         if not (self.steps or self.has_warm_up):

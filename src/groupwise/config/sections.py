@@ -46,7 +46,7 @@ from groupwise.errors import UsageError
 
 PATH, PRIVATE, RESUMABLE, MACHINE = Trait.PATH, Trait.PRIVATE, Trait.RESUMABLE, Trait.MACHINE
 EXPORTED, LOCAL, SERVER, TASK = Trait.EXPORTED, Trait.LOCAL, Trait.SERVER, Trait.TASK
-PUBLIC, TUNABLE = Trait.PUBLIC, Trait.TUNABLE
+PUBLIC, TUNABLE, CHOSEN = Trait.PUBLIC, Trait.TUNABLE, Trait.CHOSEN
 
 
 class Section(BaseModel):
@@ -55,6 +55,10 @@ class Section(BaseModel):
     )
     _traits: ClassVar[tuple[Trait, ...]] = ()
     """The traits that all of the section's options have."""
+
+    def leaves(self, *names: str) -> bool:
+        """Return whether the user has set none of these options."""
+        return self.model_fields_set.isdisjoint(names)
 
 
 class ModelOptions(Section):
@@ -229,7 +233,7 @@ class TagOptions(Section):
 class SamplingOptions(Section):
     """Sampling"""
 
-    max_completion_length: Annotated[Length, EXPORTED, TUNABLE] = 512
+    max_completion_length: Annotated[Length, EXPORTED, TUNABLE, CHOSEN] = 512
     """The most tokens in a completion. A tight budget teaches a model to stop reasoning."""
     temperature: Annotated[NonNegativeFloat, EXPORTED, TUNABLE] = 1.0
     """The sampling temperature. 0 is greedy, which cannot train."""
@@ -429,14 +433,14 @@ class OptimizerOptions(Section):
 
     _traits: ClassVar[tuple[Trait, ...]] = (TUNABLE,)
 
-    steps: Annotated[NonNegativeInt, Field(le=10**9), RESUMABLE] = 100
+    steps: Annotated[NonNegativeInt, Field(le=10**9), RESUMABLE, CHOSEN] = 100
     """Optimiser updates, each on prompts_per_step times group_size completions. They follow any
     warm-up."""
     epochs: Annotated[PositiveFloat | None, Field(le=10**6), RESUMABLE] = None
     """Passes over the data, in place of steps."""
-    learning_rate: NonNegativeFloat = 5e-5
+    learning_rate: Annotated[NonNegativeFloat, CHOSEN] = 5e-5
     """AdamW's peak learning rate."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: Annotated[Literal["constant", "linear", "cosine"], CHOSEN] = "constant"
     """How the rate falls to zero after warmup_steps."""
     warmup_steps: Annotated[NonNegativeInt | Fraction, Field(union_mode="left_to_right")] = 0
     """Steps over which the rate rises to its peak or, below 1, their share of all the steps."""
@@ -453,8 +457,9 @@ class OptimizerOptions(Section):
 class WarmUpOptions(Section):
     """Supervised warm-up"""
 
-    sft_steps: Annotated[PositiveInt | None, Field(le=10**9)] = None
-    """Steps of supervised fine-tuning (SFT) before RL. With steps=0 they are the whole run."""
+    sft_steps: Annotated[NonNegativeInt | None, Field(le=10**9), CHOSEN] = None
+    """Steps of supervised fine-tuning (SFT) before RL, or 0 for none. With steps=0 they are the
+    whole run."""
     sft_epochs: Annotated[PositiveFloat | None, Field(le=10**6)] = None
     """Passes over the demonstrations, in place of sft_steps. Default: 1 if sft_data is given."""
     sft_data: Annotated[Any, PathText, PATH, PUBLIC] = None
@@ -465,6 +470,9 @@ class WarmUpOptions(Section):
     tuning=full."""
     sft_batch_size: Count = 16
     """Demonstrations in a step."""
+    sft_replay: Annotated[float, Field(ge=0, le=4)] = 0.5
+    """For each demonstration, a step also learns this many of the untrained model's own replies to
+    general prompts, so that it keeps what it knew. 0 is off."""
 
     @property
     def has_warm_up(self) -> bool:
@@ -491,7 +499,7 @@ class RunOptions(Section):
 
     output: Annotated[str | None, PathText, PATH, PRIVATE, RESUMABLE] = None
     """The run folder. Default: a new one under runs/."""
-    prompts_per_step: Annotated[Count, TUNABLE] = 8
+    prompts_per_step: Annotated[Count, TUNABLE, CHOSEN] = 8
     """Groups in a step. On real problems most are flat, so with fewer a step often has nothing."""
     group_size: Annotated[int, Field(le=MOST_SAMPLES), TUNABLE] = 8
     """Completions for each prompt, at least 2."""
@@ -530,7 +538,7 @@ class EvalOptions(Section):
     eval_sets: Annotated[dict[Text, dict[str, Any]], BeforeValidator(named_sets), PRIVATE] = {}
     """Further held-out sets, such as maths=gsm8k.jsonl. In place of a file, a set may have options
     of its own, such as {data: gsm8k.jsonl, prompt_template: null, rewards: accuracy}."""
-    eval_size: PositiveInt | None = 1000
+    eval_size: Annotated[PositiveInt | None, CHOSEN] = 1000
     """Before and after training, evaluate on a fixed subset of this many problems. null takes them
     all. Evaluations in between take at most 256 of them."""
     eval_every: Annotated[NonNegativeInt, RESUMABLE] = 50

@@ -125,6 +125,16 @@ class LearnerSpec(
     The loss is taken at the sampling `temperature`, and `seed` draws a new adapter and its dropout.
     """
 
+    @property
+    def leaves_length(self) -> bool:
+        """Whether `train` is to choose how long the run is."""
+        return self.leaves("steps") and self.epochs is None
+
+    @property
+    def leaves_warm_up(self) -> bool:
+        """Whether `train` is to choose if the run warms up. A run of a given length does not."""
+        return self.leaves_length and self.sft_steps is None and not self.has_warm_up
+
 
 class VllmSpec(ScaleOptions, TuningOptions, AssistantOptions, SamplingOptions, ModelOptions):
     """The options that give vLLM servers their devices, start them, and sample from them."""

@@ -14,6 +14,8 @@ class Trait(Enum):
     """The option may change when a run is resumed."""
     TUNABLE = auto()
     """The option may change on a resume, but alters what is learned, so the run records it."""
+    CHOSEN = auto()
+    """If the option is unset, `train` may choose it for the job, in place of its default."""
     MACHINE = auto()
     """The option suits the machine that trained, and does not carry over to using the result."""
     EXPORTED = auto()

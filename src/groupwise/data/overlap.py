@@ -91,7 +91,8 @@ class Fingerprints:
     @property
     def asked(self) -> Digests:
         """[rows, parts]: those last entries, but for the problems that an environment draws."""
-        return self.table[self.last_entries[problem_keys(self) != UNKNOWN]]
+        known: Digests = self.table[self.last_entries[problem_keys(self) != UNKNOWN]]
+        return known
 
     def only(self, keep: Mask) -> Self:
         """Return the entries of the rows for which `keep` is true. Rows keep their numbers."""

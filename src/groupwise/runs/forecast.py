@@ -16,17 +16,23 @@ def learned_share(flat: float, config: Config) -> float:
     wrong to groups that are all right, so one batch's share is moved halfway to a half. A batch
     with no flat group suggests rewards that seldom tie.
     """
+    return (1 - flat + 0.5) / 2 if flat and skips_flat_groups(config) else 1.0
+
+
+def skips_flat_groups(config: Config) -> bool:
+    """Return whether a flat group makes a step's update smaller."""
     is_regularized = config.uses_reference or config.entropy_bonus or config.teacher is not None
-    if is_regularized or config.dynamic_sampling or not flat:
-        return 1.0
-    return (1 - flat + 0.5) / 2
+    return not (is_regularized or config.dynamic_sampling)
 
 
 class Forecast:
-    """It looks to the end of a stage, since another stage's steps take another time."""
+    """It looks to the end of a warm-up, unless it is told what an RL step should take."""
 
-    def __init__(self, config: Config, warm_up_steps: int, curve_share: float) -> None:
+    def __init__(
+        self, config: Config, warm_up_steps: int, curve_share: float, rl_step: float | None = None
+    ) -> None:
         """`curve_share` is the share of the held-out problems in an evaluation within a stage."""
+        self._rl_step = rl_step
         self._config, self._warm_up_steps, self._curve_share = config, warm_up_steps, curve_share
         self._recent: deque[float] = deque(maxlen=RECENT_STEPS)
         self._step, self._evaluation_seconds = 0, 0.0
@@ -50,11 +56,13 @@ class Forecast:
         self._evaluation_seconds = metrics["seconds"] / share
 
     def seconds_left(self) -> float:
-        """Return the time from the latest step to the end of its stage's last evaluation."""
+        """Return the time from the latest step to the end of the last evaluation that it foresees."""
         config, done, steps = self._config, self._step, self._warm_up_steps
         every = 0 if config.steps else config.eval_every  # Before RL, only at the warm-up's ends.
         if done > steps:
             done, steps, every = done - steps, config.steps, config.eval_every
         during = (steps - 1) // every - (done - 1) // every if every else 0
         evaluations = 1 + during * self._curve_share
-        return (steps - done) * self.step_seconds + evaluations * self._evaluation_seconds
+        seconds = (steps - done) * self.step_seconds + evaluations * self._evaluation_seconds
+        is_before_rl = self._step <= self._warm_up_steps
+        return seconds + is_before_rl * config.steps * (self._rl_step or 0)

@@ -77,12 +77,12 @@ def run_record(record: Json) -> Json:
     missing: Json = {"dtype": "float32", "sft_steps": 0, "reward_code": None}
     # Overlap stayed in training, copies in the held-out set, and ambiguous data got only a warning.
     missing["rows_as_given"] = True
-    return missing | {"columns": {}, "files": {}, "changes": []} | record
+    return missing | {"columns": {}, "files": {}, "changes": [], "chosen": {}} | record
 
 
 def recipe(options: Json) -> Json:
-    """Return a run's config.yaml with every option. Before `holdout`, nothing was held out."""
-    return {"holdout": 0} | options
+    """Return a run's config.yaml with every option. Nothing used to be held out, or replayed."""
+    return {"holdout": 0, "sft_replay": 0} | options
 
 
 def resumed_config(config: Config, run: StoredRun) -> Config:

@@ -52,10 +52,17 @@ def resumed_run(config: Config) -> RunFolder | None:
 
 
 def as_begun(config: Config) -> Config:
-    """A run goes on with the number type and the defaults that it began with."""
+    """A run goes on with the number type, the defaults and the choices that it began with."""
     if not (run := resumed_run(config)):
         return config
-    return migrations.resumed_config(config, run).with_auto_dtype(run.record["dtype"])
+    config = migrations.resumed_config(config, run)
+    if (run.path / "config.yaml").is_file():  # A run that was stopped as it began has none.
+        settled = {*options_with(Trait.CHOSEN), "sft_replay"}
+        settled -= {"steps"} if config.epochs else set()
+        settled -= set() if "sft_steps" in run.record["chosen"] else {"sft_steps"}
+        began = run.config
+        config = config.replace(**{n: getattr(began, n) for n in filter(config.leaves, settled)})
+    return config.with_auto_dtype(run.record["dtype"])
 
 
 def data_checks(config: Config) -> AbstractContextManager[None]:

@@ -82,7 +82,7 @@ class Evaluated:
                 sample.pop("ids", None)
                 latest[sample["step"], sample["group"]].append(sample)
 
-        def evaluated(step: int, record: EvaluationRecord) -> Self:
+        def evaluated(step: int, record: EvaluationRecord) -> "Evaluated":
             replies = {
                 problem_id: migrations.held_out_attempts(latest[step, index], result.correct)
                 for index, (problem_id, result) in enumerate(record.problems.items())

@@ -49,6 +49,7 @@ class RunWriter:
         self._config, self._files = config, file_digests(config)
         self._data, self._digest = data, data_digest(data, progress)
         self._sft_steps, self._dtype = 0, ""
+        self._chosen: Mapping[str, str] = {}
         self._held_out: Mapping[str | None, Sequence[Problem]] = {}
         self.changes: Changes = {}
         """What this resume does otherwise than the run has so far."""
@@ -93,15 +94,16 @@ class RunWriter:
         dtype: str,
         sft_steps: int,
         held_out: Mapping[str | None, Sequence[Problem]],
+        chosen: Mapping[str, str],
     ) -> Iterator[RunFolder]:
         """Lock the folder for a run whose model has loaded.
 
         `config` has its epochs turned into steps. `held_out` has the problems to be evaluated, by
-        their set's name in the logs.
+        their set's name in the logs. `chosen` has the reason for each option that was chosen.
         """
         self._config, self._files = config, file_digests(config)  # It may just have downloaded.
         self._sft_steps, self._dtype = sft_steps, dtype
-        self._held_out = held_out
+        self._held_out, self._chosen = held_out, chosen
         try:
             with atomic.locked(self._path, "training"):
                 self._check()  # Another run may have come and gone while the model loaded.
@@ -139,6 +141,7 @@ class RunWriter:
             "reward_code": code,
             "rows_as_given": earlier.get("rows_as_given", False),
             "changes": earlier.get("changes", []) + made,
+            "chosen": earlier.get("chosen", {}) | dict(self._chosen),
         }
         atomic.write_file(self._path / "run.json", to_json(record))
         recipe = as_recipe(self._config.replace(output=self._path, resume=False))

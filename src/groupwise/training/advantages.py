@@ -41,6 +41,10 @@ class AdvantageEstimator:
         self._backend, self._renderer, self._objective = backend, renderer, objective
         self._max_completion_length, self._distillation = max_completion_length, distillation
 
+    def for_length(self, max_completion_length: int) -> "AdvantageEstimator":
+        parts = self._backend, self._renderer, self._objective
+        return AdvantageEstimator(*parts, max_completion_length, self._distillation)
+
     def estimate(
         self,
         rollouts: Rollouts,

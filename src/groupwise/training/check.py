@@ -7,15 +7,17 @@ from dataclasses import replace
 from functools import partial
 from itertools import compress
 
-from groupwise.backends.common.packing import shared_length
 from groupwise.config import Config
 from groupwise.data.run_data import read_run_data
 from groupwise.distributed.group import WorkerGroup
 from groupwise.distributed.launching import launch, split_for
 from groupwise.distributed.ranks import on_all_ranks
+from groupwise.rewards.metrics import sample_rows
+from groupwise.rollout.supervision import Target
 from groupwise.runs.diagnoses import check_findings
 from groupwise.runs.display import Display, duration
 from groupwise.runs.forecast import learned_share
+from groupwise.runs.logs import Record
 from groupwise.runs.paths import with_absolute_paths
 from groupwise.runs.wording import FLAT, describe_reply, describe_rewards
 from groupwise.system import launched
@@ -25,6 +27,7 @@ from groupwise.training.job import Job, prepare_job
 from groupwise.training.metrics import Timer
 from groupwise.training.plan import describe_plan
 from groupwise.training.state import Experience, TrainState
+from groupwise.training.trial import Trial, computed_tokens
 from groupwise.training.warm_up import WarmUpStage
 from groupwise.types import Advantage, Group
 
@@ -49,9 +52,9 @@ def _check_on_rank_0(config: Config, words: Sequence[str], workers: WorkerGroup 
         data = read_run_data(config, display.phase("Reading the data", "rows"))
         # Sampling ahead would ask for a batch that nothing collects.
         job = prepare_job(config.replace(overlap_sampling=False), data, workers, display)
-        display.facts(**describe_plan(job))
-        start = TrainState()
-        (first,), _ = job.curriculum.draw(start.cursor, 1)
+        plan = describe_plan(job)
+        display.facts(**{label: line for label, line in plan.items() if label != "Time"})
+        (first,), _ = job.curriculum.draw(TrainState().cursor, 1)
         renderer = job.parts.renderer
         if config.agent is None:
             display.block("The first prompt, as the model reads it", renderer.render(first))
@@ -59,38 +62,73 @@ def _check_on_rank_0(config: Config, words: Sequence[str], workers: WorkerGroup 
             called = renderer.tokenizer.decode(job.surveyed_prompts[0].ids)
             display.block("The agent's first call, as the model reads it", called)
 
-        timer, whole_seconds, curve_seconds = Timer(), 0.0, 0.0
-        for held_out in job.held_out:
-            started = timer.total
-            held_out.attempt(0, job.context(start), display, TIMED_ANSWERS)
-            size = len(held_out.problems)
-            each = (timer.total - started) / min(size, TIMED_ANSWERS)
-            whole_seconds += each * size
-            curve_seconds += each * min(size, held_out.curve_size or size)
-        if job.warm_up:
-            _try_warm_up(job, job.warm_up, display, timer)
-        experience = _try_grpo(job, job.grpo, display, timer) if job.grpo else None
+        if job.costs:
+            experience: Experience | None = _show_trial(job, job.costs.trial, display)
+            time = plan["Time"]
+        else:
+            experience, time = _try_first_steps(job, display)
 
         display.say("")
         if experience:
             display.facts(Samples=_describe_samples(experience, job))
-        display.facts(Time=_describe_time(job, timer, whole_seconds, curve_seconds))
+        display.facts(Time=time)
         if experience and not job.warm_up:
             command = shlex.join(["groupwise", "train", *words, "sft_epochs=1"])
             metrics = {**experience.metrics, **job.task_metrics()}
+            if any(choice.option == "max_completion_length" for choice in job.choices):
+                metrics["truncated"] = 0  # The choice has already allowed for those.
             for finding in check_findings(metrics, command if job.could_warm_up else None):
                 display.say(f"Warning: {finding}", "yellow")
 
 
+def _show_trial(job: Job, trial: Trial, display: Display) -> Experience:
+    """A job that has taken a first sample for its choices needs no other."""
+    if job.warm_up:
+        _show_demonstration(job, job.warm_up.targets(0)[0], display)
+    rows = sample_rows(1, trial.groups, trial.scores, trial.experience.advantages)
+    _show_groups(job, trial.groups, rows, display)
+    return trial.experience
+
+
+def _try_first_steps(job: Job, display: Display) -> tuple[Experience | None, str]:
+    """Time an evaluation and each stage's first step. Return RL's batch, and the forecast."""
+    timer, whole_seconds, curve_seconds = Timer(), 0.0, 0.0
+    for held_out in job.held_out:
+        started = timer.total
+        held_out.attempt(0, job.context(TrainState()), display, TIMED_ANSWERS)
+        size = len(held_out.problems)
+        each = (timer.total - started) / min(size, TIMED_ANSWERS)
+        whole_seconds += each * size
+        curve_seconds += each * min(size, held_out.curve_size or size)
+    if job.warm_up:
+        _try_warm_up(job, job.warm_up, display, timer)
+    experience = _try_grpo(job, job.grpo, display, timer) if job.grpo else None
+    return experience, _describe_time(job, timer, whole_seconds, curve_seconds)
+
+
+def _show_demonstration(job: Job, target: Target, display: Display) -> None:
+    decode = job.parts.renderer.tokenizer.decode
+    display.block("A demonstration's prompt", decode(target.prompt_ids))
+    learned = decode(list(compress(target.ids, target.mask)))
+    display.block("What the warm-up learns to write after it", learned)
+
+
+def _show_groups(
+    job: Job, groups: Sequence[Group], rows: Sequence[Record], display: Display
+) -> None:
+    for number, group in enumerate(groups[:SHOWN_GROUPS]):
+        display.block(f"Problem {number + 1}", group.problem.messages[-1]["content"])
+        for row in [row for row in rows if row["group"] == number][:SHOWN_COMPLETIONS]:
+            display.block(describe_rewards(row, job.metric.name), describe_reply(row))
+
+
 def _try_warm_up(job: Job, stage: WarmUpStage, display: Display, timer: Timer) -> None:
     """Show a demonstration, and time a supervised step at a learning rate of zero."""
-    engine, tokenizer = Engine(job.parts), job.parts.renderer.tokenizer
+    engine = Engine(job.parts)
     with timer.phase("sft"):
         batch = stage.next_batch(engine.state, timer)
     for target in batch.targets[:1]:
-        learned = tokenizer.decode(list(compress(target.ids, target.mask)))
-        display.block("A demonstration's prompt", tokenizer.decode(target.prompt_ids))
-        display.block("What the warm-up learns to write after it", learned)
+        _show_demonstration(job, target, display)
     with timer.phase("sft"):
         engine.update(batch, 0.0, display.phase(stage.activity))
 
@@ -102,41 +140,33 @@ def _try_grpo(job: Job, stage: GrpoStage, display: Display, timer: Timer) -> Exp
     with timer.phase("batch"):
         batch = stage.next_batch(engine.state, timer)
     experience = batch.experience
-    for number, group in enumerate(experience.groups[:SHOWN_GROUPS]):
-        display.block(f"Problem {number + 1}", group.problem.messages[-1]["content"])
-        for row in [row for row in batch.rows if row["group"] == number][:SHOWN_COMPLETIONS]:
-            display.block(describe_rewards(row, job.metric.name), describe_reply(row))
+    _show_groups(job, experience.groups, batch.rows, display)
 
     groups = experience.groups[: config.groups_per_step]
-    expected = learned_share(experience.metrics["flat_groups"], config) * _tokens(groups)
+    expected = learned_share(experience.metrics["flat_groups"], config) * computed_tokens(groups)
     # An update's time goes by its tokens, so a few groups can stand for those that a step will have.
     counts = range(1, len(groups) + 1)
     groups = groups[
-        : min(counts, key=lambda n: abs(_tokens(groups[:n]) - min(expected, TIMED_TOKENS)))
+        : min(counts, key=lambda n: abs(computed_tokens(groups[:n]) - min(expected, TIMED_TOKENS)))
     ]
     ones: list[list[Advantage]] = [[1.0] * len(group.completions) for group in groups]
     dense = replace(experience, groups=groups, advantages=ones, dropped=[])
     with timer.phase("update"):
         batch = GrpoBatch(dense, step, config, config.max_completion_length)
         engine.update(batch, stage.learning_rate(step), display.phase(stage.activity))
-    timer.seconds["update"] *= expected / max(1, _tokens(groups))
+    timer.seconds["update"] *= expected / max(1, computed_tokens(groups))
     return experience
-
-
-def _tokens(groups: Sequence[Group]) -> int:
-    """Count the tokens that learning from these groups computes: a shared prefix only once."""
-    shared = shared_length([group.prompt_ids for group in groups])
-    own = (len(g.prompt_ids) - shared + sum(len(c.ids) for c in g.completions) for g in groups)
-    return shared + sum(own)
 
 
 def _describe_samples(experience: Experience, job: Job) -> str:
     metrics, groups = experience.metrics, len(experience.groups)
     accuracy = metrics["accuracy"] if job.metric.name == "accuracy" else None
     right = "" if accuracy is None else f"{accuracy:.0%} right, "
+    limit = f" at {job.costs.trial.limit} tokens" if job.costs else ""
+    size = f" of {len(experience.groups[0].completions)}" if job.costs else ""
     return (
-        f"{right}{metrics['truncated']:.0%} cut off, {metrics['completion_length']:.0f} tokens on "
-        f"average; {metrics['flat_groups']:.0%} of {groups} groups are flat ({FLAT})"
+        f"{right}{metrics['truncated']:.0%} cut off{limit}, {metrics['completion_length']:.0f} "
+        f"tokens on average; {metrics['flat_groups']:.0%} of {groups} groups{size} are flat ({FLAT})"
     ) + ", before the warm-up" * bool(job.warm_up)
 
 

@@ -72,7 +72,8 @@ class HeldOutSet:
             reasons = unfit(self.problems, self.grader, config) | reasons
         else:  # The starting weights' score on the problems that chose them is too high.
             chose = chose_weights(run.model, run.adapter)
-            reasons = {i: "chose" for i, k in enumerate(self.problem_ids) if k in chose} | reasons
+            for index in (i for i, key in enumerate(self.problem_ids) if key in chose):
+                reasons.setdefault(index, "chose")
         self.left_out = {self.problem_ids[index]: reason for index, reason in reasons.items()}
         """The problems that are evaluated, but that no comparison counts."""
         self.curve_size = None if separation.is_as_given else CURVE_SIZE

@@ -19,12 +19,16 @@ from groupwise.rollout.rendering import Prompt
 from groupwise.rollout.unseen import SAMPLED, check_unseen
 from groupwise.runs.display import Display
 from groupwise.training import preflight
+from groupwise.training.costs import Costs
+from groupwise.training.defaults import Choice, Evidence, choose, needs_trial
+from groupwise.training.golds import gold_lengths, share_matching_golds
 from groupwise.training.grpo import GrpoStage
 from groupwise.training.held_out import HeldOutSet
 from groupwise.training.parts import Parts, build_parts
 from groupwise.training.separation import Separation, separate
 from groupwise.training.stage import Stage
 from groupwise.training.state import TrainState
+from groupwise.training.trial import take_trial
 from groupwise.training.warm_up import WarmUpStage
 from groupwise.types import Problem
 
@@ -32,7 +36,10 @@ from groupwise.types import Problem
 @dataclass(frozen=True)
 class Job:
     config: Config
-    """With any `epochs` turned into `steps`."""
+    """With its choices made, and any `epochs` turned into `steps`."""
+    choices: Sequence[Choice]
+    costs: Costs | None
+    """What the run's parts should take, if a first sample has been timed."""
     parts: Parts
     problems: Sequence[Problem]
     """The training problems that the model can take and some reward can score."""
@@ -70,6 +77,14 @@ class Job:
     def metric(self) -> Metric:
         return (self.held_out[0] if self.held_out else self.parts.grader).metric
 
+    @property
+    def expects_cut_offs(self) -> bool:
+        """Whether a completion length was chosen in the knowledge of what it would cut off."""
+        is_chosen = any(choice.option == "max_completion_length" for choice in self.choices)
+        if not (self.costs and is_chosen) or self.warm_up:
+            return False
+        return self.config.max_completion_length <= self.costs.trial.limit
+
     def task_metrics(self) -> dict[str, Any]:
         """The fields of a step's metrics that tell the diagnoses what kind of task this is."""
         return {"metric": self.metric.name, "short_answers": self.short_answers}
@@ -92,8 +107,6 @@ def prepare_job(
 
     progress = display.phase("Checking the data", "rows")
     scorable = grader.build_prompts(grader.trainable(data.train), drop=True)
-    held_out = [HeldOutSet(name, separation, parts, config) for name in data.held_out]
-    evaluated = held_out[0].problems if held_out else []
     matchable = scorable
     if config.steps and config.teacher is None and not separation.is_as_given:
         matchable = preflight.matchable(scorable, grader)
@@ -106,32 +119,39 @@ def prepare_job(
     if config.epochs:
         batches = math.ceil(config.epochs * len(problems) / config.groups_per_step)
         config = config.replace(steps=batches * config.updates_per_batch)
-    curriculum = Curriculum(problems, config, steps=config.steps, seed=config.seed)
+    checked = list(islice(problems, preflight.CHECKED_GOLDS))
+    grader.check_format(checked)
+    check_unseen(problems, config, parts.renderer.render)
 
+    shown = _demonstrations(parts, data, scorable) if config.has_warm_up else problems
+    evidence = _evidence(parts, problems, shown, data, config, display)
+    surveyed_length = config.max_completion_length
+    config, choices = choose(config, evidence)
+    parts = parts.for_length(config)
+    if cramped and config.max_completion_length != surveyed_length:
+        length = config.max_completion_length
+        cramped = sum(parts.collector.room(prompt, length) < length for prompt in prompts)
+
+    held_out = [HeldOutSet(name, separation, parts, config) for name in data.held_out]
+    evaluated = held_out[0].problems if held_out else []
+    curriculum = Curriculum(problems, config, steps=config.steps, seed=config.seed)
     warm_up = None
     if config.has_warm_up:
-        shown = scorable
-        if data.demonstrations is not None or len(scorable) < len(data.train):
-            # A row that no reward can score may still show a good reply.
-            shown = grader.build_prompts(data.demonstrations or data.train, drop=True)
-        if isinstance(parts.collector, AgentCollector):
-            shown = preflight.shown_to_agent(shown, parts.collector.first_calls)
         warm_up = WarmUpStage(
             parts,
-            shown,
+            _demonstrations(parts, data, scorable) if shown is problems else shown,
             options=config,
             spec=config,
             tunes_all=config.tuning == "full",
             eval_every=0 if config.steps else config.eval_every,  # Before RL, only at its ends.
+            progress=display.phase("Sampling replies to replay"),
         )
     first_step = warm_up.steps.stop if warm_up else 0
     grpo = GrpoStage(parts, curriculum, config, first_step, display) if config.steps else None
 
     if config.steps:
         preflight.warn_of_repeats(census.repeats, len(problems))
-    checked = list(islice(problems, preflight.CHECKED_GOLDS))
     grader.check_golds([*checked, *evaluated])
-    check_unseen(problems, config, parts.renderer.render)
     if warm_up and data.demonstrations is not None:
         check_unseen(warm_up.problems, config)
     for held_out_set in held_out:
@@ -146,6 +166,8 @@ def prepare_job(
 
     return Job(
         config=config,
+        choices=choices,
+        costs=evidence.costs(config) if evidence.trial else None,
         parts=parts,
         problems=problems,
         surveyed_prompts=prompts,
@@ -160,3 +182,34 @@ def prepare_job(
         and are_short(golds)
         and not preflight.asks_for_reasoning(prompts[0], config),
     )
+
+
+def _demonstrations(parts: Parts, data: RunData, scorable: Sequence[Problem]) -> Sequence[Problem]:
+    shown = scorable
+    if data.demonstrations is not None or len(scorable) < len(data.train):
+        # A row that no reward can score may still show a good reply.
+        shown = parts.grader.build_prompts(data.demonstrations or data.train, drop=True)
+    if isinstance(parts.collector, AgentCollector):
+        return preflight.shown_to_agent(shown, parts.collector.first_calls)
+    return shown
+
+
+def _evidence(
+    parts: Parts,
+    problems: Sequence[Problem],
+    shown: Sequence[Problem],
+    data: RunData,
+    config: Config,
+    display: Display,
+) -> Evidence:
+    """Measure only what some choice will rest on. `shown` are the rows with good replies."""
+    golds = trial = matching = None
+    is_open = config.leaves_length or config.leaves("max_completion_length")
+    if config.steps and is_open and not config.has_episodes:
+        golds = gold_lengths(parts, shown)
+    if needs_trial(config):
+        trial = take_trial(parts, problems, config, round(golds.mean) if golds else 0, display)
+        if config.leaves_warm_up and golds:
+            matching = share_matching_golds(parts, problems, trial, config)
+    sizes = [len(rows) for rows in data.held_out.values()]
+    return Evidence(parts.backend.info.width, len(problems), sizes, golds, trial, matching)

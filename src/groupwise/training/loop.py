@@ -45,7 +45,8 @@ class Loop:
         self._metrics: list[Record] = [*writer.run.metrics]
         """A copy of metrics.jsonl, for the diagnoses and the verdict."""
         self._warm_up_command = warm_up_command(writer.run) if job.could_warm_up else None
-        self._diagnosed: set[str] = set()
+        self._diagnosed: set[str] = {"cut_off"} if job.expects_cut_offs else set()
+        """What needs no more warnings. The summary still has whatever holds at the end."""
 
     def run(self) -> bool:
         """Return whether a guard stopped the run because its weights had gone bad."""

@@ -45,6 +45,15 @@ class Parts:
     generation: dict[str, Any]
     """A saved model's generation_config.json."""
 
+    def for_length(self, config: Config) -> "Parts":
+        """Return the parts for a config that may have another `max_completion_length`."""
+        return replace(
+            self,
+            group_sampler=_group_sampler(self.collector, config),
+            estimator=self.estimator.for_length(config.max_completion_length),
+            generation=self.generation | as_evaluated(config),
+        )
+
     def close(self) -> None:
         """Give back what is held outside this process."""
         if isinstance(self.harness, Agent):
@@ -100,10 +109,7 @@ def build_parts(config: Config, workers: WorkerGroup | None = None) -> Parts:
         backend=backend,
         renderer=renderer,
         collector=collector,
-        # Under dropout the learner's pass is not the sampler's, so none of that can be reused.
-        group_sampler=GroupSampler(
-            collector, config, config.group_size, to_learn=not config.lora_dropout
-        ),
+        group_sampler=_group_sampler(collector, config),
         grader=grader,
         score=score,
         estimator=AdvantageEstimator(
@@ -115,6 +121,11 @@ def build_parts(config: Config, workers: WorkerGroup | None = None) -> Parts:
             as_evaluated(config), renderer.tokenizer, sorted(collector.stop.ids)
         ),
     )
+
+
+def _group_sampler(collector: Collector, config: Config) -> GroupSampler:
+    # Under dropout the learner's pass is not the sampler's, so none of that can be reused.
+    return GroupSampler(collector, config, config.group_size, to_learn=not config.lora_dropout)
 
 
 def _check_loading(backend: Backend, limit: int | None, earlier_peak: int) -> None:

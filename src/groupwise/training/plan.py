@@ -15,8 +15,10 @@ from groupwise.rollout.episodes.formats import PLAIN_TOOLS
 from groupwise.rollout.episodes.toolbox import Toolbox
 from groupwise.rollout.rendering import Prompt
 from groupwise.rollout.supervision import Supervision
+from groupwise.runs.display import duration
 from groupwise.runs.rounds import describe_start
 from groupwise.runs.wording import describe_left_out
+from groupwise.training import replay
 from groupwise.training.job import Job
 from groupwise.training.warm_up import SupervisedBatch
 from groupwise.types import Shape
@@ -42,7 +44,9 @@ def describe_plan(job: Job) -> dict[str, str]:
         "Warm-up": _describe_warm_up(job),
         "Teacher": str(getattr(config.teacher, "name_or_path", config.teacher) or ""),
         "Steps": _describe_steps(job),
+        "Chosen": _describe_choices(job),
         "Memory": _describe_memory(job),
+        "Time": _describe_time(job),
     }
     return {label: line for label, line in lines.items() if line}
 
@@ -116,7 +120,29 @@ def _describe_warm_up(job: Job) -> str:
     return (
         f"{steps} supervised steps, each {size} demonstrations of {count:,}: "
         f"{steps * size / count:.2f} epochs"
+    ) + f"; each also replays {replay.per_step(job.config)} of the model's own replies" * bool(
+        job.warm_up.own_replies
     )
+
+
+def _describe_choices(job: Job) -> str:
+    lines = (f"{choice.option}={choice.value}: {choice.reason}" for choice in job.choices)
+    return f"\n{' ' * 8}".join(lines)
+
+
+def _describe_time(job: Job) -> str:
+    if not (costs := job.costs):
+        return ""
+    sizes = [len(held_out.problems) for held_out in job.held_out]
+    later, evaluating = costs.later_evaluations(sizes)
+    evaluating += sum(costs.evaluation(size, is_trained=False) for size in sizes)
+    stages = {
+        "the warm-up": job.warm_up_steps * costs.warm_up_step,
+        "RL": job.config.steps * costs.rl_step,
+        f"{1 + later} evaluations": evaluating,
+    }
+    parts = (f"{duration(seconds)} for {stage}" for stage, seconds in stages.items() if seconds)
+    return f"about {duration(sum(stages.values()))}: {', '.join(parts)}"
 
 
 def _describe_steps(job: Job) -> str:
@@ -162,10 +188,12 @@ def _warm_up_shapes(job: Job) -> list[Shape]:
             target
             for row, turns in largest
             for target in supervision.targets(row, turns, whole=is_conversation(row))
-        ]
+        ],
+        job.warm_up.own_replies,
     )
     longest = shape_of_groups([group.tokens for group in batch.samples])
-    return [replace(longest, prompts=config.sft_batch_size, group_size=1)]
+    rows = config.sft_batch_size + replay.per_step(config)
+    return [replace(longest, prompts=rows, group_size=1)]
 
 
 def _grpo_shapes(job: Job) -> list[Shape]:

@@ -177,5 +177,7 @@ def warn_of_idle_options(config: Config, steps: int) -> None:
     if not (config.uses_servers or config.judge_url or config.auxiliary_url or config.teacher_url):
         for name in config.differing(*options_with(Trait.SERVER)):
             log.warning("%s has no effect: this run uses no server.", name)
+    if config.sft_replay and config.differing("sft_replay") and not config.has_warm_up:
+        log.warning("sft_replay has no effect: this run has no warm-up.")
     for name in () if config.steps else config.differing(*_FOR_RL_ALONE):
         log.warning("%s has no effect: with steps=0 there is no RL.", name)

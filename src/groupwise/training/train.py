@@ -77,10 +77,13 @@ def _train_on_rank_0(
         job = prepare_job(config.model_copy(update=pinned), data, workers, display)
         as_given = job.config.model_copy(update={name: getattr(config, name) for name in pinned})
         display.facts(**describe_plan(job), Output=str(_as_given(writer.run, output).path))
-        display.expect(job.config, Forecast(job.config, job.warm_up_steps, _curve_share(job)))
+        rl_step = job.costs.rl_step if job.costs else None
+        forecast = Forecast(job.config, job.warm_up_steps, _curve_share(job), rl_step)
+        display.expect(job.config, forecast)
         backend = job.parts.backend
         evaluated = {name: s.problems for name, s in job.held_out_by_log_name.items()}
-        opened = writer.open(as_given, backend.info.dtype, job.warm_up_steps, evaluated)
+        chosen = {choice.option: choice.reason for choice in job.choices}
+        opened = writer.open(as_given, backend.info.dtype, job.warm_up_steps, evaluated, chosen)
         with opened as run, closing(job.parts):
             if workers and (config.sharding == "fsdp" or config.is_spmd):
                 check_shared(workers, run.path / "run.json")

@@ -19,6 +19,7 @@ from groupwise.rollout.constraints import Constraints
 from groupwise.rollout.rendering import conversation
 from groupwise.rollout.response_formats import fault_finder
 from groupwise.rollout.supervision import Supervision, Target
+from groupwise.training import replay
 from groupwise.training.metrics import Timer
 from groupwise.training.parts import Parts
 from groupwise.training.stage import Update
@@ -27,11 +28,13 @@ from groupwise.types import (
     Message,
     ModelInput,
     Problem,
+    Progress,
     ResponseFormat,
     Sample,
     SampleGroup,
     Schema,
     TokenIds,
+    no_progress,
 )
 
 log = logging.getLogger(__name__)
@@ -58,6 +61,7 @@ class WarmUpStage:
         *,
         tunes_all: bool = False,
         eval_every: int = 0,
+        progress: Progress = no_progress,
     ) -> None:
         """`spec` has the prompt and the seed. Full tuning (`tunes_all`) has a lower usual rate."""
         self._batch_size, self._seed = options.sft_batch_size, spec.seed
@@ -83,6 +87,9 @@ class WarmUpStage:
         batches = (options.sft_epochs or 1) * len(self.problems) / self._batch_size
         self.steps = range(options.sft_steps or math.ceil(batches))
         self.eval_every = eval_every
+        self._replayed_per_step = replayed = replay.per_step(options)
+        wanted = replayed * len(self.steps)
+        self.own_replies = replay.own_replies(parts, spec, wanted, progress) if wanted else []
         usual_rate = FULL_RATE if tunes_all else ADAPTER_RATE
         self._schedule = OptimizerOptions(
             steps=len(self.steps),
@@ -95,7 +102,9 @@ class WarmUpStage:
         return learning_rate(step, self._schedule)
 
     def next_batch(self, state: TrainState, timer: Timer) -> "SupervisedBatch":
-        return SupervisedBatch(self.targets(state.step), has_tasks=bool(self.problems[0].task))
+        count = self._replayed_per_step if self.own_replies else 0
+        replayed = draw(self.own_replies, state.step * count, count, self._seed)
+        return SupervisedBatch(self.targets(state.step), replayed, bool(self.problems[0].task))
 
     def targets(self, step: int) -> list[Target]:
         """Return the step's demonstrations as tokens."""
@@ -175,6 +184,8 @@ class SupervisedBatch:
     """Demonstrations, whose loss is the weighted cross-entropy per learned token."""
 
     targets: Sequence[Target]
+    replayed: Sequence[Target] = ()
+    """The model's own replies. Their mean cross-entropy is added to the loss, but is not logged."""
     has_tasks: bool = False
     """A run's first line of metrics has `tasks` if the run has any, whatever its stage."""
     rows: Sequence[dict[str, Any]] = ()
@@ -185,23 +196,13 @@ class SupervisedBatch:
 
     @property
     def samples(self) -> list[SampleGroup]:
-        """Targets with one prompt form a group, so that the prompt is computed once."""
-        groups, tokens = dict[TokenIds, list[Sample]](), self.tokens
-        for target in self.targets:
-            zeros = (0.0,) * len(target.ids)
-            weights = tuple(weight / tokens for weight in target.weights)
-            sample = Sample(target.ids, zeros, zeros, zeros, cross_entropy_weights=weights)
-            groups.setdefault(target.prompt_ids, []).append(sample)
-        return [
-            SampleGroup(ModelInput(ids), tuple(group), is_supervised=True)
-            for ids, group in groups.items()
-        ]
+        return [*_weighted(self.targets), *_weighted(self.replayed, source=1)]
 
     def after(self, update: Update, state: TrainState) -> tuple[dict[str, Any], TrainState]:
         metrics = {
             "step": state.step + 1,
             "sft": True,
-            "loss": update.backward.sums.loss,
+            "loss": update.backward.sums.loss - self._replay_loss(update),
             "kl": None,
             "grad_norm": update.grad_norm,
             "learning_rate": update.learning_rate,
@@ -209,3 +210,34 @@ class SupervisedBatch:
             "completion_tokens": self.tokens,
         }
         return metrics | ({"tasks": {}} if self.has_tasks else {}), state.after_update()
+
+    def _replay_loss(self, update: Update) -> float:
+        if not (groups := _weighted(self.replayed)):
+            return 0.0
+        assert update.backward.logprobs
+        return -math.fsum(
+            weight * logprob
+            for group, by_sample in zip(
+                groups, update.backward.logprobs[-len(groups) :], strict=True
+            )
+            for sample, logprobs in zip(group.samples, by_sample, strict=True)
+            for weight, logprob in zip(sample.cross_entropy_weights, logprobs, strict=True)
+        )
+
+
+def _weighted(targets: Sequence[Target], source: int = 0) -> list[SampleGroup]:
+    """Weight the targets' tokens for their mean cross-entropy.
+
+    Targets with one prompt form a group, so that the prompt is computed once.
+    """
+    groups = dict[TokenIds, list[Sample]]()
+    tokens = sum(sum(target.mask) for target in targets)
+    for target in targets:
+        zeros = (0.0,) * len(target.ids)
+        weights = tuple(weight / tokens for weight in target.weights)
+        sample = Sample(target.ids, zeros, zeros, zeros, cross_entropy_weights=weights)
+        groups.setdefault(target.prompt_ids, []).append(sample)
+    return [
+        SampleGroup(ModelInput(ids), tuple(group), is_supervised=True, source=source)
+        for ids, group in groups.items()
+    ]

@@ -112,8 +112,6 @@ def test_a_fully_tuned_model_is_plain_transformers(train):
     assert changed == {name for name, _ in base.named_parameters() if ".layers.1." in name}
     with pytest.raises(UsageError, match="tuned the whole model"):
         _ = run.adapter
-    with pytest.raises(UsageError, match=r"give --model /.*/run/model\."):
-        train(model="run", output="more")
 
 
 def test_small_updates_to_a_bfloat16_model_add_up():

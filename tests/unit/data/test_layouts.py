@@ -65,7 +65,7 @@ def prompts(data, template=TEMPLATE, **options):
 
 def taught(data, template=TEMPLATE, **options):
     """Each demonstration's text, in the rows' order, with what is learned in «»."""
-    config, problems = read(data, template, **options)
+    config, problems = read(data, template, sft_replay=0, **options)
     parts = SimpleNamespace(
         grader=load_grader(config),
         renderer=Renderer(config),

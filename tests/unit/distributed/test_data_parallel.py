@@ -82,7 +82,7 @@ def test_the_spare_has_no_weight_but_calls_for_the_same_passes(
     backward = backend_of(Rank(), idle).learner.forward_backward([group])
     assert (backward.sums.loss, backward.logprobs) == (2.0, [[(-1, -2)]])
 
-    ((_, (spare,), spare_is_supervised),) = idle.groups
+    ((_, (spare,), spare_is_supervised, _),) = idle.groups
     assert spare.policy_weights == spare.kl_weights == spare.cross_entropy_weights == (0.0,)
     assert spare_is_supervised == is_supervised
     for name in ("old_logprobs", "sampler_logprobs"):

@@ -29,7 +29,8 @@ def template(content="{{ m.content }}"):
 
 
 def stage(rows, context=None, chat_template=None, **options):
-    config = Config(tokenizer=tiny.tokenizer(chat_template or template()), sft_epochs=1, **options)
+    options |= {"sft_epochs": 1, "sft_replay": 0}
+    config = Config(tokenizer=tiny.tokenizer(chat_template or template()), **options)
     parts = SimpleNamespace(
         grader=load_grader(config),
         renderer=Renderer(config),

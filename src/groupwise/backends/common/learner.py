@@ -212,7 +212,8 @@ class BaseLearner(ABC):
             self._backward, StepInputs(groups, tokens, step, reference, without_dropout), progress
         )
         result = planner.attempt(planner.learning, shape_of_groups(tokens), backward)
-        logprobs = result.logprobs if without_dropout or not options.lora_dropout else None
+        is_of_use = without_dropout or not options.lora_dropout or groups[0].is_supervised
+        logprobs = result.logprobs if is_of_use else None
         return Backward(result.sums, result.reference_seconds + seconds, logprobs)
 
     def optimizer_step(self, loss: float, learning_rate: float) -> float:

@@ -12,7 +12,7 @@ Short completions of one prompt share a segment, in which a common beginning sta
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from groupwise.types import Index, ModelInput, Shape, TokenGroup, TokenIds, TokenKey
@@ -107,7 +107,15 @@ def shape_of(
 def shape_of_groups(groups: Sequence[TokenGroup]) -> Shape:
     size = max(len(group.completions) for group in groups)
     longest = max(len(ids) for group in groups for ids in group.completions)
-    return shape_of([group.prompt.keys for group in groups], size, longest)
+    shape = shape_of([group.prompt.keys for group in groups], size, longest)
+    sources = ([groups[number].prompt.keys for number in part] for part in _by_source(groups))
+    return replace(shape, shared_length=max(map(shared_length, sources)))
+
+
+def _by_source(groups: Sequence[TokenGroup]) -> list[list[int]]:
+    """Return the groups' numbers, in a list for each source."""
+    sources = dict.fromkeys(group.source for group in groups)
+    return [[n for n, group in enumerate(groups) if group.source == source] for source in sources]
 
 
 def extend(parent: Segment | None, ids: TokenIds) -> Segment | None:
@@ -163,15 +171,20 @@ def plan_passes(
     `known` is a prefix of every prompt that has already been computed. It gets the first pass to
     itself.
     """
-    if not groups:
-        return []
-    prefix = extend(None, shared_prefix([group.prompt for group in groups]).ids)
-    prefix = known or prefix
+    sources = [list(range(len(groups)))] if known else _by_source(groups)
+    return [root for numbers in sources for root in _roots(groups, numbers, max_tokens, known)]
+
+
+def _roots(
+    groups: Sequence[TokenGroup], numbers: Sequence[int], max_tokens: int, known: Segment | None
+) -> list[Pass]:
+    """Plan the passes of the groups with these numbers, under the prefix that they share."""
+    prefix = known or extend(None, shared_prefix([groups[n].prompt for n in numbers]).ids)
     shared = len(prefix.ids) if prefix else 0
 
     passes = []
     sizes = [len(group.prompt.ids) - 1 - shared for group in groups]
-    for batch in batches(range(len(groups)), sizes.__getitem__, max_tokens):
+    for batch in batches(numbers, sizes.__getitem__, max_tokens):
         prompts, completions = [], []
         for number in batch:
             prompt = extend(prefix, groups[number].prompt.ids[shared:-1])

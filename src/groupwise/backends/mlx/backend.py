@@ -52,6 +52,7 @@ class MlxModel(LocalModel):
             stop_ids=loaded.stop_ids,
             caches_turns=True,
             trains=describe_training(loaded.model, slots, training) if training else "",
+            width=loaded.config["hidden_size"],
         )
 
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:

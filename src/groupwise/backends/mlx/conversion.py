@@ -73,7 +73,7 @@ def stock_logprobs(name: str, adapter: Path | None, groups: Sequence[TokenGroup]
         chosen = logits[mx.arange(len(ids)), mx.array(ids)]
         return (chosen - mx.logsumexp(logits, axis=-1)).tolist()
 
-    return [[tuple(logprobs(prompt.ids, ids)) for ids in group] for prompt, group, _ in groups]
+    return [[tuple(logprobs(prompt.ids, ids)) for ids in group] for prompt, group, *_ in groups]
 
 
 def _load(

@@ -112,8 +112,8 @@ class TorchModel(LocalModel):
 
     def _linears(self) -> Linears:
         linears = Linears(self.policy)
-        if self._training and self._training.has_warm_up:  # The reference will not stay at zero.
-            linears.reference = {}
+        if (training := self._training) and (training.has_warm_up or training.leaves_warm_up):
+            linears.reference = {}  # The reference may not stay at zero.
         return linears
 
     def _load(self, spec: ModelSpec, compact: Compact | None = None) -> Any:
@@ -246,6 +246,7 @@ def model_info(policy: Policy, description: str, trains: str, *, caches_turns: b
         ),
         caches_turns=caches_turns,
         trains=trains,
+        width=config.hidden_size,
     )
 
 

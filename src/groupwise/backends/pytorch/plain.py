@@ -35,7 +35,7 @@ class PlainScorer:
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan, consume: Consumer) -> float:
         clock = ReferenceClock(self.policy)
         with overriding(self.policy.checkpointed_blocks() if plan.checkpointing else {}):
-            for number, (prompt, completions, masks) in enumerate(groups):
+            for number, (prompt, completions, masks, _) in enumerate(groups):
                 rows = max(1, plan.micro_batch_tokens // (len(prompt) + max(map(len, completions))))
                 for start in range(0, len(completions), rows):
                     cut, reference = slice(start, start + rows), None
@@ -52,7 +52,7 @@ class PlainScorer:
 
         Rows are padded on the right, where a causal model cannot see the padding.
         """
-        prompt, completions, _ = group
+        prompt, completions, *_ = group
         model, longest = self.policy.causal_lm, max(map(len, completions))
         ids = self.policy.tensor(
             [prompt.ids + row + (0,) * (longest - len(row)) for row in completions]

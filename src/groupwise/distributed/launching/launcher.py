@@ -109,8 +109,8 @@ def _death(servers: Mapping[str, Child]) -> str | None:
 def _write_recipe(config: Config, folder: Path) -> Path:
     recipe = as_recipe(config)
     del recipe["steps" if config.epochs else "epochs"]  # A recipe gives only one of them.
-    if "lora_rank" not in config.model_fields_set:  # Then an adapter may have any.
-        del recipe["lora_rank"]
+    for name in filter(config.leaves, ("lora_rank", *options_with(Trait.CHOSEN))):
+        recipe.pop(name, None)  # An adapter decides the first, and the trainer the others.
     path = folder / "recipe.yaml"
     path.write_text(yaml.safe_dump(recipe, sort_keys=False), "utf-8")
     return path

@@ -174,7 +174,7 @@ def value_labels(values: Sequence[Any]) -> list[str]:
         numbers = {text: float(text) for text in texts if text}
     except ValueError:
         numbers = {}
-    ranges = {}
+    ranges: dict[str, str] = {}
     if len(numbers) > FEW_VALUES and all(map(math.isfinite, numbers.values())):
         ordered = sorted(filter(None, texts), key=numbers.__getitem__)
         starts = [numbers[ordered[len(ordered) * part // RANGES]] for part in range(RANGES)]
