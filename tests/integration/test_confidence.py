@@ -56,7 +56,10 @@ def test_under_a_format_it_is_the_share_among_the_allowed_replies(model_folder, 
     ids = tiny.byte_tokenizer().convert_tokens_to_ids(labels)
     for reply, group in zip(replies, sampled, strict=True):
         first = probabilities(model_folder, group)[0, ids]
-        assert reply == (labels[first.argmax()], pytest.approx(float(first.max() / first.sum()), rel=1e-3))
+        assert reply == (
+            labels[first.argmax()],
+            pytest.approx(float(first.max() / first.sum()), rel=1e-3),
+        )
 
 
 def test_a_file_gets_a_column_and_a_reply_that_is_cut_off_has_none(model_folder, cli):

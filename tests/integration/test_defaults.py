@@ -10,6 +10,7 @@ import groupwise
 from groupwise import Config
 from groupwise.data.run_data import read_run_data
 from groupwise.runs.display import Display
+from groupwise.runs.rounds import as_next_round
 from groupwise.training import defaults, replay, trial
 from groupwise.training.engine import Engine
 from groupwise.training.job import prepare_job
@@ -66,6 +67,20 @@ def test_one_file_is_enough_and_the_choices_are_kept(cli, jsonl, model_folder, m
     assert (resumed.path / weights).read_bytes() == (run.path / weights).read_bytes()
 
 
+def test_the_length_has_room_for_every_gold_and_a_later_round_chooses_afresh(model_folder):
+    thought = {"role": "assistant", "reasoning_content": "x" * 50, "content": "ok"}
+    shown = [{"messages": [{"role": "user", "content": "Hi"}, thought]}]
+    options = {"model": model_folder, "steps": 1, "sft_data": shown, **SMALL}
+    assert job_for(data=labelled(), **options).config.max_completion_length > 50
+    assert job_for(data=labelled(lambda _: "y" * 200), **options).config.max_completion_length > 200
+
+    first = groupwise.train(model=model_folder, data=labelled(), steps=1, sft_steps=1, **SMALL)
+    assert first.config.max_completion_length == 8
+    assert as_next_round(Config(model=str(first.path), data=labelled()), is_trusted=False).leaves(
+        "max_completion_length"
+    )
+
+
 def never(completions, **_):
     return [0.0] * len(completions)
 
@@ -75,7 +90,12 @@ def never(completions, **_):
     [
         (labelled(lambda n: n % 3 + 70), {}, True),
         (labelled(lambda n: {"n": n}), {"rewards": ["json_match"]}, True),
-        (labelled(lambda n: f"It is {n} + 1000. #### {n + 1000}"), {}, True),
+        (labelled(lambda n: f"{n} + 1000. #### {n + 1000}"), {"stop": [*"aeiou123"]}, True),
+        # Replies that were cut off might have been right.
+        (labelled(lambda n: f"{n} + 1000. #### {n + 1000}"), {"max_completion_length": 1}, False),
+        (labelled(), {"rewards": ["accuracy", "format"]}, False),
+        (labelled(), {"learning_rate": 1e-6}, False),
+        (labelled(lambda n: None if n % 5 < 3 else "yes"), {}, False),
         (labelled(lambda n: n + 1000), {}, False),  # It would learn to skip its working.
         (labelled(), {"system_prompt": "Think step by step."}, False),
         (labelled(completion="maybe"), {}, False),  # Nothing says that this reply is good.
@@ -105,7 +125,7 @@ def test_replay_adds_the_cross_entropy_of_the_models_own_greedy_replies():
     for target in batch.replayed:
         assert "The job." not in tiny.tokenizer().decode(target.prompt_ids)
         assert logprobs(target).argmax(-1).tolist() == list(target.ids)
-    (cross_entropy(batch.targets) + cross_entropy(batch.replayed)).backward()
+    (cross_entropy(batch.targets) + 2 * cross_entropy(batch.replayed)).backward()
     norm = torch.cat([weight.grad.flatten() for weight in plain.parameters()]).norm()
     assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
     assert metrics["loss"] == pytest.approx(cross_entropy(batch.targets).item(), rel=1e-4)

@@ -64,17 +64,20 @@ def test_two_commands_train_on_the_mistakes_and_judge_on_the_first_runs_problems
     first, cli, script
 ):
     held = numbers(first, "eval_samples")
-    script(lambda step, number, _: "7" if step or number % 2 else "0")
+    script(lambda step, number, _: "7" if step or number % 8 else "0")
     assert cli("eval", "--model", "first", "--data", "all.jsonl", "--output", "tried").status == 0
     Path("all.jsonl").unlink()
     words = ("--model", "first", "--data", "tried", "--output", "second", "group_size=2")
-    status, out, _ = cli("train", *words, "steps=1", "prompts_per_step=20")
+    status, out, _ = cli("train", *words, "steps=1", "prompts_per_step=30")
 
     second = groupwise.Run("second")
     assert status == 0
-    assert numbers(second, "samples") == set(range(0, 40, 2)) - held
+    wrong, trained = set(range(0, 40, 8)) - held, numbers(second, "samples")
+    assert wrong < trained
+    assert len(trained) <= 4 * 5
+    assert not trained & held
     assert numbers(second, "eval_samples") == held
-    assert second.summary["change"]["mean"] == sum(n % 2 == 0 for n in held) / 10
+    assert second.summary["change"]["mean"] == sum(n % 8 == 0 for n in held) / 10
     assert second.summary["verdict"].endswith("with the adapter from step 1 of the run first.")
     assert "From    step 1 of the run first, with its" in out
     (link,) = json.loads(Path("second/lineage.json").read_text())["links"]
@@ -154,7 +157,7 @@ def test_mistakes_are_the_rows_as_given_and_never_judge(first, script, model_fol
     options = {"model": model_folder, "max_completion_length": 2, "rewards": [mine], **SMALL}
     run = groupwise.train(data="tried", output="run", **options)
     assert (run.evaluations, run.metrics[0]["reward"]) == ([], 1)
-    assert "120 wrongly answered problems to train on" in capsys.readouterr().out
+    assert "120 problems to train on (the mistakes" in capsys.readouterr().out
     for source in ("tried", "tried/attempts.jsonl"):
         with pytest.raises(UsageError, match="any change would look like a gain"):
             groupwise.train(data=source, holdout=0.2, **options)

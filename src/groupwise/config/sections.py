@@ -181,7 +181,7 @@ class DataOptions(Section):
     data: Annotated[Any, PathText, PATH, PUBLIC] = None
     """A file (JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow or text), a folder of splits, or a Hub
     OWNER/NAME[:SUBSET]. A file may be compressed. An `eval` folder gives the problems that it got
-    wrong. In Python, also rows."""
+    wrong, among some that it solved. In Python, also rows."""
     eval_data: Annotated[Any, PathText, PATH, PUBLIC] = None
     """Held-out problems, given like data. Default: the validation or test split of data."""
     holdout: Fraction | None = None

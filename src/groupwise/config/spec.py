@@ -132,8 +132,9 @@ class LearnerSpec(
 
     @property
     def leaves_warm_up(self) -> bool:
-        """Whether `train` is to choose if the run warms up. A run of a given length does not."""
-        return self.leaves_length and self.sft_steps is None and not self.has_warm_up
+        """Whether `train` is to choose if the run warms up. A given length or rate is the run's."""
+        is_open = self.leaves_length and self.leaves("learning_rate")
+        return is_open and self.sft_steps is None and not self.has_warm_up
 
 
 class VllmSpec(ScaleOptions, TuningOptions, AssistantOptions, SamplingOptions, ModelOptions):

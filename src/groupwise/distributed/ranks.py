@@ -64,8 +64,10 @@ def _follow(follower: Follower, config: Config, leader_settings: dict[str, Any])
     # What is worth a warning while loading, rank 0 warns of too.
     logging.getLogger("groupwise").addHandler(logging.NullHandler())
     try:
+        # On a resume, only rank 0 need see the run, and with it what was chosen.
+        unset = set(filter(config.leaves, (*options_with(Trait.CHOSEN), "sft_replay")))
         for name, value in _settings(config).items():
-            if value != (theirs := leader_settings.get(name)):
+            if name not in unset and value != (theirs := leader_settings.get(name)):
                 raise UsageError(
                     f"{name} is {value!r} here, but {theirs!r} on rank 0. Give every host "
                     "the same recipe."

@@ -85,7 +85,7 @@ class Display(logging.Handler):
         self.say("\n".join(f"  | {line}" for line in text.split("\n")))
 
     def expect(self, config: Config, forecast: Forecast) -> None:
-        """Take the options of the run whose steps are to be shown, and what times the rest of it."""
+        """Take the options of the run whose steps are to be shown, and its forecast."""
         self._config, self._forecast = config, forecast
 
     def begin(self, step: int, steps: int) -> None:

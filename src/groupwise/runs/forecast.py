@@ -56,7 +56,7 @@ class Forecast:
         self._evaluation_seconds = metrics["seconds"] / share
 
     def seconds_left(self) -> float:
-        """Return the time from the latest step to the end of the last evaluation that it foresees."""
+        """Return the time from the latest step to the end of the last evaluation in sight."""
         config, done, steps = self._config, self._step, self._warm_up_steps
         every = 0 if config.steps else config.eval_every  # Before RL, only at the warm-up's ends.
         if done > steps:

@@ -41,7 +41,7 @@ def as_next_round(config: Config, *, is_trusted: bool) -> Config:
         raise UsageError(f"{named.name} is a run, and brings its own weights. Leave adapter unset.")
     del given["model"]
 
-    job = _job(earlier, given)
+    job = {n: v for n, v in _job(earlier, given).items() if n not in run.record["chosen"]}
     options = {"model": earlier.model} | named.result() | job | _data(earlier, given)
     options |= {
         name: getattr(earlier, name) for name in earlier.differing("tuning", "lora_experts")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Self
+from typing import Any
 
 from groupwise.data.columns import portable
 from groupwise.runs import migrations
@@ -72,7 +72,7 @@ class Evaluated:
     @classmethod
     def read(
         cls, run: RunFolder, records: Sequence[EvaluationRecord], name: str | None = None
-    ) -> list[Self]:
+    ) -> list["Evaluated"]:
         """Read the replies of some of a run's evaluations. `name` is a further held-out set's."""
         attempts, steps = run.config.eval_samples, {record.step for record in records}
         # Replies that were graded again follow in the log, and push the earlier ones out.

@@ -144,7 +144,7 @@ def _try_grpo(job: Job, stage: GrpoStage, display: Display, timer: Timer) -> Exp
 
     groups = experience.groups[: config.groups_per_step]
     expected = learned_share(experience.metrics["flat_groups"], config) * computed_tokens(groups)
-    # An update's time goes by its tokens, so a few groups can stand for those that a step will have.
+    # An update's time goes by its tokens, so a few groups can stand for a whole step's.
     counts = range(1, len(groups) + 1)
     groups = groups[
         : min(counts, key=lambda n: abs(computed_tokens(groups[:n]) - min(expected, TIMED_TOKENS)))
@@ -166,7 +166,8 @@ def _describe_samples(experience: Experience, job: Job) -> str:
     size = f" of {len(experience.groups[0].completions)}" if job.costs else ""
     return (
         f"{right}{metrics['truncated']:.0%} cut off{limit}, {metrics['completion_length']:.0f} "
-        f"tokens on average; {metrics['flat_groups']:.0%} of {groups} groups{size} are flat ({FLAT})"
+        f"tokens on average; {metrics['flat_groups']:.0%} of {groups} groups{size} are flat "
+        f"({FLAT})"
     ) + ", before the warm-up" * bool(job.warm_up)
 
 

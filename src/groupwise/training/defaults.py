@@ -33,7 +33,7 @@ MANY_STEPS = 200
 
 RATE, AT_WIDTH, AT_STEPS = 4e-4, 576, 28
 """The peak rate that suits an adapter on a model of this width, in a run of this many steps."""
-AFTER_WARM_UP, FULL_TUNING = 0.25, 0.05
+ALREADY_TRAINED, FULL_TUNING = 0.25, 0.05
 """Factors on that rate."""
 
 
@@ -56,6 +56,8 @@ class Evidence:
     trial: Trial | None
     matching: float | None
     """The share of the trial's replies that are as good as the golds, if those can be learned."""
+    context_length: int | None = None
+    ranks: int = 1
 
     def costs(self, config: Config) -> Costs:
         assert self.trial
@@ -109,7 +111,8 @@ def _completion_length(config: Config, evidence: Evidence, given: Config) -> Ite
     else:
         (usual,) = defaults("max_completion_length").values()
         value = max(usual, 2 * trial.limit, _with_room(longest_gold))
-        reason = f"{cut_off} of {replies} first replies went on past {trial.limit} tokens"
+        value = min(value, max(usual, evidence.context_length or value))
+        reason = f"{cut_off} of {replies} first replies were cut off, at up to {trial.limit} tokens"
     roomy = Choice("max_completion_length", value, reason)
     yield (given.leaves_length and _tight_length(config, evidence, value)) or roomy
 
@@ -155,7 +158,7 @@ def _batch(config: Config, evidence: Evidence, given: Config) -> Iterator[Choice
         return
     usual, steps = config.prompts_per_step, _training_seconds(config, evidence)
     steps /= evidence.costs(config).rl_step
-    if steps < FEWEST_STEPS:
+    if steps < FEWEST_STEPS and usual // 2 >= evidence.ranks:
         yield Choice("prompts_per_step", usual // 2, f"with {usual}, too few steps would fit")
     elif min(steps, RL_EPOCHS * evidence.problems / usual) > MANY_STEPS:
         yield Choice("prompts_per_step", usual * 2, "there are time and data for larger steps")
@@ -166,31 +169,36 @@ def _warm_up_steps(config: Config, evidence: Evidence, given: Config) -> Iterato
         return
     seconds = WARM_UP_SHARE * _training_seconds(config, evidence)
     for_data = WARM_UP_EPOCHS * evidence.problems / config.sft_batch_size
-    steps = _rounded(min(seconds / evidence.costs(config).warm_up_step, for_data), FEWEST_STEPS)
+    fewest = min(FEWEST_STEPS, math.ceil(2 * for_data))
+    steps = _rounded(min(seconds / evidence.costs(config).warm_up_step, for_data), fewest)
     reason = f"{evidence.matching:.0%} of the first replies were right, so the golds warm it up"
     yield Choice("sft_steps", steps, reason)
 
 
 def _steps(config: Config, evidence: Evidence, given: Config) -> Iterator[Choice]:
-    costs, seconds = evidence.costs(config), _training_seconds(config, evidence)
-    fewest, epochs = FEWEST_STEPS, RL_EPOCHS
+    costs, seconds, fewest = (
+        evidence.costs(config),
+        _training_seconds(config, evidence),
+        FEWEST_STEPS,
+    )
     if config.has_warm_up:
         shown = (config.sft_epochs or 1) * evidence.problems / config.sft_batch_size
         seconds -= (config.sft_steps or shown) * costs.warm_up_step
         fewest = FEWEST_AFTER_WARM_UP
-    for_time = seconds / costs.rl_step
-    for_data = epochs * config.updates_per_batch * evidence.problems / config.groups_per_step
-    if config.has_warm_up and not given.has_warm_up:  # RL then has little left to teach.
-        for_data = min(for_data, config.sft_steps or 0) / 2
-    steps = _rounded(min(for_time, for_data), fewest)
-    if min(for_time, for_data) < fewest:
-        reason = "the fewest that can teach much"
-    elif for_time < min(for_data, MOST_STEPS):
-        reason = f"so many fit in a run of about {MINUTES} minutes"
-    else:
-        passes = steps * config.groups_per_step / config.updates_per_batch / evidence.problems
-        reason = f"they make {passes:.1f} passes over the data"
-    yield Choice("steps", steps, reason)
+    fewest = max(fewest, 2 * int(config.warmup_steps))
+    epoch = config.updates_per_batch * evidence.problems / config.groups_per_step
+    bounds = {
+        f"so many fit in a run of about {MINUTES} minutes": seconds / costs.rl_step,
+        f"about {RL_EPOCHS} passes over the data": RL_EPOCHS * epoch,
+        "the most that a run takes unasked": MOST_STEPS,
+    }
+    if config.sft_steps and not given.has_warm_up:
+        bounds["after a warm-up on the golds, RL has less to teach"] = config.sft_steps / 2
+    reason = min(bounds, key=bounds.__getitem__)
+    steps = _rounded(bounds[reason], fewest)
+    yield Choice(
+        "steps", steps, reason if bounds[reason] >= fewest else "the fewest that teach much"
+    )
 
 
 def _rate(config: Config, evidence: Evidence, given: Config) -> Iterator[Choice]:
@@ -200,8 +208,8 @@ def _rate(config: Config, evidence: Evidence, given: Config) -> Iterator[Choice]
     reason = f"for {config.steps} steps on a model of width {evidence.width}"
     if config.tuning == "full":
         rate, reason = rate * FULL_TUNING, f"{reason}, fully tuned"
-    if config.has_warm_up:
-        rate, reason = rate * AFTER_WARM_UP, f"{reason}, after a warm-up"
+    if config.has_warm_up or config.adapter:
+        rate, reason = rate * ALREADY_TRAINED, f"{reason}, after earlier training"
     yield Choice("learning_rate", float(f"{rate:.1e}"), reason)
     if given.leaves("schedule"):
         yield Choice("schedule", "linear", "that rate is a peak, and falls to zero")

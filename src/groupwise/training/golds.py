@@ -4,7 +4,7 @@ import heapq
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import compress, islice
 
 from groupwise.config import Config
 from groupwise.data.answers import answer_field, worked_solution
@@ -12,7 +12,7 @@ from groupwise.data.demonstrations import reference_turns
 from groupwise.data.order import fixed_subset
 from groupwise.rewards.answers.text import is_text
 from groupwise.rewards.builtin import json_gold
-from groupwise.rewards.golds import Labels, is_whole_reply
+from groupwise.rewards.golds import Labels
 from groupwise.rewards.protocol import Context
 from groupwise.training import preflight
 from groupwise.training.parts import Parts
@@ -31,13 +31,15 @@ class GoldLengths:
     longest: int
 
 
-def gold_lengths(parts: Parts, problems: Sequence[Problem]) -> GoldLengths | None:
-    """Return None if the rows show no reply."""
+def gold_lengths(parts: Parts, *sources: Sequence[Problem]) -> GoldLengths | None:
+    """Return None if no row shows a reply."""
 
     def lengths(texts: Sequence[str]) -> list[int]:
         return [len(_ids(parts, text)) + 1 for text in texts]
 
-    shown = (_shown(parts, problem) for problem in islice(problems, preflight.CHECKED_GOLDS))
+    shown = (
+        _shown(parts, row) for rows in sources for row in islice(rows, preflight.CHECKED_GOLDS)
+    )
     if not (texts := list(filter(None, shown))):
         return None
     longest = max(lengths(heapq.nlargest(MEASURED, texts, len)))
@@ -49,13 +51,22 @@ def share_matching_golds(
 ) -> float | None:
     """Return the share of the trial's replies that score as well as their row's gold does.
 
-    It returns None if the golds cannot serve as demonstrations: a row has none, they would teach
-    the model to skip its working, or they are not themselves graded as right.
+    It returns None if the trial cannot tell, or if the golds cannot serve as demonstrations: a row
+    has none, they would teach the model to skip its working, or they are not graded as right.
     """
-    if not all(_is_demonstration(parts, group.problem, config) for group in trial.groups):
+    rows = fixed_subset(problems, MEASURED)
+    if config.has_episodes or not all(_shown(parts, group.problem) for group in trial.groups):
         return None
-    if config.has_episodes or _would_skip_working(parts, problems, trial, config):
+    if any(map(_has_reply_beside_gold, islice(problems, preflight.CHECKED_GOLDS))):
         return None
+    has_working = 2 * sum(bool(reference_turns(r) or worked_solution(r)) for r in rows) > len(rows)
+    if trial.thinks(config.reasoning_tag) or not (has_working or _need_none(parts, rows, config)):
+        return None
+    # Where a job needs working, a reply that was cut off may have been on its way to the answer.
+    is_judged = [not (has_working and reply.truncated) for reply in trial.completions]
+    if 2 * sum(is_judged) < len(is_judged):
+        return None
+
     groups = []
     for group in trial.groups:
         text = _shown(parts, group.problem) or ""
@@ -68,35 +79,27 @@ def share_matching_golds(
     ]
     if by_accuracy and any(gold < 1 for gold, *_ in marks):
         return None
-    return statistics.fmean(mark >= gold for gold, *sampled in marks for mark in sampled)
+    matches = (mark >= gold for gold, *sampled in marks for mark in sampled)
+    return statistics.fmean(compress(matches, is_judged))
 
 
-def _would_skip_working(
-    parts: Parts, problems: Sequence[Problem], trial: Trial, config: Config
-) -> bool:
-    """Return whether the golds lack a working that the job needs, or that the model would write."""
-    rows = fixed_subset(problems, MEASURED)
-    if 2 * sum(bool(reference_turns(row) or worked_solution(row)) for row in rows) > len(rows):
+def _need_none(parts: Parts, rows: Sequence[Problem], config: Config) -> bool:
+    """Return whether the job needs no working: it asks for none, and its golds are not results."""
+    (prompt,) = parts.collector.prompts(rows[:1])
+    if preflight.asks_for_reasoning(prompt, config) or parts.grader.asks_for_format(rows):
         return False
-    (prompt,) = parts.collector.prompts([trial.groups[0].problem])
-    if trial.thinks(config.reasoning_tag) or preflight.asks_for_reasoning(prompt, config):
-        return True
     golds = [row.answer or "" for row in rows if not isinstance(json_gold(row), dict | list)]
-    return 2 * sum(not is_text(gold) for gold in golds) > len(rows) and not Labels(golds)
+    return 2 * sum(not is_text(gold) for gold in golds) <= len(rows) or bool(Labels(golds))
 
 
-def _is_demonstration(parts: Parts, problem: Problem, config: Config) -> bool:
-    """Only the user can say whether a reply beside a gold is good, or whether prose is a target."""
-    if reference_turns(problem) and answer_field(problem.columns) is not None:
-        return False
-    if is_whole_reply(problem.answer or "") and not config.differing("rewards"):
-        return False
-    return bool(_shown(parts, problem))
+def _has_reply_beside_gold(problem: Problem) -> bool:
+    """Such a reply may be some model's attempt. Only the user can say that it is good."""
+    return answer_field(problem.columns) is not None and bool(reference_turns(problem))
 
 
 def _shown(parts: Parts, problem: Problem) -> str | None:
     turns = parts.grader.demonstrate(problem)
-    return turns[-1]["content"] if turns else None
+    return parts.renderer.with_thought_in_text(turns[-1])["content"] if turns else None
 
 
 def _ids(parts: Parts, text: str) -> tuple[int, ...]:

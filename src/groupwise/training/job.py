@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -124,7 +124,8 @@ def prepare_job(
     check_unseen(problems, config, parts.renderer.render)
 
     shown = _demonstrations(parts, data, scorable) if config.has_warm_up else problems
-    evidence = _evidence(parts, problems, shown, data, config, display)
+    evidence = _evidence(parts, problems, shown, separation, config, display)
+    evidence = replace(evidence, ranks=workers.place.size if workers else 1)
     surveyed_length = config.max_completion_length
     config, choices = choose(config, evidence)
     parts = parts.for_length(config)
@@ -198,7 +199,7 @@ def _evidence(
     parts: Parts,
     problems: Sequence[Problem],
     shown: Sequence[Problem],
-    data: RunData,
+    separation: Separation,
     config: Config,
     display: Display,
 ) -> Evidence:
@@ -206,10 +207,10 @@ def _evidence(
     golds = trial = matching = None
     is_open = config.leaves_length or config.leaves("max_completion_length")
     if config.steps and is_open and not config.has_episodes:
-        golds = gold_lengths(parts, shown)
+        golds = gold_lengths(parts, problems, *[shown] * (shown is not problems))
     if needs_trial(config):
-        trial = take_trial(parts, problems, config, round(golds.mean) if golds else 0, display)
-        if config.leaves_warm_up and golds:
+        trial = take_trial(parts, problems, config, round(2 * golds.mean) if golds else 0, display)
+        if config.leaves_warm_up and separation.allows_warm_up:
             matching = share_matching_golds(parts, problems, trial, config)
-    sizes = [len(rows) for rows in data.held_out.values()]
-    return Evidence(parts.backend.info.width, len(problems), sizes, golds, trial, matching)
+    info, sizes = parts.backend.info, [len(rows) for rows in separation.data.held_out.values()]
+    return Evidence(info.width, len(problems), sizes, golds, trial, matching, info.context_length)

@@ -9,7 +9,7 @@ from groupwise.agent.pool import Agent
 from groupwise.backends.common.packing import shape_of, shape_of_groups, shared_length
 from groupwise.config import DRAWN_BY_ENVIRONMENT
 from groupwise.data.demonstrations import is_conversation
-from groupwise.data.mistakes import names_mistakes
+from groupwise.data.mistakes import SOLVED_PER_MISTAKE, names_mistakes
 from groupwise.rewards.metric import by_reward
 from groupwise.rollout.episodes.formats import PLAIN_TOOLS
 from groupwise.rollout.episodes.toolbox import Toolbox
@@ -61,8 +61,9 @@ def _describe_data(job: Job) -> str:
         for held_out in job.held_out
     ]
     trained = "the environment draws the" if is_drawn else f"{len(job.problems):,}"
-    trained += " wrongly answered" * names_mistakes(job.config)
-    line = f"{trained} problems to train on, {' and '.join(counts) or 0} to evaluate on"
+    mix = f" (the mistakes, and up to {SOLVED_PER_MISTAKE} solved problems for each)"
+    trained += " problems to train on" + mix * names_mistakes(job.config)
+    line = f"{trained}, {' and '.join(counts) or 0} to evaluate on"
     if job.separation.is_share:
         line += ", held out of data"
     if why := job.separation.why_unjudged:

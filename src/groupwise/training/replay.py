@@ -18,6 +18,8 @@ from groupwise.types import Group, Problem, Progress
 
 REPLY_TOKENS = 32
 """A reply is cut here. Its beginning is where a warm-up would change it most."""
+WEIGHT = 2
+"""A replayed reply counts as this many demonstrations."""
 USUAL_TOKENS = 44
 """In a replayed prompt and its reply together."""
 

@@ -43,6 +43,9 @@ class Separation:
     """How many rows are not trained on, because this run or an earlier one holds them out."""
     why_unjudged: str | None
     """Why nothing is held out, if nothing is."""
+    allows_warm_up: bool
+    """Whether one may be chosen. It must not change what a resume holds out, and an evaluation's
+    mistakes are too few and too odd to be learned by heart."""
 
 
 def separate(config: Config, data: RunData, progress: Progress) -> Separation:
@@ -117,6 +120,7 @@ def separate(config: Config, data: RunData, progress: Progress) -> Separation:
         is_as_given=is_as_given,
         is_share=bool(share),
         removed=removed,
+        allows_warm_up=not names_mistakes(config) and _can_be_checked(config, data.train),
         why_unjudged=why_unjudged,
     )
 
@@ -153,10 +157,13 @@ def _why_not(config: Config, problems: Sequence[Problem]) -> str | None:
         return bias
     if config.holdout:
         return None
-    # Rows for a warm-up or a teacher need not suit the default reward.
-    if config.differing("rewards") or not (config.has_warm_up or config.teacher is not None):
-        return None
-    golds = [problem.answer for problem in fixed_subset(problems, SAMPLED)]
-    if 2 * sum(gold is None or is_whole_reply(gold) for gold in golds) > len(golds):
+    if (config.has_warm_up or config.teacher is not None) and not _can_be_checked(config, problems):
         return "most rows have no short answer to check. For a verdict, give rewards such as judge"
     return None
+
+
+def _can_be_checked(config: Config, problems: Sequence[Problem]) -> bool:
+    """Rows for a warm-up or a teacher need not suit the default reward."""
+    golds = [problem.answer for problem in fixed_subset(problems, SAMPLED)]
+    uncheckable = sum(gold is None or is_whole_reply(gold) for gold in golds)
+    return bool(config.differing("rewards")) or 2 * uncheckable <= len(golds)

@@ -112,7 +112,9 @@ def take_trial(
     at least `least_limit`.
     """
     timer, collector = Timer(), parts.collector
-    drawn = draw(problems, 0, min(PROMPTS, config.groups_per_step), config.seed)
+    # Only a step's worth of episodes can be under way at once.
+    size = min(PROMPTS, config.groups_per_step) if config.has_episodes else PROMPTS
+    drawn = draw(problems, 0, size, config.seed)
     prompts, count = collector.prompts(drawn), min(GROUP_SIZE, config.group_size)
 
     def sample(limit: int, phase: str) -> list[Group]:

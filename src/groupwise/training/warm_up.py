@@ -185,7 +185,7 @@ class SupervisedBatch:
 
     targets: Sequence[Target]
     replayed: Sequence[Target] = ()
-    """The model's own replies. Their mean cross-entropy is added to the loss, but is not logged."""
+    """The model's own replies. Their cross-entropy is added to the loss, but is not logged."""
     has_tasks: bool = False
     """A run's first line of metrics has `tasks` if the run has any, whatever its stage."""
     rows: Sequence[dict[str, Any]] = ()
@@ -196,7 +196,12 @@ class SupervisedBatch:
 
     @property
     def samples(self) -> list[SampleGroup]:
-        return [*_weighted(self.targets), *_weighted(self.replayed, source=1)]
+        return [*_weighted(self.targets), *self._replay_samples]
+
+    @property
+    def _replay_samples(self) -> list[SampleGroup]:
+        weight = replay.WEIGHT * len(self.replayed) / max(1, len(self.targets))
+        return [group._replace(source=1) for group in _weighted(self.replayed, weight)]
 
     def after(self, update: Update, state: TrainState) -> tuple[dict[str, Any], TrainState]:
         metrics = {
@@ -212,7 +217,7 @@ class SupervisedBatch:
         return metrics | ({"tasks": {}} if self.has_tasks else {}), state.after_update()
 
     def _replay_loss(self, update: Update) -> float:
-        if not (groups := _weighted(self.replayed)):
+        if not (groups := self._replay_samples):
             return 0.0
         assert update.backward.logprobs
         return -math.fsum(
@@ -225,8 +230,8 @@ class SupervisedBatch:
         )
 
 
-def _weighted(targets: Sequence[Target], source: int = 0) -> list[SampleGroup]:
-    """Weight the targets' tokens for their mean cross-entropy.
+def _weighted(targets: Sequence[Target], scale: float = 1.0) -> list[SampleGroup]:
+    """Weight the targets' tokens for `scale` times their mean cross-entropy.
 
     Targets with one prompt form a group, so that the prompt is computed once.
     """
@@ -234,10 +239,10 @@ def _weighted(targets: Sequence[Target], source: int = 0) -> list[SampleGroup]:
     tokens = sum(sum(target.mask) for target in targets)
     for target in targets:
         zeros = (0.0,) * len(target.ids)
-        weights = tuple(weight / tokens for weight in target.weights)
+        weights = tuple(scale * weight / tokens for weight in target.weights)
         sample = Sample(target.ids, zeros, zeros, zeros, cross_entropy_weights=weights)
         groups.setdefault(target.prompt_ids, []).append(sample)
     return [
-        SampleGroup(ModelInput(ids), tuple(group), is_supervised=True, source=source)
+        SampleGroup(ModelInput(ids), tuple(group), is_supervised=True)
         for ids, group in groups.items()
     ]

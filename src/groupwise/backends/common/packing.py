@@ -108,11 +108,11 @@ def shape_of_groups(groups: Sequence[TokenGroup]) -> Shape:
     size = max(len(group.completions) for group in groups)
     longest = max(len(ids) for group in groups for ids in group.completions)
     shape = shape_of([group.prompt.keys for group in groups], size, longest)
-    sources = ([groups[number].prompt.keys for number in part] for part in _by_source(groups))
+    sources = ([groups[number].prompt.keys for number in part] for part in by_source(groups))
     return replace(shape, shared_length=max(map(shared_length, sources)))
 
 
-def _by_source(groups: Sequence[TokenGroup]) -> list[list[int]]:
+def by_source(groups: Sequence[TokenGroup]) -> list[list[int]]:
     """Return the groups' numbers, in a list for each source."""
     sources = dict.fromkeys(group.source for group in groups)
     return [[n for n, group in enumerate(groups) if group.source == source] for source in sources]
@@ -171,7 +171,7 @@ def plan_passes(
     `known` is a prefix of every prompt that has already been computed. It gets the first pass to
     itself.
     """
-    sources = [list(range(len(groups)))] if known else _by_source(groups)
+    sources = [list(range(len(groups)))] if known else by_source(groups)
     return [root for numbers in sources for root in _roots(groups, numbers, max_tokens, known)]
 
 

@@ -1,13 +1,13 @@
 """Groups as rows of a few fixed lengths: trees of a shared prefix, prompts and completions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from groupwise.backends.common.packing import batches, shared_length
+from groupwise.backends.common.packing import batches, by_source, shared_length
 from groupwise.backends.jax.devices import bucket
 from groupwise.types import Index, TokenGroup, TokenIds
 
@@ -49,10 +49,17 @@ class _Row:
 
 def micro_batches(groups: Sequence[TokenGroup], most: int, devices: int) -> Iterator[MicroBatch]:
     """Yield batches with a row for each device, splitting only groups of over `most` tokens."""
-    shared = shared_length([group.prompt.keys for group in groups])
+    for numbers in by_source(groups):
+        yield from _sharing_a_prefix({number: groups[number] for number in numbers}, most, devices)
+
+
+def _sharing_a_prefix(
+    groups: Mapping[int, TokenGroup], most: int, devices: int
+) -> Iterator[MicroBatch]:
+    shared = shared_length([group.prompt.keys for group in groups.values()])
     pieces = [
         (number, part)
-        for number, group in enumerate(groups)
+        for number, group in groups.items()
         for part in batches(enumerate(group.completions), lambda numbered: len(numbered[1]), most)
     ]
 
@@ -65,7 +72,7 @@ def micro_batches(groups: Sequence[TokenGroup], most: int, devices: int) -> Iter
     rows = []
     for members in batches(pieces, size, length - shared):
         rows.append(row := _Row())
-        row.add(groups[0].prompt.ids[:shared], 0, sum(map(size, members)))
+        row.add(groups[min(groups)].prompt.ids[:shared], 0, sum(map(size, members)))
         for number, part in members:
             prompt = groups[number].prompt.ids
             row.add(prompt[shared:-1], shared, sum(len(ids) for _, ids in part))

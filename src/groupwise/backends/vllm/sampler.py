@@ -58,10 +58,11 @@ class ServedSampler(Sampler):
         try:
             for job in _jobs(requests):
                 params = job[0].params
-                if self._published is None or self._published.version != params.policy_version:
+                if not self._has_published(params.policy_version):
                     while self._dispatcher.requests:  # Each completion is to come from one policy.
                         self._dispatcher.poll()
                     self._publish(job[0])
+                assert self._published
                 # By the prompt's number, so that an episode's turns find one server's cache.
                 server = self._servers[params.seed[-1] % len(self._servers)]
                 self._dispatcher.put(server, self._published, job)
@@ -69,6 +70,11 @@ class ServedSampler(Sampler):
             for request in requests:
                 request.fail(error)
             raise
+
+    def _has_published(self, version: int) -> bool:
+        """A run sweeps its folder as it opens, which is after a first sample."""
+        weights = self._published
+        return weights is not None and weights.version == version and weights.folder.exists()
 
     def _publish(self, like: Request) -> None:
         version = like.params.policy_version
