@@ -89,6 +89,7 @@ def never(completions, **_):
     ("rows", "options", "warms_up"),
     [
         (labelled(lambda n: n % 3 + 70), {}, True),
+        ([{"prompt": "I think so", "answer": "yes"}, *labelled()], {"holdout": 0}, True),
         (labelled(lambda n: {"n": n}), {"rewards": ["json_match"]}, True),
         (labelled(lambda n: f"{n} + 1000. #### {n + 1000}"), {"stop": [*"aeiou123"]}, True),
         # Replies that were cut off might have been right.

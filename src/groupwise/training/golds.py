@@ -85,8 +85,9 @@ def share_matching_golds(
 
 def _need_none(parts: Parts, rows: Sequence[Problem], config: Config) -> bool:
     """Return whether the job needs no working: it asks for none, and its golds are not results."""
-    (prompt,) = parts.collector.prompts(rows[:1])
-    if preflight.asks_for_reasoning(prompt, config) or parts.grader.asks_for_format(rows):
+    # One row's own text may say "think" or "explain" by chance.
+    asking = sum(preflight.asks_for_reasoning(p, config) for p in parts.collector.prompts(rows))
+    if 2 * asking > len(rows) or parts.grader.asks_for_format(rows):
         return False
     golds = [row.answer or "" for row in rows if not isinstance(json_gold(row), dict | list)]
     return 2 * sum(not is_text(gold) for gold in golds) <= len(rows) or bool(Labels(golds))
