@@ -113,6 +113,7 @@ def test_an_agent_trains_with_no_edit(agent, run, monkeypatch):
     assert trained.metrics[0]["episodes"]["calls"] == {"add": 1}
 
 
+@pytest.mark.slow
 def test_only_sampled_ids_are_learned_through_a_retry_a_sub_agent_and_a_summary(roomy, monkeypatch):
     requests, submit = [], Sampler.submit
     monkeypatch.setattr(Sampler, "submit", lambda *a: requests.append(submit(*a)) or requests[-1])

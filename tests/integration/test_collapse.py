@@ -34,6 +34,7 @@ def health(run):
     return json.loads(max(run.path.glob("checkpoints/*/state.json")).read_text())["health"]
 
 
+@pytest.mark.slow
 def test_a_real_collapse_leaves_the_warmed_up_model_and_a_verdict_about_it(train):
     options = WARM | SMALL | {"rewards": ["accuracy"], "keep_best": False, "keep_checkpoints": 1}
     with pytest.raises(UsageError, match=r"collapsed from 0.9\d* to .* learning_rate below 0.5"):

@@ -73,6 +73,7 @@ def assert_loads_in_mlx_lm(run):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_the_mlx_lm_line(cli, backend):
     out = succeed(cli(*MLX_LINE, "--iters", 2, *SHORT, "--backend", backend))
     run = Run("OUT")
@@ -168,6 +169,7 @@ def test_mlx_lms_reward_files(cli):
         assert sample["reward"] == len(set(sample["completion"])) / 200
 
 
+@pytest.mark.slow
 def test_the_maxtext_recipe(cli):
     line = [*migrating.command("train rl.yml"), "num_batches=2", "max_target_length=262", SHORT[1]]
     out = succeed(cli(*line))

@@ -152,6 +152,7 @@ def test_a_tool_that_never_works_is_named_with_a_remedy(play, caplog):
     assert all(part in warning for part in ("query", "same thread", "tool_timeout=null"))
 
 
+@pytest.mark.slow
 def test_the_built_in_tools_run_in_the_sandbox(play):
     turns = [
         call("calculator", expression="1,234 * 2^3"),

@@ -154,6 +154,7 @@ def flags(uniform_folder, jsonl):
 
 
 @two_cores
+@pytest.mark.slow
 def test_a_server_that_dies_at_start_has_its_log_shown(cli, flags):
     script = r"print('KeyError: the cause'); print('noise\n' * 20); exit('the \x1b[2J end')"
     dying = shlex.join([sys.executable, "-uc", script])

@@ -94,6 +94,7 @@ def test_a_tasks_demonstration_satisfies_its_own_grader(task):
 
 
 @pytest.mark.parametrize("backend", ["pytorch", "mlx"])
+@pytest.mark.slow
 def test_a_warm_up_alone_teaches_and_takes_the_credit(train, backend):
     options = WARM | {"sft_steps": 30, "steps": 0, "backend": backend, "rewards": ["accuracy"]}
     run = train(**options)

@@ -111,6 +111,7 @@ def test_both_draw_the_same_tokens(other, cuts, folders):
     ids=lambda options: "-".join(options),
 )
 @each_other
+@pytest.mark.slow
 def test_five_steps_agree(other, options, folders, tmp_path):
     tuning = options.get("tuning", "lora")
     adapter = None if tuning == "full" else folders(tuning=tuning)

@@ -80,6 +80,7 @@ def narrow(backend, **limits):
         ("llama", {"backend": "mlx"}, 4),
     ],
 )
+@pytest.mark.slow
 def test_sampler_learner_and_plain_pass_agree_over_all_turns(kind, options, burst, monkeypatch):
     monkeypatch.setattr(paged_attention, "REPEATED_PREFIX_TOKENS", 30 * burst**2)
     plain = tiny.model(kind)

@@ -29,6 +29,12 @@ def are_numbers(golds: Sequence[str]) -> bool:
     )
 
 
+def are_results(problems: Sequence[Problem]) -> bool:
+    """Return whether most golds are numbers or formulas to work out, and not labels or JSON."""
+    golds = [row.answer or "" for row in problems if not isinstance(json_gold(row), dict | list)]
+    return 2 * sum(not is_text(gold) for gold in golds) > len(problems) and not Labels(golds)
+
+
 def are_short(golds: Sequence[str]) -> bool:
     """Return whether every gold is a word or a few, which need no working."""
     return bool(golds) and all(

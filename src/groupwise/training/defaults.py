@@ -21,6 +21,8 @@ SELDOM = 0.25
 FEW_CUT_OFF = 0.1
 ROOM = 1.5
 """A reply may be this many times as long as the longest that was seen."""
+ROOM_TO_GROW = 64
+"""With no warm-up to show the form, the rewards may want longer replies than the first."""
 TIGHT_LIMITS = (48, 64, 96, 128, 192, 256)
 ENOUGH_WITHIN = 0.2
 
@@ -107,7 +109,8 @@ def _completion_length(config: Config, evidence: Evidence, given: Config) -> Ite
         longest = trial.limit if cut_off else finished[-1]
         seen = "gold" if longest_gold > longest else f"of {replies} first replies"
         longest = max(longest, longest_gold)
-        value, reason = _with_room(longest), f"the longest {seen} has {longest} tokens"
+        value = max(ROOM_TO_GROW, _with_room(longest))
+        reason = f"the longest {seen} has {longest} tokens"
     else:
         (usual,) = defaults("max_completion_length").values()
         value = max(usual, 2 * trial.limit, _with_room(longest_gold))
@@ -176,11 +179,8 @@ def _warm_up_steps(config: Config, evidence: Evidence, given: Config) -> Iterato
 
 
 def _steps(config: Config, evidence: Evidence, given: Config) -> Iterator[Choice]:
-    costs, seconds, fewest = (
-        evidence.costs(config),
-        _training_seconds(config, evidence),
-        FEWEST_STEPS,
-    )
+    costs, seconds = evidence.costs(config), _training_seconds(config, evidence)
+    fewest = FEWEST_STEPS
     if config.has_warm_up:
         shown = (config.sft_epochs or 1) * evidence.problems / config.sft_batch_size
         seconds -= (config.sft_steps or shown) * costs.warm_up_step
@@ -193,12 +193,10 @@ def _steps(config: Config, evidence: Evidence, given: Config) -> Iterator[Choice
         "the most that a run takes unasked": MOST_STEPS,
     }
     if config.sft_steps and not given.has_warm_up:
-        bounds["after a warm-up on the golds, RL has less to teach"] = config.sft_steps / 2
+        bounds["half as many as the warm-up, which leaves RL less to teach"] = config.sft_steps / 2
     reason = min(bounds, key=bounds.__getitem__)
     steps = _rounded(bounds[reason], fewest)
-    yield Choice(
-        "steps", steps, reason if bounds[reason] >= fewest else "the fewest that teach much"
-    )
+    yield Choice("steps", steps, reason if bounds[reason] >= fewest else "fewer would teach little")
 
 
 def _rate(config: Config, evidence: Evidence, given: Config) -> Iterator[Choice]:

@@ -10,9 +10,7 @@ from groupwise.config import Config
 from groupwise.data.answers import answer_field, worked_solution
 from groupwise.data.demonstrations import reference_turns
 from groupwise.data.order import fixed_subset
-from groupwise.rewards.answers.text import is_text
-from groupwise.rewards.builtin import json_gold
-from groupwise.rewards.golds import Labels
+from groupwise.rewards.golds import are_results
 from groupwise.rewards.protocol import Context
 from groupwise.training import preflight
 from groupwise.training.parts import Parts
@@ -89,8 +87,7 @@ def _need_none(parts: Parts, rows: Sequence[Problem], config: Config) -> bool:
     asking = sum(preflight.asks_for_reasoning(p, config) for p in parts.collector.prompts(rows))
     if 2 * asking > len(rows) or parts.grader.asks_for_format(rows):
         return False
-    golds = [row.answer or "" for row in rows if not isinstance(json_gold(row), dict | list)]
-    return 2 * sum(not is_text(gold) for gold in golds) <= len(rows) or bool(Labels(golds))
+    return not are_results(rows)
 
 
 def _has_reply_beside_gold(problem: Problem) -> bool:

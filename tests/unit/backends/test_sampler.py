@@ -112,6 +112,7 @@ def begin(sampler, prompts, steps=3):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 @pytest.mark.parametrize("options", [{}, {"cpu_kernels": False}, {"backend": "mlx"}])
+@pytest.mark.slow
 def test_a_late_request_with_its_own_settings_gets_what_it_gets_alone(kind, options):
     tiny.model(kind).save_pretrained("model")
     (tokenizer := tiny.tokenizer()).save_pretrained("model")

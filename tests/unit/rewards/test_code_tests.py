@@ -46,6 +46,7 @@ def test_a_body_a_whole_function_and_a_chatty_reply_all_pass():
 
 
 @pytest.mark.parametrize(("row", "name"), [(STUB, "twice"), (ASSERTS, "double")])
+@pytest.mark.slow
 def test_leaving_early_or_faking_a_pass_earns_nothing(row, name):
     honest = f"def {name}(x):\n    return [2 * n for n in x] if isinstance(x, list) else 2 * x"
     replies = [honest, *(cheat.format(name) for cheat in CHEATS)]

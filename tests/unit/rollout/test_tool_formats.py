@@ -134,6 +134,7 @@ def test_the_calls_that_a_warm_up_teaches_are_read_and_answered_as_the_template_
 
 
 @pytest.mark.parametrize("name", ["gemma4_v7", "gptoss", "lfm2_2_5_v3", "mistral_nemo"])
+@pytest.mark.slow
 def test_an_episode_trains_on_its_own_turns_alone(name, monkeypatch):
     family = Family(name)
     turns = calling(ADD), result("add", "5"), {"role": "assistant", "content": "5"}

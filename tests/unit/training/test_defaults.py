@@ -79,8 +79,8 @@ def test_what_the_user_sets_stands_even_at_its_default():
 @pytest.mark.parametrize(
     ("first", "options", "length"),
     [
-        (trial([10, 20, 30, 40]), {}, 64),
-        (trial([2] * 4), {}, 16),
+        (trial([10, 20, 30, 50]), {}, 80),
+        (trial([2] * 4), {}, 64),
         (trial([128] * 4), {}, 512),
         (trial([100, 1024, 1024, 1024], limit=1024, speed=FAST), {}, 2048),
         (trial([40, 128, 128, 128]), {}, 48),
