@@ -1,7 +1,8 @@
 """The plain values that pass between the loop, the rewards and the back ends."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 TokenIds = tuple[int, ...]
@@ -38,17 +39,49 @@ def no_progress(tokens: int, fraction: float) -> None:
     """The `Progress` of a caller who is not watching."""
 
 
-class Media(NamedTuple):
-    """A span of placeholder tokens that stands for an image or the like."""
+DIGEST_CHARACTERS = 24
+IMAGE_TAG = re.compile(f"(<image:[0-9a-f]{{{DIGEST_CHARACTERS}}}>)")
+"""Matches any `Image.tag`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """An image that has been checked. Its pixels are read again when they are needed."""
+
+    digest: str
+    """Of its content."""
+    width: int
+    height: int
+    """Both as a viewer shows it."""
+    source: str = field(compare=False, repr=False)
+    """An absolute path or a data URL."""
+
+    @property
+    def tag(self) -> str:
+        """What stands for it in a message, whose content is always text.
+
+        So whatever compares or digests prompts goes by their images' content too.
+        """
+        return f"<image:{self.digest}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """The span of an input's tokens from an image's first placeholder to its last."""
 
     start: int
     length: int
-    digest: str
-    """Of the content."""
+    image: Image
+    grid: tuple[int, int] | None = None
+    """Its rows and columns of tokens, if the model gives each token a position in both."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 TokenKey = int | tuple[int, str, int]
-"""A token's id or, within media, its id, the media's digest and its place in the span."""
+"""A token's id or, within media, its id, the image's digest and its place in the span."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,13 +100,17 @@ class ModelInput:
         if not self.media:
             return self.ids
         keys: list[TokenKey] = list(self.ids)
-        for start, length, digest in self.media:
-            for place, token in enumerate(self.ids[start : start + length]):
-                keys[start + place] = token, digest, place
+        for media in self.media:
+            for place, token in enumerate(self.ids[media.start : media.end]):
+                keys[media.start + place] = token, media.image.digest, place
         return tuple(keys)
 
     def extended(self, ids: Sequence[int]) -> "ModelInput":
         return ModelInput((*self.ids, *ids), self.media) if ids else self
+
+    def followed_by(self, other: "ModelInput") -> "ModelInput":
+        moved = (replace(media, start=len(self) + media.start) for media in other.media)
+        return ModelInput(self.ids + other.ids, (*self.media, *moved))
 
     def prefix(self, length: int) -> "ModelInput":
         """The first `length` tokens, and the media that begin among them."""
@@ -104,6 +141,8 @@ class Problem:
     """The row's acceptable answers, if it lists them. Any is right, and `answer` is the first."""
     where: str = field(default="A row", compare=False, repr=False)
     """The row's place, for messages, such as "data.jsonl, line 3"."""
+    images: tuple[Image, ...] = ()
+    """Those whose tags stand in `prompt`, or in the turns that follow it in the row."""
 
     @property
     def messages(self) -> list[Message]:
@@ -144,6 +183,8 @@ class Transcript:
     environment: Any = None
     """The instance, which is the episode's until the next batch begins."""
     agent: AgentRun | None = None
+    images: tuple[Image, ...] = ()
+    """Those whose tags stand in `messages`."""
 
     @property
     def turns(self) -> int:
@@ -402,6 +443,8 @@ class ModelInfo:
     """What trains and what is quantised, in a line."""
     width: int = 1
     """The size of its hidden states."""
+    refuses_images: str | None = None
+    """Why it cannot be given images, with the remedy. None if it can."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -416,3 +459,5 @@ class Shape:
     """How much of `prompt_length` every prompt starts with."""
     has_turns: bool = False
     """Whether completions are episodes, whose turns stay cached while their tools run."""
+    image_tokens: int = 0
+    """The most that stand for images in one prompt."""

@@ -17,6 +17,7 @@ from groupwise.rollout.trajectory import ModelCall, Trajectory
 from groupwise.system.calls import Call, Worker
 from groupwise.types import (
     Group,
+    Image,
     Media,
     ModelInput,
     ModelOutput,
@@ -172,7 +173,10 @@ def test_calls_merge_where_one_extends_another():
 
 
 def test_calls_and_prompts_with_other_media_stay_apart():
-    cat, dog = (ModelInput((5, 9, 9, 6), (Media(1, 2, digest),)) for digest in ("cat", "dog"))
+    cat, dog = (
+        ModelInput((5, 9, 9, 6), (Media(1, 2, Image(digest, 1, 1, "")),))
+        for digest in ("cat", "dog")
+    )
     output = ModelOutput((7,), (-1.0,), "stop")
     calls = [ModelCall(cat, output), ModelCall(dog.extended([7, 8]), output)]
     assert len(Trajectory(calls).completion(cat, 0).branches) == 2

@@ -30,7 +30,7 @@ def forest(past, lengths, seed=0):
     stem = [rng.randrange(2) for _ in range(max(lengths))]
     completions = [(*stem[: rng.randrange(n)], *rng.choices(range(2), k=n))[:n] for n in lengths]
     group = SimpleNamespace(prompt=ModelInput((0,) * (past + 1)), completions=completions)
-    segments = completion_segments(group, 0, extend(None, (0,) * past), 10**6)
+    segments = completion_segments(group, 0, extend(None, ModelInput((0,) * past)), 10**6)
     return joined_paths(segments), [at for segment in segments for at in segment.positions]
 
 

@@ -62,6 +62,8 @@ def _assemble(name: str, config: Config, teacher: ModelSpec | None) -> Backend:
             )
         lengths = info.context_length, other.info.context_length
         info = replace(info, context_length=min(filter(None, lengths), default=None))
+        if (refusal := other.info.refuses_images) and not info.refuses_images:
+            info = replace(info, refuses_images=f"as the {option}, {refusal}")
         if option == "reference_model":
             other.planner = model.planner
     starting = StartingWeights(model) if config.uses_reference else None

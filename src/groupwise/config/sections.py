@@ -217,6 +217,9 @@ class PromptOptions(Section):
     """Variables for the chat template, such as {enable_thinking: false}."""
     max_prompt_length: Annotated[PositiveInt | None, LOCAL] = None
     """Longer prompts are left out and counted, never cut. Default: what the model takes."""
+    max_image_size: Annotated[PositiveInt | None, Field(le=16_384), LOCAL] = None
+    """The model sees an image at no more pixels than a square of this side has. Smaller is faster.
+    Default: what the model's own processor does, which for SmolVLM is to enlarge it to 2048."""
 
 
 class TagOptions(Section):

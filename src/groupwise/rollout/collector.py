@@ -65,6 +65,7 @@ class Collector:
         if spec.response_format:  # What is not supported is refused before any work is done.
             self.constraints.compile(spec.response_format)
         self._training_version: int | None = None
+        self._refuses_images = info.refuses_images
         self._context = context = info.context_length
         limits = (spec.max_prompt_length, context and context - 1)
         self._longest_prompt = min(filter(None, limits), default=None)
@@ -109,7 +110,18 @@ class Collector:
             longest += self.prompts(fixed_subset(kept, SURVEYED))
         return kept, longest, cramped
 
+    def image_bytes(self, problem: Problem) -> int:
+        """Return what a problem's images add to its size. Refuse any that the model cannot take."""
+        self._check_images([problem])
+        return self._renderer.image_bytes(problem)
+
+    def _check_images(self, problems: Sequence[Problem]) -> None:
+        for problem in problems if self._refuses_images else ():
+            if problem.images:
+                raise UsageError(f"{problem.where} has an image, but {self._refuses_images}")
+
     def _encode(self, problems: Sequence[Problem]) -> list[Prompt]:
+        self._check_images(problems)
         prompts = self._renderer.encode(problems)
         if not all(prompt.ids for prompt in prompts):
             raise UsageError("A prompt has no tokens. Check the tokenizer and the chat template.")
@@ -125,7 +137,8 @@ class Collector:
         )
         if count == total or not drop:
             raise UsageError(
-                f"{fact}. Shorten them, or raise max_prompt_length if the model allows."
+                f"{fact}. Shorten them, lower max_image_size if they have images, or raise "
+                "max_prompt_length if the model allows."
             )
         log.warning("%s, and are left out.", fact)
 
@@ -156,6 +169,7 @@ class Collector:
                         self._reply(prompt, out, params) for out in islice(outputs, params.count)
                     ),
                     prompt.prefill,
+                    prompt.media,
                 )
                 for prompt in prompts
             ]
@@ -203,6 +217,7 @@ class Collector:
     def generate(
         self, problems: Sequence[Problem], params: GroupParams, progress: Progress = no_progress
     ) -> list[Group | GraderError]:
+        self._check_images(problems)
         prompts = self._renderer.encode(problems)
         groups = iter(self.start(list(filter(self._fits, prompts)), params)(progress))
         too_long = GraderError("The prompt is longer than the model's context.")

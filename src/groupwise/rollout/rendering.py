@@ -3,8 +3,9 @@
 import copy
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from groupwise.data.tool_calls import with_named_results
 from groupwise.errors import UsageError, first_line, hub_fault
 from groupwise.rollout.channels import Channels
 from groupwise.rollout.episodes.formats import CALL_IDS, PLAIN_TOOLS
+from groupwise.rollout.image_tags import ImageTags
 from groupwise.rollout.prefill import OpenThoughts
 from groupwise.rollout.template_adapters import AS_PARTS, SYSTEM_AS_USER
-from groupwise.types import Message, ModelInput, Problem, Schema, StopRule, TokenIds
+from groupwise.types import Image, Media, Message, ModelInput, Problem, Schema, StopRule, TokenIds
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +43,11 @@ class Prompt:
     """The end of the prompt that already belongs to the reply: a thought that is still open."""
     size: int
     """An upper bound on the tokens of any prompt whose text has as many bytes as this one's."""
+    media: tuple[Media, ...] = ()
 
     @property
     def input(self) -> ModelInput:
-        return ModelInput(self.ids)
+        return ModelInput(self.ids, self.media)
 
 
 def load_tokenizer(options: ModelOptions) -> Any:
@@ -162,7 +165,7 @@ class Renderer:
 
     def __init__(self, options: ModelSpec) -> None:
         self.tokenizer = tokenizer = load_tokenizer(options)
-        self._options = options
+        self._options, self.images = options, ImageTags(options)
         self.template = options.chat_template
         """The chat template that replaces the tokenizer's, if any."""
         self.tools_for: Callable[[Problem], Sequence[Schema]] = lambda _: ()
@@ -325,7 +328,7 @@ class Renderer:
 
         With `closed`, the text ends with the last message's end of turn instead.
         """
-        text = self._apply_template(messages, tools, closed)
+        text = self._with_images(messages, tools, closed)
         for message in messages:
             if message["role"] not in ROLES and message["content"].strip()[:20] not in text:
                 raise UsageError(
@@ -344,7 +347,7 @@ class Renderer:
             return
         bare = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
         try:
-            is_written = self._apply_template(bare, tools, closed) != text
+            is_written = self._with_images(bare, tools, closed) != text
         except UsageError:  # It reads the calls.
             is_written = True
         if not is_written:
@@ -353,6 +356,14 @@ class Renderer:
                 "Use prompt_format=chat, with a chat_template that does."
             )
         self._templates_that_call.add(self.template)
+
+    def _with_images(
+        self, messages: Sequence[Message], tools: Sequence[Schema], closed: bool
+    ) -> str:
+        template = partial(self._apply_template, tools=tools, closed=closed)
+        if self.format != "chat":
+            return template(messages)
+        return self.images.through_template(messages, template)
 
     def _apply_template(
         self, messages: Sequence[Message], tools: Sequence[Schema], closed: bool
@@ -372,7 +383,7 @@ class Renderer:
             )
         except Exception as error:  # A template is a program, and can fail as any does.
             raise UsageError(
-                f"The chat template fails on {messages[-1]['content'][:60]!r}: "
+                f"The chat template fails on {str(messages[-1]['content'])[:60]!r}: "
                 f"{first_line(error)}. Change the messages, or give another chat_template."
             ) from error
         return text
@@ -399,11 +410,33 @@ class Renderer:
             encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
             leading = () if self.format == "chat" else self._leading_ids()
             for problem, text, ids in zip(batch, texts, map(tuple, encoded), strict=True):
-                prompt_ids = ids if ids[: len(leading)] == leading else leading + ids
-                size = max(len(prompt_ids), len(text.encode()) + len(leading) + 1)
+                input = ModelInput(ids if ids[: len(leading)] == leading else leading + ids)
+                if problem.images:
+                    input = self.input(text, problem.images, starts=True)
+                size = len(text.encode()) + len(leading) + 1 + self.image_bytes(problem)
                 self._check_callable(problem)
-                prompts.append(Prompt(problem, prompt_ids, self.prefill(problem, text), size))
+                prefill = self.prefill(problem, text)
+                prompts.append(
+                    Prompt(problem, input.ids, prefill, max(len(input), size), input.media)
+                )
         return prompts
+
+    def input(self, text: str, images: Iterable[Image], *, starts: bool = False) -> ModelInput:
+        """Return `ids` of a rendered text, in which each of these images' tags is that image."""
+        return self.images.input(text, images, partial(self.ids, starts=starts))
+
+    def image_bytes(self, problem: Problem) -> int:
+        """Return what a problem's images add to its size: more bytes than they have tokens."""
+        if not problem.images:
+            return 0
+        text = str(problem.prompt)
+        try:
+            return sum(
+                max(1, text.count(image.tag)) * self.images.most_tokens(image)
+                for image in problem.images
+            )
+        except UsageError as error:
+            raise UsageError(f"{problem.where}: {error}") from error
 
     def _check_callable(self, problem: Problem) -> None:
         """Refuse a row that would offer an episode a tool that the run cannot call."""

@@ -14,7 +14,7 @@ from groupwise.data.messages import weight_of
 from groupwise.errors import UsageError
 from groupwise.rollout.channels import reply_start
 from groupwise.rollout.rendering import Renderer, conversation
-from groupwise.types import Message, Problem, Schema, TokenIds
+from groupwise.types import Image, Media, Message, ModelInput, Problem, Schema, TokenIds
 
 FEW_TURNS = 3
 """Up to this many turns, it costs no more to render each one after the whole conversation."""
@@ -28,6 +28,12 @@ class Target:
     ids: TokenIds
     weights: tuple[float, ...]
     """For each of `ids`: its turn's weight in the loss, or 0 if the token is only read."""
+    media: tuple[Media, ...] = ()
+    """All are in the prompt. A later turn's image begins another target."""
+
+    @property
+    def prompt(self) -> ModelInput:
+        return ModelInput(self.prompt_ids, self.media)
 
     @property
     def mask(self) -> tuple[bool, ...]:
@@ -41,7 +47,7 @@ class Target:
     def following(self, earlier: "Target") -> "Target | None":
         """Return what this adds to `earlier`, or None if its prompt does not begin with that."""
         so_far = earlier.tokens
-        if self.prompt_ids[: len(so_far)] != so_far:
+        if self.prompt_ids[: len(so_far)] != so_far or self.media != earlier.media:
             return None
         between = self.prompt_ids[len(so_far) :]
         return Target((), between + self.ids, (0.0,) * len(between) + self.weights)
@@ -50,7 +56,7 @@ class Target:
 def _joined(first: Target, rest: Sequence[Target]) -> Target:
     ids = chain(first.ids, *(part.ids for part in rest))
     weights = chain(first.weights, *(part.weights for part in rest))
-    return Target(first.prompt_ids, tuple(ids), tuple(weights))
+    return Target(first.prompt_ids, tuple(ids), tuple(weights), first.media)
 
 
 class Supervision:
@@ -71,14 +77,14 @@ class Supervision:
         before = conversation(problem, self._spec)
         messages = renderer.writable([*before, *turns])
         tools, factor = renderer.offered(problem), row_weight(problem.columns) or 1.0
-        writer = _TargetWriter(renderer, tools, factor, self._stop_ids, self._stop)
+        writer = _TargetWriter(renderer, tools, problem.images, factor, self._stop_ids, self._stop)
         first = 1 if whole else len(before)
         learned = [at for at in range(first, len(messages)) if weight_of(messages[at])]
 
         def exactly(at: int) -> Target:
             return writer.target(messages[: at + 1], problem if at == len(before) else None)
 
-        if len(learned) > FEW_TURNS:
+        if len(learned) > FEW_TURNS and not problem.images:
             stitched = writer.stitched(exactly(learned[0]), messages, learned)
             if stitched and stitched.tokens == exactly(learned[-1]).tokens:
                 return [stitched]
@@ -97,6 +103,7 @@ class _TargetWriter:
 
     renderer: Renderer
     tools: Sequence[Schema]
+    images: Sequence[Image]
     factor: float
     """The row's own weight."""
     stop_ids: frozenset[int]
@@ -126,9 +133,10 @@ class _TargetWriter:
         renderer = self.renderer
         prompt = renderer.render(problem) if problem else renderer.write(messages[:-1], self.tools)
         opened = renderer.prefill(problem, prompt) if problem else renderer.opened(prompt)
-        prompt_ids = renderer.ids(prompt, starts=True)
-        ids = self._reply(prompt, prompt_ids, opened, messages)
-        return Target(prompt_ids, ids, (self.factor * weight_of(messages[-1]),) * len(ids))
+        input = renderer.input(prompt, self.images, starts=True)
+        ids = self._reply(prompt, input.ids, opened, messages)
+        weights = (self.factor * weight_of(messages[-1]),) * len(ids)
+        return Target(input.ids, ids, weights, input.media)
 
     def _reply(
         self, prompt: str, prompt_ids: TokenIds, opened: str, messages: Sequence[Message]
@@ -181,7 +189,7 @@ class _TargetWriter:
 
         Some tokenizers put a space before any text that is tokenised alone.
         """
-        both = self.renderer.ids(prompt + text, starts=True)
+        both = self.renderer.input(prompt + text, self.images, starts=True).ids
         is_clean = both[: len(prompt_ids)] == prompt_ids
         return both[len(prompt_ids) :] if is_clean else self.renderer.ids(text)
 

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -29,7 +29,7 @@ from groupwise.training.plan import describe_plan
 from groupwise.training.state import Experience, TrainState
 from groupwise.training.trial import Trial, computed_tokens
 from groupwise.training.warm_up import WarmUpStage
-from groupwise.types import Advantage, Group
+from groupwise.types import Advantage, Group, ModelInput, TokenIds
 
 SHOWN_GROUPS = 2
 SHOWN_COMPLETIONS = 3
@@ -108,9 +108,17 @@ def _try_first_steps(job: Job, display: Display) -> tuple[Experience | None, str
 
 def _show_demonstration(job: Job, target: Target, display: Display) -> None:
     decode = job.parts.renderer.tokenizer.decode
-    display.block("A demonstration's prompt", decode(target.prompt_ids))
+    display.block("A demonstration's prompt", _with_tags(target.prompt, decode))
     learned = decode(list(compress(target.ids, target.mask)))
     display.block("What the warm-up learns to write after it", learned)
+
+
+def _with_tags(prompt: ModelInput, decode: Callable[[TokenIds], str]) -> str:
+    """Return a prompt's text, with each image's tag in place of its many placeholders."""
+    text, done = "", 0
+    for media in prompt.media:
+        text, done = text + decode(prompt.ids[done : media.start]) + media.image.tag, media.end
+    return text + decode(prompt.ids[done:])
 
 
 def _show_groups(

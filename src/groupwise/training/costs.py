@@ -29,14 +29,15 @@ class Costs:
         size = self.config.sft_batch_size
         tokens = self.trial.prompt_tokens(size) + size * self._warmed_up_lengths()[0]
         tokens += replay.per_step(self.config) * replay.USUAL_TOKENS
-        return tokens * self.trial.speed.learned_token
+        return tokens * self.trial.speed.learned_token + size * self.trial.speed.encoded_prompt
 
     @property
     def sampling(self) -> float:
         """Of one batch, with its scoring and any reference or teacher."""
         config, speed, (tokens, longest) = self.config, self.trial.speed, self._batch()
         completions = config.groups_per_step * config.group_size
-        return speed.sampling(tokens, longest, completions) + tokens * speed.compared_token
+        beside = tokens * speed.compared_token + config.groups_per_step * speed.encoded_prompt
+        return speed.sampling(tokens, longest, completions) + beside
 
     @property
     def learning(self) -> float:
@@ -56,7 +57,9 @@ class Costs:
             mean, longest = self._training_lengths()
         rows = problems * config.eval_samples
         tokens = self.trial.prompt_tokens(problems) + rows * mean
-        return self.trial.speed.sampling(tokens, longest, rows) if problems else 0.0
+        # Later evaluations find the images' features cached.
+        encoding = 0.0 if is_trained else problems * self.trial.speed.encoded_prompt
+        return self.trial.speed.sampling(tokens, longest, rows) + encoding if problems else 0.0
 
     def later_evaluations(self, sizes: Sequence[int]) -> tuple[int, float]:
         """Return the number and the seconds of those after the first, on sets of these sizes."""

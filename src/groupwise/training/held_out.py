@@ -177,7 +177,9 @@ class HeldOutSet:
         groups = []
         for prompt, replies in zip(self.prompts, batched(samples, size), strict=False):
             completions = tuple(self._saved_reply(sample, prompt.ids) for sample in replies)
-            groups.append(Group(prompt.problem, prompt.ids, completions, prompt.prefill))
+            groups.append(
+                Group(prompt.problem, prompt.ids, completions, prompt.prefill, prompt.media)
+            )
         return groups
 
     def _saved_reply(self, sample: Record, prompt_ids: TokenIds) -> Completion:

@@ -110,12 +110,12 @@ def prepare_job(
     matchable = scorable
     if config.steps and config.teacher is None and not separation.is_as_given:
         matchable = preflight.matchable(scorable, grader)
-    census = preflight.Census(matchable, progress)
+    census = preflight.Census(matchable, parts.collector, progress)
     problems, prompts, cramped = parts.collector.survey(
         matchable, census.sizes, config.max_completion_length, display.phase("Tokenising", "rows")
     )
     if len(problems) < len(matchable):
-        census = preflight.Census(problems, progress)
+        census = preflight.Census(problems, parts.collector, progress)
     if config.epochs:
         batches = math.ceil(config.epochs * len(problems) / config.groups_per_step)
         config = config.replace(steps=batches * config.updates_per_batch)

@@ -155,5 +155,6 @@ def _with_served_teacher(
 
     teacher = ServedTeacher(url, config, tokenizer)
     length = min(filter(None, (backend.info.context_length, teacher.context_length)))
-    info = replace(backend.info, context_length=length)
+    only_text = "a teacher on a server is sent only text. Give it by name or folder instead."
+    info = replace(backend.info, context_length=length, refuses_images=only_text)
     return replace(backend, teacher=teacher, info=info), teacher.stop_ids

@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from groupwise.agent.pool import Agent
 from groupwise.backends.common.packing import shape_of, shape_of_groups, shared_length
@@ -21,7 +22,7 @@ from groupwise.runs.wording import describe_left_out
 from groupwise.training import replay
 from groupwise.training.job import Job
 from groupwise.training.warm_up import SupervisedBatch
-from groupwise.types import Shape
+from groupwise.types import Shape, TokenKey
 
 SURVEYED_DEMONSTRATIONS = 64
 """How many of the largest, by their characters, are tokenised to find the longest."""
@@ -36,6 +37,7 @@ def describe_plan(job: Job) -> dict[str, str]:
         "From": describe_start(config),
         "Trains": info.trains,
         "Data": _describe_data(job),
+        "Images": _describe_images(job),
         "Overlap": _describe_overlap(job),
         "Metric": str(job.metric),
         "Reward": _describe_reward(job),
@@ -69,6 +71,18 @@ def _describe_data(job: Job) -> str:
     if why := job.separation.why_unjudged:
         line += f": {why}"
     return f"{line}; eval_size=null takes all" if subsets else line
+
+
+def _describe_images(job: Job) -> str:
+    if not (media := [media for prompt in job.surveyed_prompts for media in prompt.media]):
+        return ""
+    fewest, most = (pick(each.length for each in media) for pick in (min, max))
+    line = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    line += " tokens each; the vision encoder is frozen, and all passes share its output"
+    side = max(max(each.image.width, each.image.height) for each in media)
+    if enough := job.parts.renderer.images.size_that_saves(side):
+        line += f". The model's processor enlarges these: max_image_size={enough} would be faster"
+    return line
 
 
 def _describe_overlap(job: Job) -> str:
@@ -182,7 +196,9 @@ def _warm_up_shapes(job: Job) -> list[Shape]:
     supervision = Supervision(config, parts.renderer, parts.collector.stop.ids)
     shown = ((row, parts.grader.demonstrate(row) or ()) for row in job.warm_up.problems)
     largest = heapq.nlargest(
-        SURVEYED_DEMONSTRATIONS, shown, lambda pair: len(str((pair[0].prompt, pair[1])))
+        SURVEYED_DEMONSTRATIONS,
+        shown,
+        lambda pair: len(str((pair[0].prompt, pair[1]))) + parts.renderer.image_bytes(pair[0]),
     )
     batch = SupervisedBatch(
         [
@@ -204,10 +220,14 @@ def _grpo_shapes(job: Job) -> list[Shape]:
     config, prompts = job.config, job.surveyed_prompts
     count = config.groups_per_step
     shape = _largest_batch(job, prompts, count, config.group_size, config.max_completion_length)
-    ids = sorted({prompt.ids for prompt in prompts})  # Those that share the most are neighbours.
-    runs = zip(ids, ids[count - 1 :], strict=False)
+    ids = sorted({prompt.input.keys for prompt in prompts}, key=_comparable)
+    runs = zip(ids, ids[count - 1 :], strict=False)  # Those that share the most are neighbours.
     most = max(map(shared_length, runs), default=shape.shared_length)
     return list(dict.fromkeys([replace(shape, shared_length=most), shape]))
+
+
+def _comparable(keys: Sequence[TokenKey]) -> list[tuple[Any, ...]]:
+    return [key if isinstance(key, tuple) else (key,) for key in keys]
 
 
 def _largest_batch(
@@ -216,7 +236,7 @@ def _largest_batch(
     """Return the shape of the largest batch of `count` prompts that `prompts` can give."""
     room = max(job.parts.collector.room(prompt, max_tokens) for prompt in prompts)
     has_turns = job.config.has_episodes and job.parts.backend.info.caches_turns
-    ids = [prompt.ids for prompt in prompts]
+    ids = [prompt.input.keys for prompt in prompts]
     # A prompt that has a step to itself is all prefix.
     whole = shape_of([max(ids, key=len)] if count == 1 else ids, group_size, room)
-    return Shape(count, group_size, whole.prompt_length, room, whole.shared_length, has_turns)
+    return replace(whole, prompts=count, has_turns=has_turns)

@@ -15,6 +15,7 @@ from groupwise.data.order import fixed_subset
 from groupwise.data.store import select
 from groupwise.errors import UsageError
 from groupwise.rewards.grader import Grader
+from groupwise.rollout.collector import Collector
 from groupwise.rollout.rendering import Prompt, Renderer, conversation
 from groupwise.rollout.unseen import SAMPLED
 from groupwise.runs.trackers import require_trackers
@@ -41,7 +42,9 @@ _FOR_RL_ALONE = (
 class Census:
     """What one pass over the training problems finds. It keeps 16 bytes for each problem."""
 
-    def __init__(self, problems: Sequence[Problem], progress: Progress) -> None:
+    def __init__(
+        self, problems: Sequence[Problem], collector: Collector, progress: Progress
+    ) -> None:
         sizes, hashes = np.empty((2, len(problems)), dtype=np.int64)
         for index, problem in enumerate(problems):
             prompt = problem.prompt
@@ -50,6 +53,8 @@ class Census:
                 text += ascii(tools) * 2  # A template may indent them.
             turns = 1 if isinstance(prompt, str) else len(prompt)
             sizes[index] = len(text.encode()) + turns * BYTES_PER_TURN
+            if problem.images:
+                sizes[index] += collector.image_bytes(problem)
             hashes[index] = hash(text)
             if index % 10_000 == 0:
                 progress(index, index / len(problems))

@@ -40,6 +40,8 @@ class Speed:
     decoding_step: float
     """What a batch pays for each position, however many rows it has."""
     scored_completion: float
+    encoded_prompt: float = 0.0
+    """The vision encoder's pass over one prompt's images."""
 
     def sampling(self, tokens: float, longest: float, completions: int) -> float:
         """Return the seconds to sample and score a batch. `tokens` includes its prompts'."""
@@ -98,7 +100,7 @@ class Trial:
 
     def prompt_tokens(self, count: int) -> float:
         """Estimate the tokens that so many prompts compute: their shared prefix only once."""
-        prompts = [group.prompt_ids for group in self.groups]
+        prompts = [group.prompt.keys for group in self.groups]
         shared = shared_length(prompts)
         return shared + count * (statistics.fmean(map(len, prompts)) - shared)
 
@@ -122,6 +124,9 @@ def take_trial(
         with timer.phase(phase):
             return collector.start(prompts, params)(display.phase("Taking a first sample"))
 
+    if has_images := any(prompt.media for prompt in prompts):
+        sample(1, "encode")  # Their features are cached from here on, but not the prompts.
+        parts.backend.sampler.release()
     limit = config.max_completion_length
     if config.leaves("max_completion_length") and not config.has_episodes:
         sample(1, "sample")  # The prompts are cached from here on.
@@ -144,7 +149,11 @@ def take_trial(
         decoding_step=waiting / max(1, longest),
         scored_completion=timer.seconds["score"] / rows,
     )
-    return Trial(experience, scores, limit, speed)
+    trial = Trial(experience, scores, limit, speed)
+    if not has_images:
+        return trial
+    encoding = timer.seconds["encode"] - speed.sampling(trial.prompt_tokens(len(groups)), 1, 0)
+    return replace(trial, speed=replace(speed, encoded_prompt=max(0.0, encoding) / len(groups)))
 
 
 def _time_learning(
@@ -181,6 +190,6 @@ def _first_tokens(groups: Sequence[Group], tokens: float) -> list[Group]:
 
 def computed_tokens(groups: Sequence[Group]) -> int:
     """Count the tokens that these groups compute: a shared prefix only once."""
-    shared = shared_length([group.prompt_ids for group in groups])
+    shared = shared_length([group.prompt.keys for group in groups])
     own = (len(g.prompt_ids) - shared + sum(len(c.ids) for c in g.completions) for g in groups)
     return shared + sum(own)

@@ -33,7 +33,6 @@ from groupwise.types import (
     Sample,
     SampleGroup,
     Schema,
-    TokenIds,
     no_progress,
 )
 
@@ -67,7 +66,7 @@ class WarmUpStage:
         self._batch_size, self._seed = options.sft_batch_size, spec.seed
         self._demonstrate = parts.grader.demonstrate
         self._supervision = Supervision(spec, parts.renderer, parts.collector.stop.ids)
-        self._spec, self._renderer = spec, parts.renderer
+        self._spec, self._renderer, self._collector = spec, parts.renderer, parts.collector
         self._context_length = parts.backend.info.context_length or math.inf
         self._longest_prompt = spec.max_prompt_length or math.inf
         problems = with_golds_for_unsolved(problems, wording)
@@ -144,10 +143,11 @@ class WarmUpStage:
             prompt, turns = conversation(problem, self._spec), self._demonstrate(problem) or ()
             tools = renderer.offered(problem)
             prompt_size = framing + _bytes_at_most(prompt, tools)
+            prompt_size += self._collector.image_bytes(problem)
             kwargs = row_template_kwargs(problem.columns)
             prompt_size += len(ascii(kwargs)) if kwargs else 0
             shapes = {(message["role"], *message) for message in (*prompt, *turns)}
-            kind = repr((sorted(shapes), bool(tools), kwargs))
+            kind = repr((sorted(shapes), bool(tools), kwargs, bool(problem.images)))
             is_small = prompt_size + _bytes_at_most(turns) <= self._context_length
             is_sure = is_small and prompt_size <= self._longest_prompt
             fits.append((is_sure and kind in tried) or self._fits(problem))
@@ -158,8 +158,8 @@ class WarmUpStage:
 
     def _fits(self, problem: Problem) -> bool:
         longest = max((len(target.tokens) for target in self._targets_of(problem)), default=0)
-        prompt_ids = self._renderer.ids(self._renderer.render(problem), starts=True)
-        return longest <= self._context_length and len(prompt_ids) <= self._longest_prompt
+        prompt = self._renderer.input(self._renderer.render(problem), problem.images, starts=True)
+        return longest <= self._context_length and len(prompt) <= self._longest_prompt
 
     def _report_long(self, count: int, total: int) -> None:
         limits = {
@@ -235,14 +235,11 @@ def _weighted(targets: Sequence[Target], scale: float = 1.0) -> list[SampleGroup
 
     Targets with one prompt form a group, so that the prompt is computed once.
     """
-    groups = dict[TokenIds, list[Sample]]()
+    groups = dict[ModelInput, list[Sample]]()
     tokens = sum(sum(target.mask) for target in targets)
     for target in targets:
         zeros = (0.0,) * len(target.ids)
         weights = tuple(scale * weight / tokens for weight in target.weights)
         sample = Sample(target.ids, zeros, zeros, zeros, cross_entropy_weights=weights)
-        groups.setdefault(target.prompt_ids, []).append(sample)
-    return [
-        SampleGroup(ModelInput(ids), tuple(group), is_supervised=True)
-        for ids, group in groups.items()
-    ]
+        groups.setdefault(target.prompt, []).append(sample)
+    return [SampleGroup(prompt, tuple(s), is_supervised=True) for prompt, s in groups.items()]

@@ -13,7 +13,7 @@ from groupwise.backends.common.block_manager import PAGE, BlockManager, pages_fo
 from groupwise.backends.common.planner import SamplingPlan
 from groupwise.backends.common.scheduler import Scheduler
 from groupwise.backends.sampler import Request
-from groupwise.types import Media, ModelInput, SamplingParams, StopRule
+from groupwise.types import Image, Media, ModelInput, SamplingParams, StopRule
 
 STOP = 0
 ROOMY = SamplingPlan(64, 4000, 200, 64, prompt_pages=4000, episodes=64, states=4000)
@@ -249,7 +249,9 @@ def test_a_long_completion_does_not_hold_up_the_rest():
 
 def test_the_same_ids_for_other_media_are_not_shared():
     blocks, ids = BlockManager(20), (1, 2, *[9] * 20, 3)
-    cat, dog = (ModelInput(ids, (Media(2, 20, digest),)) for digest in ("cat", "dog"))
+    cat, dog = (
+        ModelInput(ids, (Media(2, 20, Image(digest, 1, 1, "")),)) for digest in ("cat", "dog")
+    )
     inputs = [cat, dog, ModelInput(ids), cat]
     assert [blocks.acquire(input.keys, 0).cached for input in inputs] == [0, 2, 2, 23]
 

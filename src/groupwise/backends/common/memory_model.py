@@ -1,7 +1,8 @@
 """How many bytes a model holds, and how many more it takes to sample and to learn."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from groupwise.types import Shape
@@ -15,6 +16,14 @@ class Cost(NamedTuple):
     total: int
     burst: int
     """The part of `total` that can be allocated between two calls to `Planner.watch`."""
+
+
+class ImageCosts(NamedTuple):
+    """The bytes that images take."""
+
+    features_per_token: int = 0
+    encoding: Callable[[int], int] = lambda _: 0
+    """For a moment, to encode an image of so many tokens."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,12 @@ class MemoryModel:
     """Arrays of a weight's size that a pass makes and frees, such as a trained head's gradient."""
     is_watched: bool = False
     """Whether the back end calls `Planner.watch` after each block, and not only between passes."""
+    images: ImageCosts = field(default_factory=ImageCosts)
+
+    def encoding(self, shape: Shape) -> int:
+        return (
+            self.with_slack(self.images.encoding(shape.image_tokens)) if shape.image_tokens else 0
+        )
 
     def with_slack(self, size: int) -> int:
         return int(size * (1 + self.slack))
@@ -71,7 +86,7 @@ class MemoryModel:
         keys = max(in_flight, shape.prompt_length) if self.shares_prompts else shape.prompt_length
         per_token = self.block_per_token + keys * (self.block_per_pair + self.recomputed_per_pair)
         passing = self.with_slack(in_flight * per_token) + 3 * width * self.vocabulary * FLOAT32
-        passing += states * self.state_per_row
+        passing += states * self.state_per_row + self.encoding(shape)
         total = cached * self.cache_per_token + passing
         # The cache takes memory where it is first written: by a prefill, or by each row's token.
         burst = min(total, passing + (in_flight + width) * self.cache_per_token)
@@ -85,8 +100,8 @@ class MemoryModel:
         burst = 2 * kept + pairs * self.recomputed_per_pair + self.head_copies * logits * FLOAT32
         kept = tokens * self.hidden_per_token if checkpointing else kept
         total = self.with_slack(self.trained_blocks * kept + burst + beside)
-        total += self.weight_temporaries
-        return Cost(total, burst + self.weight_temporaries if self.is_watched else total)
+        passing = self.weight_temporaries + self.encoding(shape)
+        return Cost(total + passing, (burst if self.is_watched else total) + passing)
 
     def _pass(self, shape: Shape, size: int, chunk: int, checkpointing: bool) -> "PassSize":
         rows, length = shape.prompts * shape.group_size, shape.completion_length

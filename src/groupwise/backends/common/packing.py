@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from groupwise.types import Index, ModelInput, Shape, TokenGroup, TokenIds, TokenKey
+from groupwise.types import Index, Media, ModelInput, Shape, TokenGroup, TokenIds, TokenKey
 
 T = TypeVar("T")
 
@@ -39,6 +39,8 @@ class Segment:
     """Each sequence in the segment, as indices into `ids`. A prompt has one path."""
     completions: Mapping[Index, TokenIds] = field(default_factory=dict)
     """The completion that each path predicts, by its index. Empty in a prompt segment."""
+    media: tuple[Media, ...] = ()
+    """The images that begin in it or in its ancestors, placed in the whole sequence."""
 
     @property
     def start(self) -> int:
@@ -101,7 +103,9 @@ def shape_of(
     prompts: Sequence[Sequence[TokenKey]], group_size: int, completion_length: int
 ) -> Shape:
     longest = max(map(len, prompts))
-    return Shape(len(prompts), group_size, longest, completion_length, shared_length(prompts))
+    shape = Shape(len(prompts), group_size, longest, completion_length, shared_length(prompts))
+    in_images = (list(map(type, prompt)).count(tuple) for prompt in prompts)
+    return replace(shape, image_tokens=max(in_images))
 
 
 def shape_of_groups(groups: Sequence[TokenGroup]) -> Shape:
@@ -118,9 +122,10 @@ def by_source(groups: Sequence[TokenGroup]) -> list[list[int]]:
     return [[n for n, group in enumerate(groups) if group.source == source] for source in sources]
 
 
-def extend(parent: Segment | None, ids: TokenIds) -> Segment | None:
-    """Return the segment that continues `parent` with `ids`, or `parent` if `ids` is empty."""
-    return Segment(ids, parent, [range(len(ids))]) if ids else parent
+def extend(parent: Segment | None, whole: ModelInput) -> Segment | None:
+    """Return the segment that continues `parent` to the end of `whole`, or `parent` if it has."""
+    ids = whole.ids[parent.start + len(parent.ids) if parent else 0 :]
+    return Segment(ids, parent, [range(len(ids))], media=whole.media) if ids else parent
 
 
 def completion_segments(
@@ -140,14 +145,14 @@ def completion_segments(
         shared = common_length(previous, completion)
         limit = max_tokens if shared >= WORTH_SHARING else min(max_tokens, BUNDLE_TOKENS)
         if members and len(ids) + len(completion) - shared > limit:
-            segments.append(Segment(tuple(ids), prompt, paths, members))
+            segments.append(Segment(tuple(ids), prompt, paths, members, group.prompt.media))
             ids, paths, members, shared = [], [], {}, 0
         inputs = (group.prompt.ids[-1:] + completion[:-1])[shared:]
         shared_path = paths[-1][:shared] if paths else []
         paths.append([*shared_path, *range(len(ids), len(ids) + len(inputs))])
         ids += inputs
         members[number, index] = previous = completion
-    return [*segments, Segment(tuple(ids), prompt, paths, members)]
+    return [*segments, Segment(tuple(ids), prompt, paths, members, group.prompt.media)]
 
 
 def indices_of(segments: Sequence[Segment]) -> list[Index]:
@@ -179,7 +184,7 @@ def _roots(
     groups: Sequence[TokenGroup], numbers: Sequence[int], max_tokens: int, known: Segment | None
 ) -> list[Pass]:
     """Plan the passes of the groups with these numbers, under the prefix that they share."""
-    prefix = known or extend(None, shared_prefix([groups[n].prompt for n in numbers]).ids)
+    prefix = known or extend(None, shared_prefix([groups[n].prompt for n in numbers]))
     shared = len(prefix.ids) if prefix else 0
 
     passes = []
@@ -187,7 +192,8 @@ def _roots(
     for batch in batches(numbers, sizes.__getitem__, max_tokens):
         prompts, completions = [], []
         for number in batch:
-            prompt = extend(prefix, groups[number].prompt.ids[shared:-1])
+            whole = groups[number].prompt
+            prompt = extend(prefix, whole.prefix(len(whole) - 1))
             if prompt and prompt is not prefix:
                 prompts.append(prompt)
             completions += completion_segments(groups[number], number, prompt, max_tokens)

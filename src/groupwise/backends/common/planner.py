@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 MAX_HEAD_COLUMNS = 8192
 IDLE_CACHE_SHARE = 0.05
 """Of the limit. A judge or a reward model runs between two batches, and no plan counts it."""
+IMAGE_CACHE_BYTES = 128 * 10**6
+"""Of images' features, for evaluations and later epochs. A step's own are kept in any case."""
 RESULT_TOKENS = 512
 """Of tools' results, in one prefill."""
 REUSED_PREFIX_TOKENS = 256
@@ -151,7 +153,19 @@ class Planner:
 
     @property
     def resident(self) -> int:
-        return self.memory_model.resident + self._overhead
+        has_images = any(shape.image_tokens for shape in self._shapes)
+        return self.memory_model.resident + self._overhead + self.image_cache * has_images
+
+    @property
+    def image_cache(self) -> int:
+        """The bytes of images' features to keep, which hold all those of the largest step."""
+        tokens = max((shape.prompts * shape.image_tokens for shape, _ in self._steps), default=0)
+        usual = min(IMAGE_CACHE_BYTES, int(IDLE_CACHE_SHARE * self.limit))
+        return max(usual, tokens * self.memory_model.images.features_per_token)
+
+    @property
+    def _shapes(self) -> list[Shape]:
+        return [*(shape for shape, _ in self._steps), *self._evaluations]
 
     def sampling(self, shape: Shape, to_learn: bool = False) -> SamplingPlan:
         cost = self.memory_model
@@ -296,6 +310,8 @@ class Planner:
                 return plan
         least = self.resident + min(plan.memory for plan in plans)
         remedies = ["raise memory_limit", "lower max_completion_length or max_prompt_length"]
+        if shape.image_tokens:
+            remedies.append("lower max_image_size")
         if sum(map(_record_bytes, self._evaluations)) > least - self.limit:
             remedies.append("lower eval_samples, eval_size or eval_max_completion_length")
         if self._options.micro_batch_tokens or self._options.gradient_checkpointing is False:

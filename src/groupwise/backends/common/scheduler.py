@@ -25,7 +25,7 @@ from groupwise.backends.common.block_manager import (
 from groupwise.backends.common.packing import Segment, shared_prefix
 from groupwise.backends.common.planner import SamplingPlan
 from groupwise.backends.sampler import Request
-from groupwise.types import EpisodeId, ModelInput, TokenIds
+from groupwise.types import EpisodeId, ModelInput
 
 T = TypeVar("T")
 
@@ -283,17 +283,18 @@ class Scheduler:
             for length in (row.lease.cached, row.length)
         ]
         for row in rows:
-            ids, slots = row.request.context.ids[:-1], row.slots[: row.length]
-            if not ids or int(slots[-1]) in by_last_slot:
+            context, slots = row.request.context, row.slots[: row.length]
+            if not row.length or int(slots[-1]) in by_last_slot:
                 continue
             start = self._known_length(row, by_last_slot.keys())
             if start and (last := _slot_before(slots, start)) not in by_last_slot:
-                by_last_slot[last] = cached = _segment(ids[:start], None)
+                by_last_slot[last] = cached = _segment(context, 0, start, None)
                 work.slots[cached], work.states[cached] = slots[:start], self.blocks.state_at(last)
             for end in _lengths_ending_in(slots, last_slots):
                 if end > start:
                     parent = by_last_slot.get(_slot_before(slots, start))
-                    by_last_slot[int(slots[end - 1])] = segment = _segment(ids[start:end], parent)
+                    segment = _segment(context, start, end, parent)
+                    by_last_slot[int(slots[end - 1])] = segment
                     work.segments.append(segment)
                     work.slots[segment], start = slots[start:end], end
         numbers = {segment: number for number, segment in enumerate([None, *work.slots])}
@@ -316,7 +317,7 @@ class Scheduler:
         if held and prefix.prefix(len(held)) == held:  # These are more prompts for the same step.
             return
         if lease := self.blocks.acquire(prefix.keys, 0):
-            segment = _segment(prefix.ids, None)
+            segment = _segment(prefix, 0, len(prefix), None)
             self._compute(Prefill([segment], {segment: lease.slots}, for_learner=prefix))
             self.blocks.release(lease)
             self._learners_prefix = prefix
@@ -374,8 +375,9 @@ def _lengths_ending_in(slots: Slots, last_slots: Collection[int]) -> list[int]:
     return lengths
 
 
-def _segment(ids: TokenIds, parent: Segment | None) -> Segment:
-    return Segment(ids, parent, [range(len(ids))])
+def _segment(whole: ModelInput, start: int, end: int, parent: Segment | None) -> Segment:
+    media = tuple(media for media in whole.media if media.start < end)
+    return Segment(whole.ids[start:end], parent, [range(end - start)], media=media)
 
 
 def _compact(items: list[T], keep: Sequence[bool]) -> Moves:

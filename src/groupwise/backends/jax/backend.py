@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -69,7 +70,9 @@ class JaxModel(LocalModel):
             where += f", sampling on {self._sampler_place}"
         trains = describe_training(policy.model, training) if training else ""
         dtype = str(policy.dtype).removeprefix("torch.")
-        self.info = model_info(policy, f"JAX on {where}, {dtype}", trains, caches_turns=False)
+        info = model_info(policy, f"JAX on {where}, {dtype}", trains, caches_turns=False)
+        only_text = "the JAX back end reads only text. Use backend=pytorch."
+        self.info = replace(info, refuses_images=only_text)
 
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:
         weights, how = self.frozen | self.trained, Scoring(self._temperature, plan.head_chunk)

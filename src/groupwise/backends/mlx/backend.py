@@ -53,6 +53,7 @@ class MlxModel(LocalModel):
             caches_turns=True,
             trains=describe_training(loaded.model, slots, training) if training else "",
             width=loaded.config["hidden_size"],
+            refuses_images="the MLX back end reads only text. Use backend=pytorch.",
         )
 
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:

@@ -5,10 +5,12 @@ import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from groupwise.backends.common.image_formats import FAMILY_NAMES, image_format
 from groupwise.backends.common.local_samplers import GeneratorSampler, PagedSampler
-from groupwise.backends.common.memory_model import FLOAT32, MemoryModel
+from groupwise.backends.common.memory_model import FLOAT32, ImageCosts, MemoryModel
 from groupwise.backends.common.model import LocalModel, keeps_reference
 from groupwise.backends.common.model_config import stop_ids
 from groupwise.backends.common.planner import LearningPlan, Planner, usable
@@ -21,12 +23,14 @@ from groupwise.backends.pytorch.learn.fast_scorer import FastScorer
 from groupwise.backends.pytorch.learn.optimizer import moment_bytes, state_bytes
 from groupwise.backends.pytorch.learn.scorer import ExtraOutputs, Scorer, logprobs_of
 from groupwise.backends.pytorch.model.linear import Linears
-from groupwise.backends.pytorch.model.policy import Policy
+from groupwise.backends.pytorch.model.multimodal import is_multimodal
+from groupwise.backends.pytorch.model.policy import Policy, overriding
 from groupwise.backends.pytorch.model.precision import Compact, choose_compact
 from groupwise.backends.pytorch.model.prefix_reuse import PrefixReuse
 from groupwise.backends.pytorch.model.pretrained import load_model
 from groupwise.backends.pytorch.model.storage import is_compact, stored_weight
 from groupwise.backends.pytorch.model.trainable import describe_training, make_trainable
+from groupwise.backends.pytorch.model.vision import Vision
 from groupwise.backends.pytorch.plain import PlainGenerator, PlainScorer
 from groupwise.config import LearnerSpec, ModelSpec
 from groupwise.errors import UsageError
@@ -48,7 +52,8 @@ class TorchModel(LocalModel):
         self._keeps_reference = keeps_reference(training)
         self._assemble()
         self.sampler.applies_masks = True
-        self.info = model_info(self.policy, self._describe(), self._trains, caches_turns=self.fast)
+        info = model_info(self.policy, self._describe(), self._trains, caches_turns=self.fast)
+        self.info = replace(info, refuses_images=self._why_no_images())
 
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:
         self.policy.switch_off_dropout()
@@ -74,6 +79,9 @@ class TorchModel(LocalModel):
             gc.collect()
             linears = self._load_policy(None, None)
         policy = self.policy
+        if self.fast and (images := image_format(policy.causal_lm, spec.max_image_size)):
+            fast = partial(overriding, linears.vision)
+            policy.vision = Vision(policy.causal_lm, images, policy.dtype, fast)
 
         wanted = ExtraOutputs()
         if training:
@@ -128,8 +136,20 @@ class TorchModel(LocalModel):
         limits = device.DEVICE_LIMITS[self.policy.device.type]
         limit = self._spec.memory_limit or usable(self._memory)
         self.planner = Planner(memory_model, limits, limit, self._spec, self._memory)
+        if self.policy.vision:
+            self.policy.vision.cache_limit = lambda: self.planner.image_cache
         if self._memory.is_host:  # A reference model is later given the policy's planner.
             self.policy.watch_memory = lambda: self.planner.watch()
+
+    def _why_no_images(self) -> str | None:
+        if not image_format(self.policy.causal_lm, None):
+            name = type(self.policy.causal_lm).__name__
+            if is_multimodal(self.policy.causal_lm.config):
+                return f"Groupwise gives {name} only text. Use {FAMILY_NAMES}."
+            return f"{name} reads only text. Use {FAMILY_NAMES}."
+        if not self.fast:
+            return "the plain path reads only text. Use the fast path."
+        return None
 
     def _describe(self) -> str:
         policy, dtype = self.policy, str(self.policy.products).removeprefix("torch.")
@@ -201,6 +221,7 @@ class TorchModel(LocalModel):
             head_copies=3 if self.fast else 4 + 3 * has_entropies,
             state_per_row=policy.states.recurrent_bytes,
             is_watched=True,
+            images=policy.vision.costs if policy.vision else ImageCosts(),
         )
 
 

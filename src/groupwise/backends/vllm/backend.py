@@ -46,6 +46,7 @@ def served(backend: Backend, servers: Sequence[Server], config: Config) -> Backe
         description=f"{info.description}; sampled by {where}{ahead}",
         context_length=min(filter(None, limits)),
         caches_turns=True,
+        refuses_images="vLLM servers are sent only text. Let the trainer sample instead.",
     )
     return replace(
         backend, info=info, sampler=ServedSampler(backend, servers, config, config.output)

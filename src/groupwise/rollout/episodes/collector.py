@@ -91,7 +91,7 @@ class EpisodeCollector(Collector):
             if not self._fits(prompts[observation]):
                 episode.fail(GraderError("What reset returned makes the prompt too long."))
             members.append((episode, prompts[observation]))
-        differ = len({prompt.ids for episode, prompt in members if not episode.failure}) > 1
+        differ = len({prompt.input for episode, prompt in members if not episode.failure}) > 1
         if differ and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -107,7 +107,8 @@ class EpisodeCollector(Collector):
         """
         played = [prompt for episode, prompt in members if episode.trajectory.calls]
         first = (played or [members[0][1]])[0]
-        length = min((common_length(first.ids, p.ids) for p in played), default=len(first.ids))
+        keys = first.input.keys
+        length = min((common_length(keys, p.input.keys) for p in played), default=len(keys))
         shared = first.input.prefix(min(length, self._longest_prompt or length))
         completions = []
         for episode, _ in members:

@@ -141,6 +141,9 @@ PLAIN_TOOLS = r"""{%- set groupwise_plain = namespace(messages=[], text='', syst
 {%- endif %}
 {%- endif %}
 {%- for turn in messages %}
+{%- if turn['role'] == 'user' and turn['content'] is not string %}
+{%- set groupwise_plain.messages = groupwise_plain.messages + [turn] %}
+{%- else %}
 {%- set groupwise_plain.text = groupwise_plain.text + (turn['content'] or '') %}
 {%- if loop.first and tools and turn['role'] == 'system' %}
 {%- set groupwise_plain.text = groupwise_plain.text + '\n\n' + groupwise_plain.system %}
@@ -157,6 +160,7 @@ PLAIN_TOOLS = r"""{%- set groupwise_plain = namespace(messages=[], text='', syst
     if turn['role'] == 'tool' else {'role': turn['role'], 'content': groupwise_plain.text} %}
 {%- set groupwise_plain.messages = groupwise_plain.messages + [written] %}
 {%- set groupwise_plain.text = '' %}
+{%- endif %}
 {%- endif %}
 {%- endfor %}
 {%- set messages = groupwise_plain.messages %}

@@ -56,6 +56,9 @@ class ShardedModel(TorchModel):
         runner = TorchRunner(policy, linears, PrefixReuse(policy))
         self.sampler = PagedSampler(runner, self.planner, policy.sampling)
 
+    def _why_no_images(self) -> str | None:
+        return "sharding=fsdp reads only text. Leave sharding unset."
+
 
 def gathered_bytes(policy: ShardedPolicy) -> int:
     """Return the most bytes gathered at once: embeddings, head, two blocks and their gradients."""

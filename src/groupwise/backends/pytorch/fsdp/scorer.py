@@ -41,7 +41,7 @@ class ShardedScorer:
 
         def passes(groups: Sequence[TokenGroup], number: int, consume: Consumer) -> None:
             group = groups[number]
-            prompt = extend(None, group.prompt.ids[:-1])
+            prompt = extend(None, group.prompt.prefix(len(group.prompt) - 1))
             segments = completion_segments(group, number, prompt, size)
             for part in batches(segments, lambda segment: len(segment.ids), size):
                 policy.lockstep.begin_pass()

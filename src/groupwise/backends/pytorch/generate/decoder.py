@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from groupwise.backends.common.scheduler import DuplicateRows, Row, find_duplicates
@@ -37,6 +38,7 @@ from groupwise.backends.pytorch.model.masks import banned, pack
 from groupwise.backends.pytorch.model.mixers import DeltaInputs, DeltaRule
 from groupwise.backends.pytorch.model.policy import Policy
 from groupwise.backends.pytorch.model.states import Recurrent
+from groupwise.backends.pytorch.model.vision import position_shift
 
 LEAST_RECORDED_ROWS = 8
 
@@ -58,6 +60,8 @@ class _Burst(NamedTuple):
     """[rows, 3], from `settings_of`."""
     masks: Tensor
     """[rows, bytes], from `pack`. It has no rows if none has a constraint."""
+    images: Tensor
+    """[2, rows]: whether a row has images, and their `position_shift`. Empty if none has."""
 
 
 class Decoder:
@@ -113,7 +117,10 @@ class Decoder:
         logprobs = np.zeros((steps, count), np.float32)
         masks = [row.request.mask for row in rows] + [None] * (count - len(rows))
         bits = pack(masks if any(masks) else [], len(self._head.weight))
-        return [np.zeros(1, np.int64), ids, logprobs, positions, writes, uniforms, settings, bits]
+        media = [row.request.input.media for row in rows] + [()] * (count - len(rows))
+        images = [list(map(bool, media)), list(map(position_shift, media))] if any(media) else []
+        burst = np.zeros(1, np.int64), ids, logprobs, positions, writes, uniforms, settings, bits
+        return [*burst, np.array(images, np.int64)]
 
     def _replay(self, tables: list[Tensor], methods: Methods, steps: int) -> list[Tensor]:
         """Run a burst on the tensors of the recording that fits it, and return those."""
@@ -143,6 +150,8 @@ class Decoder:
         # A row that runs on past its limit must stay within the model's positions.
         positions = torch.minimum(burst.positions[0] + burst.step, burst.positions[1])
         step = DecodeStep(pages, positions, writes, duplicates)
+        if len(burst.images):
+            positions = positions + burst.images[1]
         if self._fused:
             logits = self._head.logits(self._fused.hidden_states(ids, self._cache, step))
         elif duplicates is None:
@@ -153,9 +162,28 @@ class Decoder:
             logits = self._head.logits(hidden).index_select(0, leader_of)
         if len(burst.masks):
             logits.masked_fill_(banned(burst.masks, 0, logits.shape[1]), -torch.inf)
-        tokens, logprobs = policy.kernels.choose_tokens(logits, uniforms, burst.settings, methods)
+        tokens, logprobs = self._choose(logits, uniforms, burst, methods)
         burst.logprobs[burst.step] = logprobs[None]
         burst.ids[burst.step.add_(1)] = tokens[None]
+
+    def _choose(
+        self, logits: Tensor, uniforms: Tensor, burst: _Burst, methods: Methods
+    ) -> tuple[Tensor, Tensor]:
+        """Return each row's token and its log-probability. A row with images draws no placeholder.
+
+        The model's own forward pass would fail on such a sequence. As with top-k, the
+        log-probability is still the whole softmax's.
+        """
+        choose, vision = self._policy.kernels.choose_tokens, self._policy.vision
+        if not (len(burst.images) and vision and vision.format.placeholder < logits.shape[1]):
+            return choose(logits, uniforms, burst.settings, methods)
+        column, has_images = logits[:, vision.format.placeholder], burst.images[0].bool()
+        withheld = column.masked_fill(~has_images, -torch.inf)
+        column.masked_fill_(has_images, -torch.inf)
+        tokens, logprobs = choose(logits, uniforms, burst.settings, methods)
+        temperature = burst.settings[:, 0].masked_fill(burst.settings[:, 0] == 0, 1)
+        log_odds = logprobs + (withheld - logits.gather(1, tokens[:, None])[:, 0]) / temperature
+        return tokens, logprobs - F.softplus(log_odds)
 
     def _layout(self, step: DecodeStep) -> Layout:
         policy, cache = self._policy, self._cache

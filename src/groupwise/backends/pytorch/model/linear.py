@@ -74,6 +74,12 @@ class Linears:
             find_layers(policy.causal_lm, kernels),
         )
         self.layers = {module: layer for module, layer in all_layers.items() if module in text}
+        self.vision: Forwards = {
+            module: layer.base_forward
+            for module, layer in all_layers.items()
+            if module not in text and layer.up is None and "forward" not in vars(module)
+            if kernels.matmul is not torch_matmul
+        }
         self.adapted = {m: layer for m, layer in self.layers.items() if layer.up is not None}
         self.products: Forwards = {
             **{

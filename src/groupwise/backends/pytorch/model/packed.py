@@ -1,10 +1,11 @@
 """One forward pass over packed segments, each attending to its ancestors and to itself."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import groupby
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -64,6 +65,11 @@ def context_of(policy: Policy, segments: Sequence[Segment], context: Context) ->
 
 
 def _run(policy: Policy, segments: Sequence[Segment], layout: "PackedLayout") -> Tensor:
+    if any(segment.media for segment in segments):
+        assert policy.vision
+        inputs, text_model = policy.vision.text_inputs(segments), policy.causal_lm.get_decoder()
+        output = text_model(**inputs, use_cache=False, groupwise_layout=layout)
+        return cast(Tensor, output.last_hidden_state[0])
     ids = [token for segment in segments for token in segment.ids]
     return run_blocks(policy, policy.tensor(ids), policy.tensor(_positions(segments)), layout)
 
@@ -80,6 +86,7 @@ class PackedLayout:
         self._states, self._device, self._kernels = policy.states, policy.device, policy.kernels
         self._bundle_tokens = CUDA_BUNDLE_TOKENS if policy.device.type == "cuda" else BUNDLE_TOKENS
         self._bundles: dict[bool, list[Bundle]] = {}
+        self._images_see_ahead = bool(policy.vision and policy.vision.format.attends_both_ways)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant
@@ -124,14 +131,19 @@ class PackedLayout:
 
     def _bundled(self, as_trees: bool) -> list["Bundle"]:
         # A tree kernel skips what a mask would discard, so it takes all siblings in one call.
-        limit = sys.maxsize if as_trees else self._bundle_tokens
         if as_trees not in self._bundles:
-            self._bundles[as_trees] = [
-                Bundle(part, self._kernels.tree_attention if as_trees else None)
-                for _, siblings in groupby(self._segments, lambda segment: segment.parent)
-                for part in batches(siblings, lambda segment: len(segment.ids), limit)
-            ]
+            self._bundles[as_trees] = bundles = list[Bundle]()
+            for (_, sees_ahead), siblings in groupby(self._segments, self._kind_of):
+                kernel = self._kernels.tree_attention if as_trees and not sees_ahead else None
+                limit = sys.maxsize if kernel else self._bundle_tokens
+                parts = batches(siblings, lambda segment: len(segment.ids), limit)
+                bundles += (Bundle(part, kernel, sees_ahead=sees_ahead) for part in parts)
         return self._bundles[as_trees]
+
+    def _kind_of(self, segment: Segment) -> tuple[Segment | None, bool]:
+        """Return its parent, and whether some of its tokens attend to later ones."""
+        holds_image = any(media.end > segment.start for media in segment.media)
+        return segment.parent, self._images_see_ahead and holds_image
 
     def _context_in_pass(
         self, layer: int, key: Tensor, value: Tensor
@@ -183,7 +195,11 @@ def _split_tokens(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
 class Bundle:
     """Sibling segments that share one call to attention."""
 
-    def __init__(self, segments: Sequence[Segment], kernel: TreeAttention | None) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], kernel: TreeAttention | None, *, sees_ahead: bool = False
+    ) -> None:
+        """With `sees_ahead`, an image's tokens all attend to one another, which needs a mask."""
+        self._sees_ahead = sees_ahead
         self.ancestors = segments[0].ancestors
         self.length = sum(len(segment.ids) for segment in segments)
         self._segments = segments
@@ -210,7 +226,7 @@ class Bundle:
         if not on_cpu:  # GPU kernels that take a mask do not take grouped heads.
             key, value = _repeat_heads(query, key), _repeat_heads(query, value)
         fused = partial(F.scaled_dot_product_attention, scale=variant.scale, enable_gqa=on_cpu)
-        causal = len(self._paths) == 1 and window is None
+        causal = len(self._paths) == 1 and window is None and not self._sees_ahead
         if causal and self._past <= self.length // 4:
             # Blank queries for a short past let the kernel skip everything above the diagonal.
             query = F.pad(query, (0, 0, self._past, 0)) if self._past else query
@@ -231,10 +247,21 @@ class Bundle:
             at = torch.tensor([*range(self._past), *_positions(self._segments)], device=like.device)
             query_at = at[self._past :, None]
             visible = related.to(like.device) & (at <= query_at)
+            for span in self._image_spans() if self._sees_ahead else ():
+                visible[:, self._past :][span, span] = True
             if window is not None:
                 visible &= at > query_at - window
             self._masks[window] = additive_mask(visible, like.dtype)
         return self._masks[window]
+
+    def _image_spans(self) -> Iterator[slice]:
+        """Yield each image's tokens, as places among the bundle's."""
+        first = 0
+        for segment in self._segments:
+            for media in segment.media:
+                start, end = (max(0, at - self._past) for at in (media.start, media.end))
+                yield slice(first + start, first + min(end, len(segment.ids)))
+            first += len(segment.ids)
 
 
 def _unfused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, variant: Variant) -> Tensor:

@@ -17,6 +17,7 @@ from groupwise.backends.pytorch.model.experts import can_capture_experts
 from groupwise.backends.pytorch.model.pretrained import find_blocks
 from groupwise.backends.pytorch.model.states import States
 from groupwise.backends.pytorch.model.storage import activation_dtype
+from groupwise.backends.pytorch.model.vision import Vision
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 
@@ -92,6 +93,8 @@ class Policy:
         self.frozen_blocks = self._count_frozen_blocks()
         self.states = States()
         """What each layer keeps of earlier tokens. Empty until the start-up probe has run."""
+        self.vision: Vision | None = None
+        """Set once the model is on the fast path, if it reads images."""
         self.watch_memory: Callable[[], None] | None = None
         """Called around each block, under `watched`."""
 

@@ -65,6 +65,9 @@ def _continue_adapter(model: PeftModel, options: TuningOptions) -> None:
     if options.lora_experts and not adapter.target_parameters:
         raise UsageError("The model's adapter leaves the experts alone. Leave lora_experts out.")
     model.set_adapter(model.active_adapter)  # An adapter that was loaded for inference is frozen.
+    for module in set(model.get_base_model().modules()) - text_modules(model.get_base_model()):
+        for weight in module.parameters(recurse=False):  # The vision encoder's output is cached.
+            weight.requires_grad_(False)
 
 
 def _add_adapter(model: Any, options: TuningOptions, seed: int) -> PeftModel:
