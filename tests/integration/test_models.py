@@ -225,9 +225,9 @@ def test_mlx_wires_the_memory_that_the_gpu_advises(model_folder, monkeypatch):
 
 @pytest.mark.parametrize(
     "row",
-    [{"image": {"bytes": b"x", "path": None}}, {"images": ["a/cat.PNG"]}, {"image": "data:image/"}],
+    [{"audio": {"bytes": b"x", "path": None}}, {"videos": ["a/cat.MP4"]}, {"audio": "data:audio/"}],
 )
-def test_rows_with_images_are_refused_by_name(row):
+def test_rows_with_video_or_sound_are_refused_by_name(row):
     with pytest.raises(UsageError, match=f"row 3 has media in the column '{next(iter(row))}'"):
         to_problem({"prompt": "What is this?", **row}, "row 3")
     assert to_problem({"prompt": "Run it", "image": "python:3.12", "images": []}, "row").prompt

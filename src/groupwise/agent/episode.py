@@ -9,6 +9,7 @@ from groupwise.agent.host import Outcome
 from groupwise.agent.pool import Agent, WorkerProcess
 from groupwise.agent.recorder import Exchange, Recorder, Refused
 from groupwise.backends.sampler import Request, Sampler
+from groupwise.data.images.handover import agent_row
 from groupwise.errors import UsageError
 from groupwise.rollout.episodes.driver import until
 from groupwise.types import AgentRun, Ending, Problem, Transcript
@@ -47,7 +48,7 @@ class AgentEpisode:
         self.recorder = self._make_recorder(worker.events.put)
         try:
             agent.route(worker, self.recorder)
-            worker.play({**problem.columns, "prompt": problem.prompt}, self._seed)
+            worker.play(agent_row(problem), self._seed)
             outcome = await self._answer_calls(worker, sampler)
         finally:
             had_open_calls = self.recorder.close()

@@ -10,6 +10,8 @@ from groupwise.cli.parser import Parser, absolute_path, flag
 from groupwise.cli.sampling_flags import add_answering
 from groupwise.data.columns import fold
 from groupwise.data.files import read_file
+from groupwise.data.images.payloads import Origin
+from groupwise.data.images.row_image import images_in
 from groupwise.data.writers import check_target, write_rows
 from groupwise.errors import UsageError, printable
 from groupwise.eval.answerer import Answerer, confidence_of, reply_of
@@ -65,18 +67,24 @@ def _answer_file(
         raise UsageError(f"There is no file {source}. Give --data a file of prompts.")
     answerer = Answerer(options, task, with_confidence=with_confidence)
     config = answerer.config.replace(data_encoding=options.get("data_encoding", "utf-8"))
+    origin = Origin.beside(source)
     with Display(stderr=True) as display:
         if not (rows := list(read_file(source, config))):
             raise UsageError(f"{source} has no rows. Add some.")
         # With no prompt at all, every row is read, for the error that says which columns there are.
-        asked = [i for i, row in enumerate(rows) if not answerer.is_blank(row)] or range(len(rows))
-        problems = answerer.read(rows[index] for index in asked)
+        filled = [index for index, row in enumerate(rows) if not answerer.is_blank(row, origin)]
+        asked = filled or range(len(rows))
+        problems = answerer.read((rows[index] for index in asked), origin)
         blank = sorted({*range(len(rows))} - {*asked})
         for index in blank[:MOST_NAMED]:
             log.warning("%s has a blank prompt, so it gets no reply.", rows[index][0])
         groups = dict(zip(asked, answerer.answer(problems, display), strict=True))
 
     given = [row if isinstance(row, dict) else {"prompt": row} for _, row in rows]
+    for index, problem in zip(asked, problems, strict=True):
+        if problem.images:  # As they were read, they can be written to another folder.
+            read = {name: value for name, value in problem.columns.items() if images_in(value)}
+            given[index] = {name: read.get(name, value) for name, value in given[index].items()}
     taken = {fold(name) for row in given for name in row}
     reply = _unused("completion", taken)
     added: dict[str, Callable[[Group], Any]] = {

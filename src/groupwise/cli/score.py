@@ -9,10 +9,11 @@ from pathlib import Path
 from groupwise.algorithm.advantages import mean
 from groupwise.cli import SUMMARIES
 from groupwise.cli.parser import Parser
-from groupwise.config import Config
+from groupwise.config import Config, DataSpec
 from groupwise.data.choices import with_numbers_resolved
 from groupwise.data.columns import find_column, remap
 from groupwise.data.files import read_file
+from groupwise.data.images.payloads import Origin
 from groupwise.data.messages import to_messages
 from groupwise.data.problems import ProblemReader
 from groupwise.errors import UsageError, printable
@@ -41,7 +42,7 @@ def score(argv: Sequence[str]) -> None:
     rows = with_numbers_resolved(
         remap(row, config.columns) for row in read_file(Path(words[0]), config)
     )
-    reader = ProblemReader()
+    reader = ProblemReader(DataSpec(columns=config.columns), Origin.beside(Path(words[0])))
     with Display(stderr=True):
         groups = [_group_of_row(reader.problem(r, at, needs_prompt=False), at) for at, r in rows]
     if not groups:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from groupwise.data.images.row_image import RowImage, with_each_image
 from groupwise.errors import UsageError, suggestion
 
 Row = tuple[str, Any]
@@ -23,6 +24,7 @@ ANSWER_COLUMNS = (
     *(*ACCEPTED_COLUMNS, "solution"),
 )
 CONVERSATION_COLUMNS = ("conversations", "conversation")
+IMAGE_COLUMNS = ("images", "image")
 LOOKAHEAD_ROWS = 10_000
 """How many rows are read together, where the others may explain one."""
 HIDDEN = "hidden_"
@@ -89,11 +91,17 @@ def with_class_names(rows: Iterable[Any], names: Mapping[str, Sequence[str]]) ->
 
 
 def portable(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a row to write to a file, with each `ClassIndex` and `Resolved` value spelled out."""
-    return {
+    """Return a row to write to a file.
+
+    Each `ClassIndex` and `Resolved` value is spelled out, and each image is an absolute path or a
+    data URL.
+    """
+    spelled_out = {
         name: value.name or None if isinstance(value, ClassIndex) else _meant(value)
         for name, value in columns.items()
     }
+    row: dict[str, Any] = with_each_image(spelled_out, RowImage.stored)
+    return row
 
 
 def numbered(name: str, rows: Iterable[Any]) -> Iterator[Row]:
@@ -136,6 +144,11 @@ def find_filled(columns: Mapping[str, Any], names: Sequence[str]) -> tuple[str |
         if isinstance(value, Resolved) or not _is_blank(value):
             return name, value
     return None, None
+
+
+def present(columns: Mapping[str, Any], names: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Return each of `names` that the row has, with the row's own spelling of it."""
+    return _keys(tuple(columns), names)
 
 
 def _is_blank(value: Any) -> bool:

@@ -14,7 +14,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from groupwise.config import DataSpec
-from groupwise.data.columns import ANSWER_COLUMNS, CONVERSATION_COLUMNS, Row, fold, known_names
+from groupwise.data.columns import (
+    ANSWER_COLUMNS,
+    CONVERSATION_COLUMNS,
+    IMAGE_COLUMNS,
+    Row,
+    fold,
+    known_names,
+)
 from groupwise.data.formats.delimited import delimited_rows, has_header
 from groupwise.data.formats.json_files import json_rows
 from groupwise.data.formats.limits import check_row
@@ -26,7 +33,9 @@ from groupwise.system.text import HAS_NUL, decode
 log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 2**22
-LAYOUT_COLUMNS = frozenset({*CONVERSATION_COLUMNS, "instruction", "query", "chosen"})
+LAYOUT_COLUMNS = frozenset(
+    {*CONVERSATION_COLUMNS, *IMAGE_COLUMNS, "instruction", "query", "chosen"}
+)
 """The further columns that may hold the prompt. They too show which line is a table's header."""
 
 

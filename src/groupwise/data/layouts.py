@@ -1,6 +1,5 @@
 """Find a row's prompt, reply, tools and template variables, wherever its layout puts them."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,16 @@ from groupwise.data.columns import (
     find_filled,
     from_cell,
 )
-from groupwise.data.messages import as_weight, as_word, is_turn, plain, to_messages, weight_of
+from groupwise.data.images.markers import column_tags, placed
+from groupwise.data.messages import (
+    JSON_OBJECTS,
+    as_weight,
+    as_word,
+    is_turn,
+    plain,
+    to_messages,
+    weight_of,
+)
 from groupwise.data.tool_calls import to_schemas, without_nulls
 from groupwise.types import Message, Schema
 
@@ -24,7 +32,6 @@ WHOLE_COLUMNS = ("messages", *CONVERSATION_COLUMNS)
 REPLY_COLUMNS = ("completion", "response")
 _PREFERRED_COLUMNS = ("chosen", "chosen_messages", "preferred_output")
 _PROMPT_COLUMNS = (*PROMPT_COLUMNS, *CONVERSATION_COLUMNS)
-_JSON_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 
 Columns = Mapping[str, Any]
 Prompt = str | list[Message]
@@ -85,14 +92,27 @@ def read_exchange(columns: Columns, where: str = "", *, ignored: Collection[str]
         prompt = [*to_messages(history, where), {"role": "user", "content": prompt}]
         is_whole = reply_name not in _PREFERRED_COLUMNS
     is_bad = bool(turns) and (_is_marked_bad(columns) or not row_weight(columns))
-    return Exchange(
-        prompt if isinstance(prompt, str | list) else None, turns, is_whole, is_bad, final
-    )
+    if not isinstance(prompt, str | list):
+        return Exchange(None, turns, is_whole, is_bad, final)
+    return Exchange(*_with_images(prompt, turns, columns, where), is_whole, is_bad, final)
+
+
+def _with_images(
+    prompt: Prompt, turns: list[Message], columns: Columns, where: str
+) -> tuple[Prompt, list[Message]]:
+    """Return a prompt and the turns after it, with the image column's tags in their places."""
+    if isinstance(prompt, list):
+        whole = placed([*prompt, *turns], columns, where)
+        return whole[: len(prompt)], whole[len(prompt) :]
+    if not turns[1:] and column_tags(columns) is None:  # As in most rows, so be quick.
+        return prompt, turns
+    asked, *turns = placed([{"role": "user", "content": prompt}, *turns], columns, where)
+    return asked["content"], turns
 
 
 def _messages(value: Any, where: str) -> Any:
     """Return a list of turns, or a cell with its JSON, as messages, and all else as it is."""
-    if isinstance(value := plain(value), str) and _JSON_OBJECTS.match(value):
+    if isinstance(value := plain(value), str) and JSON_OBJECTS.match(value):
         if (items := from_cell(value.strip())) is None and where:
             refuse("conversation", f"{where} has messages that are not valid JSON. Correct them.")
         value = items or value
@@ -103,7 +123,7 @@ def _reply(value: Any, where: str) -> list[Message]:
     """Return a reply that is text, a message or a list of messages. Anything else is no reply."""
     items = value = plain(value)
     if isinstance(value, str):
-        items = from_cell(value.strip()) if _JSON_OBJECTS.match(value) else None
+        items = from_cell(value.strip()) if JSON_OBJECTS.match(value) else None
     items = items if isinstance(items, list) else [items]
     if any(map(is_turn, items)):
         return to_messages(items, where)

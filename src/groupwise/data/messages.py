@@ -2,7 +2,7 @@
 
 A message has a `role` and a `content` that are text. Where they apply, it also has
 `reasoning_content`, `tool_calls` with parsed arguments, and a `weight` in a warm-up's loss. It
-keeps any other key, for the chat template.
+keeps any other key, for the chat template. An image stands in the content as its tag.
 """
 
 import json
@@ -14,11 +14,15 @@ from unicodedata import normalize
 
 from groupwise.data.ambiguity import refuse
 from groupwise.data.columns import fold, from_cell
+from groupwise.data.images.markers import PLACEHOLDER, in_reply
+from groupwise.data.images.row_image import RowImage
 from groupwise.data.tool_calls import ToolCall, to_calls, with_json_arguments
 from groupwise.errors import UsageError
 from groupwise.types import Message
 
 ROLES = ("system", "user", "assistant", "tool")
+JSON_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+"""Matches the start of a cell that may hold messages as JSON, or as Python writes them."""
 
 _CALL = "tool_call"
 """The role of a call that is published as a turn of its own."""
@@ -47,20 +51,21 @@ _READ_KEYS = frozenset((*_THOUGHT_KEYS, *_CALL_KEYS, *_WEIGHT_KEYS, *_SPAN_KEYS,
 _THOUGHT_PARTS = ("reasoning", "thinking")
 _CALL_PARTS = ("tool_call", "tool_use")
 _TAGGED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_MEDIA_COLUMNS = frozenset(("image", "images", "video", "videos", "audio"))
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_MEDIA_COLUMNS = frozenset(("video", "videos", "audio"))
 _MEDIA_FILE = re.compile(r"^data:|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)$", re.I)
 
 
 def refuse_media(columns: Mapping[str, Any], where: str) -> None:
-    """Refuse a row with media: a model asked about a picture it cannot see learns to guess."""
+    """Refuse a row with video or sound: a model asked about what it cannot see learns to guess."""
     for name in _MEDIA_COLUMNS.intersection(columns):
         value = columns[name]
         for item in value if isinstance(value, list | tuple) else [value]:
             is_text = isinstance(item, str | int | float | None)
             if not is_text or (isinstance(item, str) and _MEDIA_FILE.search(item)):
                 raise UsageError(
-                    f"{where} has media in the column {name!r}, but Groupwise trains on text "
-                    "alone. If the problem can do without it, remove or rename that column."
+                    f"{where} has media in the column {name!r}, but Groupwise reads only text "
+                    "and images. If the problem can do without it, remove or rename that column."
                 )
 
 
@@ -84,6 +89,19 @@ def is_turn(item: Any) -> bool:
     if not isinstance(item, Mapping) or item.keys().isdisjoint(("content", "value", *_CALL_KEYS)):
         return False
     return as_word(str(item.get("role") or item.get("from"))) in _ROLE_NAMES
+
+
+def is_image_part(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return part["type"] in _IMAGE_PARTS if part.get("type") else part.get("image") is not None
+
+
+def is_plain_result(message: Mapping[str, Any], content: Any) -> bool:
+    """Return whether a message's content is a tool's own data, which only looks like parts."""
+    role = message.get("role") or message.get("from")
+    is_result = isinstance(role, str) and _ROLE_NAMES.get(as_word(role)) == "tool"
+    return is_result and not _is_text(content)
 
 
 def weight_of(message: Message) -> float:
@@ -189,6 +207,8 @@ class _TurnReader:
         elif role == "tool" and content is not None and not _is_text(content):
             content = json.dumps(content, ensure_ascii=False, default=str)
         elif isinstance(content, list):
+            if role == "assistant" and any(map(is_image_part, content)):
+                raise in_reply(self._where)
             thought, content, calls = self._parts(content, thought)
         if not calls:  # Some exports have each call twice, in the old form and the new.
             calls = self._calls(next(filter(None, map(turn.get, _CALL_KEYS)), []))
@@ -274,12 +294,15 @@ class _TurnReader:
                 calls += self._calls(members.get("value") or members.get(kind) or part)
             elif kind in _THOUGHT_PARTS:
                 thought += self._text(members.get(kind) or _part_text(part))
+            elif is_image_part(part):
+                is_read = isinstance(part.get("image"), RowImage)
+                text += str(part["image"]) if is_read else PLACEHOLDER
             elif (piece := _part_text(part)) is not None:
                 text += piece
             else:
                 raise UsageError(
                     f"{self._where} has a part of the type {kind or type(part).__name__!r:.40}, "
-                    "but Groupwise trains on text alone. Remove that part, or the row."
+                    "but Groupwise reads only text and images. Remove that part, or the row."
                 )
         return thought, text, calls
 

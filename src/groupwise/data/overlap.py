@@ -3,7 +3,8 @@
 A problem is its question, whatever the case and the spacing. What stands around the question is
 usually an instruction or some examples, which do not make it another problem. But a data set may
 put a document in the system message, and ask the same of every document. So such a part counts for
-a question wherever one data set shows that the answer depends on it.
+a question wherever one data set shows that the answer depends on it. An image always counts, by its
+content, wherever it stands before the reply.
 """
 
 import hashlib
@@ -23,8 +24,9 @@ from groupwise.config import DataSpec
 from groupwise.data import templates
 from groupwise.data.columns import CONVERSATION_COLUMNS, PROMPT_COLUMNS, find_column, fold
 from groupwise.data.demonstrations import OWN_PROMPT, is_conversation
+from groupwise.data.images.markers import words_of
 from groupwise.data.layouts import row_tools
-from groupwise.types import Problem, Progress, no_progress
+from groupwise.types import IMAGE_TAG, Problem, Progress, no_progress
 
 Mask = NDArray[np.bool_]
 Digests = NDArray[np.uint64]
@@ -185,17 +187,23 @@ def _entries(problem: Problem, options: DataSpec, by_task: bool) -> Iterator[tup
     are_read = options.hands_over_rows or problem.answer is None
     columns, history = _other_columns(problem) if are_read else 0, 0
 
-    def entry(asked: str, answer: str | None) -> tuple[int, ...]:
+    def entry(asked: str, answer: str | None, seen: Sequence[str]) -> tuple[int, ...]:
+        """`seen` are the texts that the model has read by then."""
+        if problem.images or "<image:" in asked:
+            # An episode's row names the problem's images, as its prompt also has the environment's.
+            shown = asked if OWN_PROMPT in problem.columns else "".join(seen)
+            asked = "".join(IMAGE_TAG.findall(shown)) + words_of(asked).strip()
         spelling = _hashed(asked.encode(errors="surrogatepass"))
         return _digest(asked), spelling, context, history, columns, _digest(answer or "")
 
     learns_every_turn = len(messages) > 1 and is_conversation(problem)
-    for turn, following in pairwise(messages):
+    texts = [turn["content"] for turn in messages]
+    for count, (turn, following) in enumerate(pairwise(messages), 1):
         if learns_every_turn and turn["role"] == "user":
-            yield entry(turn["content"], following["content"])
+            yield entry(turn["content"], following["content"], texts[:count])
         if turn["role"] != "system":
             history = _digest(f"{history} {turn['content']}")
-    yield entry(question, problem.answer)
+    yield entry(question, problem.answer, [*texts, *(problem.around or ())])
 
 
 def _question(problem: Problem, template: str) -> tuple[str, list[str]]:

@@ -26,6 +26,16 @@ from groupwise.data.columns import (
     lookup,
 )
 from groupwise.data.demonstrations import is_attempt
+from groupwise.data.images.image_reader import ImageReader
+from groupwise.data.images.markers import (
+    MARKER,
+    column_tags,
+    standing_in,
+    through_template,
+    words_of,
+)
+from groupwise.data.images.payloads import Origin
+from groupwise.data.images.row_image import images_in
 from groupwise.data.labels import LabelCheck
 from groupwise.data.layouts import Exchange, read_exchange, row_template_kwargs, row_tools
 from groupwise.data.messages import refuse_media
@@ -46,7 +56,8 @@ _MARKER = re.compile(r"(?:<s> ?)?(<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>|<
 class ProblemReader:
     """Turns rows into problems. It gives each kind of warning once, however many rows earn it."""
 
-    def __init__(self, options: DataSpec | None = None) -> None:
+    def __init__(self, options: DataSpec | None = None, origin: Origin | None = None) -> None:
+        self._images = ImageReader(origin or Origin(), options.columns if options else {})
         self._template = (options.prompt_template if options else None) or "{prompt}"
         self._fields = templates.fields(self._template)
         has_environment = options is not None and options.environment is not None
@@ -75,15 +86,15 @@ class ProblemReader:
         """
         count, damaged, first_fault = 0, 0, ""
         labels = LabelCheck()
-        for where, row in self._with_fields_known(rows):
+        for where, row in self._with_fields_known(self._images.rows(rows)):
             count += 1
             try:
-                problem = self.problem(row, where, labels=labels)
+                problem = self._problem(row, where, labels=labels)
             except AmbiguousData as error:
                 if error.kind != _BACKSLASH:
                     raise
                 damaged, first_fault = damaged + 1, first_fault or str(error)
-                problem = self.problem(_mended(row), where)
+                problem = self._problem(_mended(row), where)
             yield problem
         labels.finish()
         if damaged > MOST_MENDED * count:
@@ -101,13 +112,17 @@ class ProblemReader:
                     self._known_fields.add(name)
             yield from batch
 
-    def problem(
-        self, row: Any, where: str, *, needs_prompt: bool = True, labels: LabelCheck | None = None
-    ) -> Problem:
+    def problem(self, row: Any, where: str, *, needs_prompt: bool = True) -> Problem:
         """Return the problem in a row, which may be just a prompt: text or a list of messages.
 
-        `where` is the row's place, for messages. `labels` is told of a reply that would be used.
+        `where` is the row's place, for messages.
         """
+        return self._problem(self._images.row(row, where), where, needs_prompt=needs_prompt)
+
+    def _problem(
+        self, row: Any, where: str, *, needs_prompt: bool = True, labels: LabelCheck | None = None
+    ) -> Problem:
+        """The row's images have been read. `labels` is told of a reply that would be used."""
         if isinstance(row, Problem):
             return row
         columns = dict(row) if isinstance(row, dict | Mapping) else {"prompt": row}
@@ -116,6 +131,8 @@ class ProblemReader:
         row_tools(columns, where)
         row_template_kwargs(columns, where)
         answer, prompt = answer_field(columns), code_prompt(columns, exchange.prompt, self._fields)
+        if (tags := column_tags(columns)) and not exchange.prompt:
+            prompt = "".join(tags) + (prompt or "")
         if exchange.is_bad and not is_attempt(Problem("", columns=columns)):
             _refuse_bad_answer(answer, exchange, where)
         if labels and (self._has_warm_up or (answer is None and exchange.final)):
@@ -138,6 +155,11 @@ class ProblemReader:
             prompt if isinstance(prompt, str) else "" if prompt[1:] else prompt[0]["content"]
         )
         marker = _MARKER.match(sole_text)
+        if tags and not marker and _MARKER.match(words_of(sole_text)):
+            raise UsageError(
+                f"{where} has an image, and a prompt that already holds a chat template. Mark the "
+                f"image's place with {MARKER}, or give the prompt as plain text."
+            )
         # A prompt that is already rendered holds the text of any system_prompt column.
         _, system = find_filled(columns, ("system",) if marker else self._system_columns)
         if not (system is None or isinstance(system, str)):
@@ -148,14 +170,20 @@ class ProblemReader:
         problem = with_gold(problem, answer)
         if options := choices.choices_of(columns):
             problem = self._with_choices(problem, options, answer, where)
-        if self._fields or "{prompt}" not in self._template:
+        if self._fields or "{prompt}" not in self._template or self._marks_images(problem):
             problem = self._with_template(problem, options, where)
         prompt = problem.prompt
         texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
         answers = answer if isinstance(answer, list) else [answer]
         _, solution = find_column(columns, ("solution",))
         _check_text([*texts, *(problem.around or ()), system, *answers, solution], where)
-        return problem
+        later = (turn["content"] for turn in exchange.reply)
+        return _with_images(problem, "".join([*texts, *(problem.around or ()), *later]))
+
+    def _marks_images(self, problem: Problem) -> bool:
+        return MARKER in self._template and (
+            column_tags(problem.columns) is not None or bool(images_in(problem.columns))
+        )
 
     def _with_choices(
         self, problem: Problem, options: choices.Choices, answer: Any, where: str
@@ -198,12 +226,15 @@ class ProblemReader:
                 texts[name] = ""
             elif len(name) > 1 and (texts or "{prompt}" in self._template):
                 self._check_unfilled(name, problem, where)
+        *earlier, last = problem.messages
         pieces = templates.filled(self._template, texts)
+        asked, pieces = through_template(last["content"], pieces, problem.columns, where)
+        is_text = isinstance(problem.prompt, str)
         if len(pieces) > 1:
-            return replace(problem, around=pieces)
+            turns = [*earlier, last | {"content": asked}]
+            return replace(problem, prompt=asked if is_text else turns, around=pieces)
         if texts:
-            turns = [*problem.messages[:-1], {"role": "user", "content": pieces[0]}]
-            is_text = isinstance(problem.prompt, str)
+            turns = [*earlier, {"role": "user", "content": pieces[0]}]
             return replace(problem, prompt=pieces[0] if is_text else turns, around=("", ""))
         if list(problem.columns) != ["prompt"]:
             raise UsageError(
@@ -235,6 +266,15 @@ def wording(problem: Problem) -> str:
     _, system = find_column(problem.columns, ("system",))
     asked = " ".join([str(system or ""), *earlier, problem.asked or last, *(problem.around or ())])
     return " ".join(asked.casefold().split())
+
+
+def _with_images(problem: Problem, text: str) -> Problem:
+    """Return the problem with those of its row's images that stand in the text of its turns."""
+    is_episode = "turns" in problem.columns and is_attempt(problem)  # Its turns are kept apart.
+    if not (is_episode or "<image:" in text):
+        return problem
+    images = list(dict.fromkeys(given.image for given in images_in(problem.columns)))
+    return replace(problem, images=tuple(images) if is_episode else standing_in(text, images))
 
 
 def _refuse_bad_answer(answer: Any, exchange: Exchange, where: str) -> None:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -26,6 +26,8 @@ from groupwise.data.columns import (
     with_class_names,
 )
 from groupwise.data.files import LAYOUT_COLUMNS, OTHER_SUFFIXES, SUFFIXES, read_file, unpacked_name
+from groupwise.data.images.features import undecoded_rows
+from groupwise.data.images.payloads import Origin
 from groupwise.data.templates import fields
 from groupwise.errors import UsageError, first_line, require, suggestion
 from groupwise.types import Problem
@@ -38,6 +40,7 @@ class Reader:
     rows: Callable[[], Iterable[Row]]
     shares_objects: bool = False
     """Whether the rows' values are a caller's objects, rather than made as they are read."""
+    origin: Origin = field(default_factory=Origin)
 
     def __call__(self) -> Iterable[Row]:
         return self.rows()
@@ -92,11 +95,11 @@ def _splits(source: Any, options: DataSpec, rows_of: FileReader) -> Splits:
     if isinstance(source, str):
         return _named(source, options, rows_of)
     if not isinstance(source, Mapping) or _is_by_column(source, options):
-        return {None: _in_memory("the data", source)}
+        return {None: _in_memory("the data", source, options)}
     return {
-        name: Reader(partial(rows_of, Path(rows).expanduser().absolute(), options))
+        name: _in_file(Path(rows).expanduser().absolute(), options, rows_of)
         if isinstance(rows, str | os.PathLike)
-        else _in_memory(f"split {name}", rows)
+        else _in_memory(f"split {name}", rows, options)
         for name, rows in source.items()
     }
 
@@ -108,23 +111,29 @@ def _is_by_column(source: Mapping[str, Any], options: DataSpec) -> bool:
     return not {*PROMPT_COLUMNS, *LAYOUT_COLUMNS, *own}.isdisjoint(map(fold, source))
 
 
-def _in_memory(name: str, rows: Any) -> Reader:
+def _in_file(path: Path, options: DataSpec, rows_of: FileReader) -> Reader:
+    return Reader(partial(rows_of, path, options), origin=Origin.beside(path))
+
+
+def _in_memory(name: str, rows: Any, options: DataSpec) -> Reader:
     if not isinstance(rows, Iterable) and not hasattr(rows, "to_pylist"):
         raise UsageError(f"{name.capitalize()} is {rows!r}. Give a file, a folder or a Hub name.")
     # A `datasets` data set makes each row as it is read.
-    return Reader(partial(_given, name, rows), shares_objects=not hasattr(rows, "features"))
+    return Reader(
+        partial(_given, name, rows, options), shares_objects=not hasattr(rows, "features")
+    )
 
 
-def _each_in_memory(splits: Mapping[str, Any]) -> Splits:
-    return {name: _in_memory(f"split {name}", rows) for name, rows in splits.items()}
+def _each_in_memory(splits: Mapping[str, Any], options: DataSpec) -> Splits:
+    return {name: _in_memory(f"split {name}", rows, options) for name, rows in splits.items()}
 
 
-def _given(name: str, rows: Any) -> Iterator[Row]:
+def _given(name: str, rows: Any, options: DataSpec) -> Iterator[Row]:
     rows = rows_of_columns(rows, name.capitalize()) if isinstance(rows, Mapping) else records(rows)
     features = getattr(rows, "features", None)  # Those of a `datasets` data set.
     columns = features.items() if isinstance(features, Mapping) else ()
     labels = {column: kind.names for column, kind in columns if hasattr(kind, "int2str")}
-    stream = numbered(name, with_class_names(rows, labels))
+    stream = numbered(name, with_class_names(undecoded_rows(rows, options.columns), labels))
     yield from stream if isinstance(rows, Sized) else islice(stream, MOST_STREAMED)
     if next(stream, None):
         raise UsageError(
@@ -135,23 +144,21 @@ def _given(name: str, rows: Any) -> Iterator[Row]:
 
 def _named(source: str, options: DataSpec, rows_of: FileReader) -> Splits:
     if source.startswith("generated:"):
-        return _generated(source.removeprefix("generated:"))
+        return _each_in_memory(_generated(source.removeprefix("generated:")), options)
     if source.startswith("reasoning-gym:"):
-        return _each_in_memory(_from_reasoning_gym(source.removeprefix("reasoning-gym:")))
+        return _each_in_memory(_from_reasoning_gym(source.removeprefix("reasoning-gym:")), options)
     path = Path(source).expanduser()
     if path.is_dir():
         files = _split_files(path, options.train_split)
         # Beside its own archive, an unpacked file comes last, and so is the one that is read.
         files.sort(key=lambda file: file == unpacked_name(file))
-        readers: Splits = {
-            unpacked_name(f).stem: Reader(partial(rows_of, f, options)) for f in files
-        }
-        return readers or _from_hub(str(path), None)
+        readers: Splits = {unpacked_name(f).stem: _in_file(f, options, rows_of) for f in files}
+        return readers or _from_hub(str(path), None, options)
     if path.exists():
-        return {None: Reader(partial(rows_of, path, options))}
+        return {None: _in_file(path, options, rows_of)}
     hub = _HUB_NAME.fullmatch(source)
     if hub and path.suffix.lower() not in SUFFIXES + OTHER_SUFFIXES:
-        return _from_hub(hub[1], hub[2])
+        return _from_hub(hub[1], hub[2], options)
     hint = suggestion(source, map(str, path.parent.glob("*")))
     raise UsageError(
         f"There is no file or folder {source}.{hint} A Hub data set is written OWNER/NAME."
@@ -178,14 +185,15 @@ def _split_files(folder: Path, train_split: str) -> list[Path]:
     return []
 
 
-def _generated(name: str) -> Splits:
+def _generated(name: str) -> Any:
     if name not in _GENERATORS:
         raise UsageError(f"Groupwise generates {', '.join(_GENERATORS)}, but not {name!r}.")
-    return _each_in_memory(_GENERATORS[name]())
+    return _GENERATORS[name]()
 
 
-def _from_hub(name: str, subset: str | None) -> Splits:
+def _from_hub(name: str, subset: str | None, options: DataSpec) -> Splits:
     import datasets  # Takes seconds to import.
+    from huggingface_hub.constants import HF_HUB_CACHE
 
     try:
         splits = datasets.load_dataset(name, subset)
@@ -194,7 +202,12 @@ def _from_hub(name: str, subset: str | None) -> Splits:
             f"Cannot load the data set {name}: {first_line(error)} Give a file, a folder "
             "with train.jsonl, or a Hub name as OWNER/NAME or OWNER/NAME:SUBSET."
         ) from error
-    return _each_in_memory(splits)
+    # A stranger's rows could otherwise put any picture on this machine before a model or a server.
+    caches = (HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE)
+    downloaded = Origin(within=tuple(map(os.path.abspath, caches)))
+    origin = Origin(os.path.realpath(name)) if os.path.isdir(name) else downloaded
+    readers = _each_in_memory(splits, options)
+    return {split: replace(read, origin=origin) for split, read in readers.items()}
 
 
 def _from_reasoning_gym(text: str) -> dict[str, Iterator[dict[str, Any]]]:

@@ -68,7 +68,7 @@ def _read(splits: Splits, split: str | None, options: DataSpec, progress: Progre
             "Choose with train_split and eval_split, or name a file."
         )
     read = splits[split]
-    stream = ProblemReader(options).stream(_counted(read(), progress))
+    stream = ProblemReader(options, read.origin).stream(_counted(read(), progress))
     if not (problems := Store(map(sharing_objects, stream) if read.shares_objects else stream)):
         raise UsageError(f"The data{f' split {split!r}' if split else ''} has no rows. Add some.")
     return problems

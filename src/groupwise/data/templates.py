@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from groupwise.data.columns import ANSWER_COLUMNS, MISSING, fold, lookup
+from groupwise.data.images.row_image import RowImage
 
 # Braces after a command, an argument, ^ or _ are LaTeX's.
 _FIELD = re.compile(r"(?:\\(?![nt]\{)[a-zA-Z]+|[_^])(?:\{[^{}]*\})+|\{([^\W\d][\w. -]*)\}")
@@ -48,6 +49,8 @@ def filled(template: str, texts: Mapping[str, str]) -> tuple[str, ...]:
 def _text(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n".join(value)
+    if isinstance(value, list) and all(isinstance(item, RowImage) for item in value):
+        return "".join(map(str, value))
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)

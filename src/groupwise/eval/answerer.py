@@ -15,6 +15,8 @@ from groupwise.data.columns import (
     numbered,
     remap,
 )
+from groupwise.data.images.image_reader import UnusableImage
+from groupwise.data.images.payloads import Origin
 from groupwise.data.problems import ProblemReader
 from groupwise.data.sources import records
 from groupwise.errors import UsageError
@@ -84,11 +86,11 @@ class Answerer:
         self._collector: Collector | None = None
         self._turn = 0
 
-    def read(self, rows: Iterable[Row]) -> list[Problem]:
+    def read(self, rows: Iterable[Row], origin: Origin | None = None) -> list[Problem]:
         mapped = (remap(row, self._columns_for(row[1])) for row in rows)
-        return ProblemReader(self.config).problems(mapped)
+        return ProblemReader(self.config, origin).problems(mapped)
 
-    def is_blank(self, row: Row) -> bool:
+    def is_blank(self, row: Row, origin: Origin) -> bool:
         """Return whether the row needs a prompt, and has nothing in the column for it."""
         if "{prompt}" not in (self.config.prompt_template or "{prompt}"):
             return False
@@ -104,7 +106,9 @@ class Answerer:
         ):
             return False
         try:
-            self.read([row])  # An environment, or another layout's columns, may give the prompt.
+            self.read([row], origin)  # An environment or another column may give the prompt.
+        except UnusableImage:
+            raise
         except UsageError:
             return True
         return False

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from groupwise.config import GraderSpec
+from groupwise.data.images.handover import trl_prompt, with_objects
 from groupwise.errors import GraderError, UsageError, describe_error
 from groupwise.rewards.builtin import Attempt
 from groupwise.rewards.protocol import AwaitValues, Context
@@ -38,6 +39,8 @@ def start_reward(
     """
     timeout = options.reward_timeout
     arguments = _select(name, function, _keywords(name, attempts, context))
+    if any(attempt.group.problem.images for attempt in attempts):
+        arguments = with_objects(arguments)
     if "trainer_state" in arguments:
         from transformers import TrainerState  # It imports PyTorch, which takes seconds.
 
@@ -109,7 +112,7 @@ def _keywords(reward: str, attempts: Sequence[Attempt], context: Context) -> dic
             for name in names - {"prompt", "completion"}
         },
         "prompts": [
-            p.messages if episode and not episode.agent else p.prompt
+            trl_prompt(p.messages if episode and not episode.agent else p.prompt, p.images)
             for p, episode in zip(problems, transcripts, strict=True)
         ],
     }

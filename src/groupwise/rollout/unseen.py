@@ -10,10 +10,13 @@ from typing import Any
 from groupwise.config import Config
 from groupwise.data.ambiguity import refuse
 from groupwise.data.choices import CHOICE_COLUMNS, choices_of
-from groupwise.data.columns import HIDDEN, fold
+from groupwise.data.columns import HIDDEN, IMAGE_COLUMNS, describe_columns, fold
+from groupwise.data.images.markers import words_of
+from groupwise.data.images.payloads import is_picture
 from groupwise.data.layouts import row_tools
 from groupwise.data.messages import is_turn
 from groupwise.data.order import fixed_subset
+from groupwise.errors import UsageError
 from groupwise.rollout.rendering import conversation, transcript
 from groupwise.types import Problem
 
@@ -42,7 +45,10 @@ def check_unseen(
     model reads. Without it, tool calls are not checked.
     """
     sampled = fixed_subset(problems, SAMPLED)
-    if names := _unseen_columns([*islice(problems, FIRST_ROWS), *sampled], spec):
+    inspected = [*islice(problems, FIRST_ROWS), *sampled]
+    if not spec.hands_over_rows:
+        _check_images(inspected, spec)
+    if names := _unseen_columns(inspected, spec):
         template = "".join(f"{{{name}}}\n\n" for name in names)
         template += spec.prompt_template or "{prompt}"
         message = (
@@ -51,16 +57,42 @@ def check_unseen(
             f"prompt_template: {json.dumps(template, ensure_ascii=False)}. Or, to hide it on "
             f"purpose, add {','.join(f'{HIDDEN}{fold(name)}={name}' for name in names)} to columns."
         )
-        if _has_users_reward(spec) or spec.tools or spec.mcp_server:
-            log.warning("%s", message)
-        else:
-            refuse("unseen column", message)
+        _report_unseen(message, spec)
     if render and any(_loses_tool_calls(problem, render) for problem in sampled):
         refuse(
             "unseen calls",
             "The chat template leaves out the messages' tool_calls, so the model would see only "
             "their results. Give a chat_template that writes them.",
         )
+
+
+def _report_unseen(message: str, spec: Config) -> None:
+    if _has_users_reward(spec) or spec.tools or spec.mcp_server:
+        log.warning("%s", message)
+    else:
+        refuse("unseen column", message)
+
+
+def _check_images(problems: Sequence[Problem], spec: Config) -> None:
+    """Refuse an image with no question, and a data set whose images are all in another column."""
+    with_images = [problem for problem in problems if problem.images]
+    for problem in with_images:
+        if not words_of(transcript(conversation(problem, spec), "raw")).strip():
+            raise UsageError(
+                f"{problem.where} has an image, but no question; its columns are: "
+                f"{', '.join(describe_columns(problem.columns))}. Name the question's column, as "
+                "in --columns prompt=NAME, or ask it in prompt_template or system_prompt."
+            )
+    if with_images or not problems:
+        return
+    named = {fold(name) for pair in spec.columns.items() for name in pair}
+    for name, value in problems[0].columns.items():
+        if fold(name) not in named and is_picture(value):
+            _report_unseen(
+                f"The model would never see the images in the column {name!r}. Add image={name} "
+                f"to columns or, to hide them on purpose, {HIDDEN}{fold(name)}={name}.",
+                spec,
+            )
 
 
 def _unseen_columns(problems: Sequence[Problem], spec: Config) -> list[str]:
@@ -85,6 +117,8 @@ def _unseen_columns(problems: Sequence[Problem], spec: Config) -> list[str]:
 
 def _is_shown(problem: Problem, column: str, text: str, spec: Config) -> bool:
     if column in CHOICE_COLUMNS and choices_of(problem.columns):
+        return True
+    if column in IMAGE_COLUMNS and problem.images:  # The other of the two has the images.
         return True
     if column == "tools" and row_tools(problem.columns):
         return True
@@ -114,4 +148,4 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _squeezed(text: str) -> str:
-    return " ".join(text.split())
+    return " ".join(words_of(text).split())

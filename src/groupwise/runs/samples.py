@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from groupwise.data.columns import portable
+from groupwise.data.images.row_image import images_in
 from groupwise.runs import migrations
 from groupwise.runs.evaluation import EvaluationRecord, Mismatch, Reason, compare
 from groupwise.runs.folder import RunFolder, read_log
@@ -25,7 +26,7 @@ LONGEST_VALUE = 200
 def logged_columns(problem: Problem) -> dict[str, Any]:
     """Return a held-out row's columns for its log, so that results can be broken down by them.
 
-    The prompt is logged apart, and a column that is named like a secret is not logged at all.
+    The prompt and its images are logged apart. A column named like a secret is not logged at all.
     """
 
     def short(value: Any) -> Any:
@@ -35,9 +36,10 @@ def logged_columns(problem: Problem) -> dict[str, Any]:
         return text if len(text) <= LONGEST_VALUE else text[:LONGEST_VALUE] + "…"
 
     asked = (problem.prompt, problem.asked)
+    columns = {name: value for name, value in problem.columns.items() if not images_in(value)}
     return {
         str(name): short(value)
-        for name, value in portable(problem.columns).items()
+        for name, value in portable(columns).items()
         if not (isinstance(value, str | list) and value in asked)
         and not is_secret_variable(str(name), "")
     }

@@ -8,6 +8,7 @@ from typing import Any
 
 from groupwise.config import GraderSpec
 from groupwise.data.demonstrations import is_attempt, reference_turns, reply
+from groupwise.data.images.markers import with_images_of
 from groupwise.data.store import Store
 from groupwise.errors import UsageError
 from groupwise.rewards.builtin import Attempt
@@ -102,10 +103,9 @@ def build_prompts(
         elif lack := guarded(task.lacks, example):
             unfit[f"the task {task.name} without {lack}"] += 1
         else:
-            text, system = (
-                guarded(task.prompt, example),
-                problem.system or system_prompt or task.instruction,
-            )
+            text = guarded(task.prompt, example)
+            text = with_images_of(example.problem, text) if problem.images else text
+            system = problem.system or system_prompt or task.instruction
             *earlier, last = problem.messages
             prompt = (
                 text if isinstance(problem.prompt, str) else [*earlier, last | {"content": text}]

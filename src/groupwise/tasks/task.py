@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from groupwise.config import AnswerSpec
 from groupwise.data.columns import fold
+from groupwise.data.images.handover import with_paths
 from groupwise.errors import GraderError, UsageError, describe_error
 from groupwise.rewards.answers.equivalence import compare
 from groupwise.rewards.answers.extraction import read_answer
@@ -50,6 +51,7 @@ class Example:
     def of(cls, problem: Problem) -> "Example":
         columns = {fold(k): v for k, v in problem.columns.items() if not _is_blank(v)}
         blank = frozenset(map(fold, problem.columns)) - columns.keys()
+        columns = with_paths(columns) if problem.images else columns
         return cls(problem.asked or problem.messages[-1]["content"], problem.answer, columns, blank)
 
 

@@ -46,9 +46,9 @@ def test_tool_history_keeps_its_calls():
     assert (prompt[2], answer) == ({"role": "tool", "content": "12"}, "12")
 
 
-def test_an_image_is_refused_by_row(jsonl):
-    path = jsonl("a.jsonl", [[{"role": "user", "content": [{"type": "image", "text": None}]}]] * 2)
-    with pytest.raises(UsageError, match="line 1 has a part of the type 'image'"):
+def test_a_video_is_refused_by_row(jsonl):
+    path = jsonl("a.jsonl", [[{"role": "user", "content": [{"type": "video", "text": None}]}]] * 2)
+    with pytest.raises(UsageError, match="line 1 has a part of the type 'video'"):
         load(path)
 
 

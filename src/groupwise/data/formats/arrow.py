@@ -12,6 +12,8 @@ from groupwise.data.columns import Row, numbered, with_class_names
 from groupwise.errors import UsageError, first_line
 
 BATCH_ROWS = 1024
+BATCH_BYTES = 2**22
+"""A batch has fewer rows where they are large, as rows with images are."""
 
 
 def columnar_rows(file: IO[bytes], path: Path) -> Iterator[Row]:
@@ -31,12 +33,19 @@ def _open(file: IO[bytes]) -> tuple[Any, Iterable[Any]]:
     file.seek(0)
     if magic.startswith(b"PAR1"):
         table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        return table.schema_arrow, table.iter_batches(BATCH_ROWS, use_threads=False)
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        rows = min((_rows_at_once(g.num_rows, g.total_byte_size) for g in groups), default=1)
+        return table.schema_arrow, table.iter_batches(rows, use_threads=False)
     if magic == b"ARROW1":
         table = pa.ipc.open_file(file)
         return table.schema, map(table.get_batch, range(table.num_record_batches))
     stream = pa.ipc.open_stream(file)  # The datasets library saves this under the same suffix.
     return stream.schema, stream
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    """Return how many rows make a batch, if that many `rows` take `size` bytes."""
+    return max(1, min(BATCH_ROWS, BATCH_BYTES * max(1, rows) // max(1, size)))
 
 
 def _rows(batch: Any) -> Iterator[dict[str, Any]]:
@@ -45,8 +54,9 @@ def _rows(batch: Any) -> Iterator[dict[str, Any]]:
             exact = batch.column(index).cast(pa.string()).cast(pa.float64())
             batch = batch.set_column(index, field.name, exact)
     encoded = [field.name for field in batch.schema if isinstance(field.type, pa.JsonType)]
-    for start in range(0, len(batch), BATCH_ROWS):
-        for row in batch.slice(start, BATCH_ROWS).to_pylist():
+    at_once = _rows_at_once(len(batch), batch.nbytes)
+    for start in range(0, len(batch), at_once):
+        for row in batch.slice(start, at_once).to_pylist():
             yield row | {name: json.loads(row[name] or "null") for name in encoded}
 
 

@@ -23,7 +23,7 @@ def json_rows(
         return
     name = str(path)
     for number, line in enumerate(lines, 1):
-        if len(line) > limits.MAX_ROW_CHARACTERS:
+        if len(line) > limits.MAX_ROW_CHARACTERS and limits.EMBEDDED_IMAGE not in line:
             raise limits.too_large(f"{name}, line {number}")
         if line := line.removeprefix("\ufeff").strip():
             yield f"{name}, line {number}", _parse(line, path, number)

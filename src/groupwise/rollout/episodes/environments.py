@@ -11,6 +11,7 @@ import numpy as np
 
 from groupwise.config import EpisodeOptions
 from groupwise.data.directory import Directory
+from groupwise.data.images.handover import trl_prompt, with_objects
 from groupwise.errors import GraderError, UsageError, describe_error
 from groupwise.rollout.episodes.results import as_text
 from groupwise.rollout.episodes.tool import Tool, tool_of
@@ -90,12 +91,14 @@ class Instance:
 
     def reset(self, problem: Problem, seed: int, *, is_named: bool) -> str:
         """Reset the environment with the problem's row. Return the text to add to the prompt."""
-        row = {"seed": seed, **problem.columns, "prompt": problem.messages}
+        prompt = trl_prompt(problem.messages, problem.images)
+        row = {"seed": seed, **problem.columns, "prompt": prompt}
         if is_named:
             del row["environment"]
         parameters = inspect.signature(self.object.reset).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             row = {name: value for name, value in row.items() if name in parameters}
+        row = with_objects(row) if problem.images else row
         with _seeded(seed):
             observation = self.result(
                 self.start(partial(self.object.reset, **row)), "The environment's reset"

@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from groupwise.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, find_column
+from groupwise.data.images.markers import image_keys
+from groupwise.data.images.row_image import RowImage
 from groupwise.data.problems import wording
 from groupwise.rewards.answers.equivalence import plain_number
 from groupwise.tasks.task import Example, Task
@@ -31,7 +33,7 @@ def prepare(problem: Problem, task: Task, seed: int) -> Iterator[dict[str, Any]]
     example = Example.of(problem)
     digest = hashlib.sha256(ascii(example.problem).encode()).hexdigest()[:12]
     kept = {k: v for k, v in example.columns.items() if k not in _REWRITTEN | _OF_OTHER_ROWS}
-    plain = {
+    plain: dict[str, Any] = {
         "id": digest,
         "example_type": task.name,
         "problem": example.problem,
@@ -45,6 +47,8 @@ def prepare(problem: Problem, task: Task, seed: int) -> Iterator[dict[str, Any]]
     if solution := reference_solution(example):
         plain["solution"] = solution
     plain |= kept
+    if problem.images and not image_keys(plain):  # They came in the messages, which are not kept.
+        plain["images"] = list(map(RowImage.of, problem.images))
     rng = random.Random(f"{seed} {task.name} {digest}")
     for added in task.rows(replace(example, columns=plain), rng):
         row = plain | added
