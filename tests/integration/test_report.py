@@ -1,10 +1,13 @@
 """The report, as headless Chromium shows it."""
 
+import io
+import json
 import os
 import re
 import shutil
 from pathlib import Path
 
+import PIL.Image
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,9 +15,13 @@ from playwright.sync_api import expect, sync_playwright
 
 import groupwise
 from groupwise.rollout.rendering import Renderer
-from groupwise.runs.folder import read_log
-from groupwise.runs.report import charts, live
+from groupwise.runs.folder import RunFolder, read_log
+from groupwise.runs.report import charts, live, write_report
+from groupwise.runs.thumbnails import LoggedImage, keep_thumbnails
+from groupwise.system.images import read_image
 from tests.helpers.logs import Logs
+from tests.helpers.pictures import colour_of, png
+from tests.helpers.reports import page_data
 from tests.helpers.task import HELD_OUT, ROWS, digits
 
 HOSTILE = (
@@ -271,3 +278,62 @@ def test_any_numbers_stay_inside_their_charts(values):
 
 def test_the_moving_average_by_hand():
     assert charts.moving_average({1: 0, 2: 3, 5: 6, 6: 0}) == {1: 1.5, 2: 3, 5: 3, 6: 3}
+
+
+def images_of(colour, row=None):
+    """Return a sample's `images` with a file of that colour, whose name is markup."""
+    Path(name := f"<b>{colour}.png").write_bytes(png(colour, (640, 320)))
+    return [LoggedImage(read_image(os.path.abspath(name)), row)]
+
+
+@pytest.mark.slow
+def test_thumbnails(visit, cli):
+    red, green, blue = images_of("red", "row 1"), images_of("green"), images_of("blue", "row 2")
+    turns = [{"role": "tool", "content": green[0].image.tag}]
+    logs, episode = Logs(), {"images": red + green, "messages": turns, "ending": "answer"}
+    logs.step(
+        1,
+        {
+            f"{red[0].image.tag} Total?": [("7", 1, episode), ("8", 0, {"images": red})],
+            "Gone": [("7", 1, {"images": blue})],
+        },
+    )
+    logs.evaluation(0, {"Held": ("8", 0)})
+    held_out = json.loads((log := logs.path / "eval_samples.jsonl").read_text())
+    log.write_text(json.dumps(held_out | {"images": red}) + "\n")
+    os.remove(blue[0]["file"])
+    keep_thumbnails(logs.path, [episode, {"images": blue}])
+    os.remove(red[0]["file"])
+    assert cli("report", "run").status == 0
+    page = visit("run/report.html")
+
+    def shown(selector):
+        image = page.locator(selector)
+        expect(image).to_be_visible()
+        assert image.evaluate("i => [i.naturalWidth, i.naturalHeight]") == [320, 160]
+        return colour_of(PIL.Image.open(io.BytesIO(image.screenshot())).crop((9, 9, 10, 10)))
+
+    assert shown("#problems img") == "red"
+    for number in (0, 1):
+        page.click(f"#group-0-1-{number} summary")
+    assert (shown("#group-0-1-0 > .pictures img"), shown("#group-0-1-0 .reply img")) == (
+        "red",
+        "green",
+    )
+    expect(page.locator("#group-0-1-0")).to_contain_text("Image 1: <b>red.png[image 1] Total?")
+    expect(page.locator("#group-0-1-0")).to_contain_text("tool: [image 2]")
+    expect(page.locator("#group-0-1-1 figure")).to_have_text(
+        "Image 1: <b>blue.png (not in this page)"
+    )
+
+
+def test_a_page_holds_the_latest_thumbnails_that_fit(monkeypatch):
+    logs, digests = Logs(), [f"{number:024x}" for number in range(6)]
+    (logs.path / "thumbnails").mkdir()
+    for step, digest in enumerate([*digests, "../../secret"], 1):
+        (logs.path / f"thumbnails/{digest}.webp").write_bytes(bytes(30_000))
+        image = {"digest": digest, "file": None, "row": "row 1"}
+        logs.step(step, {"Q": [("7", 1, {"images": [image]})]})
+    monkeypatch.setattr("groupwise.runs.report.BUDGET", 4 * 100_000)
+    write_report([RunFolder(logs.path)], logs.path / "report.html")
+    assert page_data()["thumbnails"].keys() == set(digests[-2:])

@@ -17,6 +17,7 @@ from groupwise.errors import UsageError, printable, suggestion
 from groupwise.runs.display import Display
 from groupwise.runs.folder import to_json
 from groupwise.runs.settings import READING
+from groupwise.system.images import is_embedded
 from groupwise.tasks.grader import build_prompts
 from groupwise.tasks.math import TASKS
 from groupwise.tasks.math.rows import FAULTS, prepare, repeat_key
@@ -52,7 +53,8 @@ def _show(argv: Sequence[str]) -> None:
     for number, problem in enumerate(problems, 1):
         if flags.json:
             system = {"system": problem.system} if problem.system else {}
-            print(to_json({"prompt": problem.prompt, "answer": problem.answer, **system}))
+            images = {"images": _origins(problem)} if problem.images else {}
+            print(to_json({"prompt": problem.prompt, "answer": problem.answer, **system, **images}))
         else:
             print(printable(f"Row {number}\n{_describe(problem)}\n"))
     if not flags.json:
@@ -200,8 +202,14 @@ def _describe(problem: Problem) -> str:
         parts.append(("prompt", problem.prompt))
     else:
         parts += [(message["role"], message["content"]) for message in problem.prompt]
+    parts += [("image", f"{tag} is {origin}") for tag, origin in _origins(problem).items()]
     parts.append(("answer", "(none)" if problem.answer is None else problem.answer))
     return "\n".join(f"  {name:<9} " + text.replace("\n", "\n" + " " * 12) for name, text in parts)
+
+
+def _origins(problem: Problem) -> dict[str, str]:
+    """Return the file of each of a row's images, by its tag."""
+    return {i.tag: "embedded" if is_embedded(i) else i.source for i in problem.images}
 
 
 _ACTIONS: dict[str, Callable[[Sequence[str]], None]] = {

@@ -64,7 +64,7 @@ def _right_branches(path: Path, options: DataSpec) -> Iterator[Row]:
     for where, row in read_file(path, options):
         if row["correct"] != 1 or row["ending"] != "answer":
             continue
-        question = row[OBSERVED_PROMPT]
+        question = row.get(OWN_PROMPT, row[OBSERVED_PROMPT])
         question = question[-1]["content"] if isinstance(question, list) else question
         for number, tools in enumerate(row[BRANCH_TOOLS]):
             messages = [message for message in row["messages"] if message["branch"] == number]
@@ -75,7 +75,7 @@ def _right_branches(path: Path, options: DataSpec) -> Iterator[Row]:
 def _episode_attempts(path: Path, options: DataSpec) -> Iterator[Row]:
     """Yield each attempt with its row's own question, by which a held-out problem is known."""
     for where, row in read_file(path, options):
-        question = find_column(row, ("prompt", "question", "problem"))[1] or ""
+        question = find_column(row, (OWN_PROMPT, "prompt", "question", "problem"))[1] or ""
         yield (
             where,
             row | {OWN_PROMPT: question[-1]["content"] if isinstance(question, list) else question},

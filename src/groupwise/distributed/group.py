@@ -68,7 +68,11 @@ class WorkerGroup:
         at once if the call is `interruptible`, and the error is raised here.
         """
         local, *others = arguments or [()] * self.place.size
-        messages = [pack((method, args, progress is not None, interruptible)) for args in others]
+        calls = ((method, args, progress is not None, interruptible) for args in others)
+        messages = [
+            pack(call, leaves_host=rank >= self.place.local_size)
+            for rank, call in enumerate(calls, 1)
+        ]
 
         def report(tokens: int, fraction: float) -> None:
             self._raise_if_failed()

@@ -4,6 +4,7 @@ A collective tells nothing until all ranks have joined it, and NCCL's may wait f
 ever. These carry errors and progress at any moment, and close when a process or a host is gone.
 """
 
+import io
 import os
 import pickle
 import secrets
@@ -11,13 +12,17 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import astuple, replace
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, NoReturn
 
 from groupwise.errors import JobFailure, UsageError, first_line, printable
+from groupwise.system.images import BadImage, content_of, data_url, file_of
 from groupwise.system.placement import Placement
 from groupwise.system.ports import LOOPBACK
+from groupwise.types import Image
 
 CONNECT_SECONDS = 60
 _SILENT_HOST = {
@@ -102,9 +107,29 @@ def _admit(server: socket.socket, key: bytes, count: int) -> list[Link]:
     return [links[rank] for rank in sorted(links)]
 
 
-def pack(value: Any) -> bytes:
+class _PicklerForOtherHosts(pickle.Pickler):
+    """Sends each image's bytes, since another host may not have its file."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) is not Image or item.source.startswith("data:"):
+            return NotImplemented
+        return _received_image, (astuple(item), file_of(item))
+
+
+def _received_image(fields: tuple[Any, ...], content: bytes) -> Image:
+    """Keep the path where this host has the same file there, as a reward may go by its name."""
+    image = Image(*fields)
+    with suppress(BadImage):
+        if content_of(image.source) == content:
+            return image
+    return replace(image, source=data_url(content))
+
+
+def pack(value: Any, *, leaves_host: bool = False) -> bytes:
+    pickler = _PicklerForOtherHosts if leaves_host else pickle.Pickler
     try:
-        return pickle.dumps(value)
+        pickler(packed := io.BytesIO()).dump(value)
+        return packed.getvalue()
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UsageError(
             f"A row's column or a reward's log cannot pass between ranks: {first_line(error)}. "

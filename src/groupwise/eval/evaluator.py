@@ -19,7 +19,9 @@ from groupwise.config import (
 )
 from groupwise.config.recipe import as_recipe, with_code_changed
 from groupwise.data.columns import PROMPT_COLUMNS, find_filled, portable
-from groupwise.data.demonstrations import BRANCH_TOOLS, OBSERVED_PROMPT
+from groupwise.data.demonstrations import BRANCH_TOOLS, OBSERVED_PROMPT, OWN_PROMPT
+from groupwise.data.images.handover import stored_messages
+from groupwise.data.images.markers import words_of
 from groupwise.data.selection import whole_row
 from groupwise.errors import UsageError
 from groupwise.eval import attempts
@@ -28,12 +30,13 @@ from groupwise.eval.cache import ResultCache
 from groupwise.eval.collectors import load_collector
 from groupwise.rewards.grader import Grader
 from groupwise.rewards.judging.rubric import from_option
+from groupwise.rewards.metrics import episode_columns
 from groupwise.rewards.protocol import Context
 from groupwise.rewards.scores import Score
 from groupwise.rollout import GroupParams, InferenceClient, open_client
 from groupwise.runs.display import Display
 from groupwise.runs.identity import agent_digest, code_digest
-from groupwise.types import Completion, Group, Problem
+from groupwise.types import IMAGE_TAG, Completion, Group, Problem
 
 LOCAL_CHUNK = 512
 SERVED_CHUNK = 32
@@ -127,10 +130,11 @@ class Evaluator:
             for index, (group, scores, tried) in enumerate(by_problem, start):
                 columns = portable(problems[index].columns)
                 shared = {"problem_index": index, "pass_rate": mean(s.correct for s in scores)}
-                prompts = _episode_prompts(columns, group)
+                prompts = _episode_prompts(columns, problems[index], group)
                 for_training = [
                     self.grader.training_columns(group, completion, score)
                     | ({BRANCH_TOOLS: completion.agent.tools} if completion.agent else {})
+                    | _turns_with_images(group, completion)
                     for completion, score in zip(group.completions, scores, strict=True)
                 ]
                 pairs = zip_longest(tried, for_training, fillvalue=Row())  # A failure has none.
@@ -180,13 +184,31 @@ def with_results(columns: Row, results: Row) -> Row:
     return row
 
 
-def _episode_prompts(columns: Row, group: Group) -> Row:
+def _episode_prompts(columns: Row, given: Problem, group: Group) -> Row:
     """Return what the model was asked, and a row's prompt if the episode's `messages` hide it."""
     if not (group.completions and group.completions[0].transcript):
         return {}
     is_hidden = find_filled(columns, PROMPT_COLUMNS)[0] == "messages" and "messages" in columns
     kept = {"prompt": columns["messages"]} if is_hidden else {}
-    return kept | {OBSERVED_PROMPT: group.problem.prompt}
+    observed = group.problem
+    if not (
+        observed.images or any(c.transcript and c.transcript.images for c in group.completions)
+    ):
+        return kept | {OBSERVED_PROMPT: observed.prompt}
+    shown = "".join([*(turn["content"] for turn in given.messages), *(given.around or ())])
+    question = words_of(given.asked or given.messages[-1]["content"])
+    return kept | {
+        OBSERVED_PROMPT: stored_messages(observed.messages, observed.images),
+        OWN_PROMPT: "".join(IMAGE_TAG.findall(shown)) + question,
+    }
+
+
+def _turns_with_images(group: Group, completion: Completion) -> Row:
+    """Return an episode's `messages` with the images in them, so that they can be learned from."""
+    episode = completion.transcript
+    if not (episode and (images := (*group.problem.images, *episode.images))):
+        return {}
+    return {"messages": stored_messages(episode_columns(completion)["messages"], images)}
 
 
 def _as_group(problems: Sequence[Problem], row: Row) -> Group:

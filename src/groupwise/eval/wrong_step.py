@@ -8,6 +8,7 @@ from typing import Any
 
 from groupwise.algorithm.advantages import mean
 from groupwise.data.columns import fold
+from groupwise.data.images.row_image import RowImage, with_each_image
 from groupwise.errors import UsageError
 from groupwise.eval.attempts import Row
 from groupwise.eval.cache import ResultCache
@@ -50,7 +51,7 @@ def find_wrong_steps(
         verdicts = _search(evaluator, chunk, start)
         return [
             with_results(
-                _problem_columns(problem),
+                with_each_image(_problem_columns(problem), RowImage.stored),
                 {
                     "example_type": "tutor",
                     "is_correct": step == CORRECT,

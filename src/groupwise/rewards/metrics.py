@@ -9,6 +9,7 @@ from groupwise.algorithm.samples import per_token
 from groupwise.rewards.protocol import Context
 from groupwise.rewards.scores import Score, Scores, has_zero_variance
 from groupwise.rollout.episodes.results import for_log
+from groupwise.runs.thumbnails import logged_images
 from groupwise.types import FORCED, Advantage, Completion, Ending, Group, Transcript
 
 
@@ -135,6 +136,8 @@ def sample_rows(
             }
             if group.problem.task:
                 row |= {"task": group.problem.task, "components": score.components}
+            if images := logged_images(group.problem, completion):
+                row["images"] = images
             if score.failure:
                 row["failure"] = score.failure
             if advantages:

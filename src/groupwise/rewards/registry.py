@@ -104,6 +104,12 @@ def _apply_rule(rule: Rule, attempts: Sequence[Attempt], _: Context) -> AwaitVal
 
 
 def _classify(classifier: Classifier, attempts: Sequence[Attempt], _: Context) -> AwaitValues:
+    for problem in (attempt.group.problem for attempt in attempts):
+        if problem.images:
+            raise UsageError(
+                f"{problem.where} has an image, but a reward model reads only text. Use the "
+                "reward judge with a model that sees images, or a function of your own."
+            )
     conversations = [
         [*attempt.group.problem.messages, {"role": "assistant", "content": attempt.reply}]
         for attempt in attempts

@@ -93,8 +93,7 @@ class Resources:
     def _client(self, model: str | None, url: str | None) -> InferenceClient:
         if (model, url) not in self._clients:  # One model may take both roles.
             options = self.options
-            spec = ModelSpec(
-                model=model, seed=options.seed, device=options.device, dtype=options.dtype
-            )
+            shared = ("seed", "device", "dtype", "max_image_size")
+            spec = ModelSpec(model=model, **{name: getattr(options, name) for name in shared})
             self._clients[model, url] = open_client(spec, url, options)
         return self._clients[model, url]

@@ -9,6 +9,7 @@ import numpy as np
 
 from groupwise.config import AssistantOptions, ModelSpec
 from groupwise.config.address import Address
+from groupwise.data.images.handover import for_server
 from groupwise.data.layouts import row_template_kwargs
 from groupwise.data.messages import as_openai
 from groupwise.errors import GraderError, UsageError
@@ -163,12 +164,17 @@ def _request_fields(problem: Problem, params: GroupParams, spec: ModelSpec) -> d
     if stop := [*spec.stop, PLAIN_NEXT_TURN] if spec.prompt_format == "plain" else spec.stop:
         fields["stop"] = stop
     messages = conversation(problem, spec)
+    if problem.images and (problem.marker or spec.prompt_format in ("plain", "raw")):
+        raise UsageError(
+            f"{problem.where} has an image, which a server takes only in a chat. Leave "
+            "prompt_format unset, and give a prompt that holds no chat template."
+        )
     if spec.prompt_format in ("plain", "raw"):
         fields["prompt"] = transcript(messages, spec.prompt_format)
     elif problem.marker:
         fields["prompt"] = as_rendered(problem, spec)
     else:
-        fields["messages"] = list(map(as_openai, messages))
+        fields["messages"] = for_server(list(map(as_openai, messages)), problem.images)
         if tools := own_tools(problem, spec):
             fields["tools"] = tools
         if kwargs := spec.chat_template_kwargs | row_template_kwargs(problem.columns):

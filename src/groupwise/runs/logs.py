@@ -22,6 +22,20 @@ def rl_steps(metrics: Sequence[Record]) -> list[Record]:
 def prompt_text(sample: Record) -> str:
     """Return a sample's prompt as text, with a line for each message of a conversation."""
     prompt = sample["prompt"]
-    if isinstance(prompt, str):
-        return prompt
-    return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+    if not isinstance(prompt, str):
+        prompt = "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+    return with_numbered_images(prompt, sample)
+
+
+def with_numbered_images(text: str, sample: Record) -> str:
+    """Return a text with each of the sample's images as "[image 1]", and so on."""
+    for number, image in enumerate(sample.get("images", ()), 1):
+        text = text.replace(f"<image:{image['digest']}>", f"[image {number}]")
+    return text
+
+
+def image_origin(image: Record) -> str:
+    """Say where an entry of a sample's `images` came from."""
+    if image["file"]:
+        return str(image["file"])
+    return f"embedded in {image['row']}" if image["row"] else "from the episode"

@@ -6,7 +6,7 @@ from typing import Any
 
 from groupwise.config import Config
 from groupwise.runs.evaluation import held_out_score
-from groupwise.runs.logs import Record
+from groupwise.runs.logs import Record, with_numbered_images
 from groupwise.types import Message
 
 LABELS_SHOWN = 12
@@ -233,7 +233,8 @@ def describe_transcript(messages: Sequence[Message], ending: str | None) -> str:
 def describe_reply(sample: Record) -> str:
     """A row of samples.jsonl: its text or, for an episode, all its turns."""
     if "messages" in sample:
-        described = describe_transcript(sample["messages"], sample.get("ending"))
+        turns = describe_transcript(sample["messages"], sample.get("ending"))
+        described = with_numbered_images(turns, sample)
         if "error" not in sample:
             return described
         fault = sample["error"] and f"The agent ended with {sample['error']}"

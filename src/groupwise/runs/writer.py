@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, get_args
@@ -31,6 +31,7 @@ from groupwise.runs.folder import (
 )
 from groupwise.runs.identity import data_digest, file_digests, reward_code
 from groupwise.runs.resuming import Changes, check_same_data, check_same_options
+from groupwise.runs.thumbnails import keep_thumbnails
 from groupwise.system import atomic
 from groupwise.types import Problem, Progress, no_progress
 
@@ -149,7 +150,9 @@ class RunWriter:
         atomic.write_file(self._path / "config.yaml", text)
         trust.grant(self.run, trust.all_references(self.run.config))
 
-    def append(self, log: Log, records: Iterable[dict[str, Any]]) -> None:
+    def append(self, log: Log, records: Sequence[dict[str, Any]]) -> None:
+        if log in ("samples", "eval_samples"):
+            keep_thumbnails(self._path, records)
         with self._log(log).open("a", encoding="utf-8") as file:
             file.writelines(to_json(record) + "\n" for record in records)
 

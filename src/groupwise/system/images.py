@@ -107,17 +107,13 @@ def as_object(image: Image) -> PIL.Image.Image:
         return _upright(picture)
 
 
-def shown_url(image: Image, side: int | None = None) -> str:
-    """Return a data URL in which any server finds what a viewer shows, within `side` pixels."""
+def shown_url(image: Image) -> str:
+    """Return a data URL in which any server finds what a viewer shows."""
     shown = pixels(image)
-    if side and max(shown.size) > side:
-        shown.thumbnail((side, side))
-    else:
-        with _opened(content := file_of(image)) as picture:  # A photograph is far larger as a PNG.
-            is_plain = picture.mode in ("RGB", "L") and _orientation(picture) not in _TO_UPRIGHT
-            if picture.format in _JPEGS and is_plain:
-                return data_url(content)
-    return data_url(as_png(shown))
+    with _opened(content := file_of(image)) as picture:
+        is_plain = picture.mode in ("RGB", "L") and _orientation(picture) not in _TO_UPRIGHT
+        is_sent_as_it_is = is_plain and picture.format in _JPEGS  # It would be a far larger PNG.
+    return data_url(content if is_sent_as_it_is else as_png(shown))
 
 
 def is_embedded(image: Image) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from groupwise.errors import GraderError, UsageError
 from groupwise.rewards import markup
-from groupwise.rewards.judging.marks import CAUTION, ask, quoted, read_mark
+from groupwise.rewards.judging.marks import CAUTION, about, ask, quoted, read_mark
 from groupwise.rewards.resources import Resources
 from groupwise.rewards.scores import Assessment
 from groupwise.rollout import GroupParams, InferenceClient
@@ -127,7 +127,7 @@ class TaskSet:
             for result in results
             if result.task.consults and (question := guarded(result.task.consult, result.case))
         ]
-        problems = [Problem(question) for _, question in questions]
+        problems = [about(result.problem, text, "auxiliary model") for result, text in questions]
         replies = _replies(self._auxiliary, problems, self._options.auxiliary_max_length)
         for (result, _), reply in zip(questions, replies, strict=True):
             if isinstance(reply, GraderError):
@@ -177,8 +177,10 @@ class TaskSet:
 
 def _judge_prompt(question: str, result: TaskResult) -> Problem:
     task, reply = result.problem.messages[-1]["content"], quoted(result.case.response)
-    return Problem(
+    return about(
+        result.problem,
         f"The task:\n{task}\n\nThe reply:\n{reply}\n\n{question} Give a number from 0 to 10.",
+        "judge",
         system=f"You mark one quality of a reply to a task. {CAUTION} Answer with a number from 0 "
         "(worst) to 10 (best), and nothing else.",
     )

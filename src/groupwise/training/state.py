@@ -3,7 +3,7 @@
 import base64
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -12,8 +12,9 @@ from pydantic import TypeAdapter
 from groupwise.algorithm.collapse import RewardTrend
 from groupwise.data.curriculum import Cursor
 from groupwise.rewards.protocol import Context
+from groupwise.system.images import data_url, file_of
 from groupwise.training.metrics import BatchMetrics
-from groupwise.types import Advantage, Group, Index, Problem, TokenMask
+from groupwise.types import Advantage, Group, Image, Index, Problem, TokenMask
 
 RUNAWAY_STEPS = 3
 """Steps in a row whose KL must be too high to stop a run: one odd token can lift a step's."""
@@ -98,7 +99,31 @@ def to_files(state: TrainState) -> dict[str, Any]:
             "figures": experience.metrics,
             "first_logprobs": list(experience.first_logprobs.items()),
         }
+        if images := _take_images(groups):
+            files["batch"]["images"] = images
     return files
+
+
+def _take_images(groups: Sequence[dict[str, Any]]) -> dict[str, str]:
+    """Return a data URL for each image's digest, and leave no path in the groups.
+
+    By the time of a resume the data may have moved, and a temporary file has gone.
+    """
+    images = {Image(**image) for image in _images(groups)}
+    for image in _images(groups):
+        image["source"] = ""
+    for group in groups:
+        del group["problem"]["images"]
+        if not group["media"]:
+            del group["media"]
+    return dict(sorted((image.digest, data_url(file_of(image))) for image in images))
+
+
+def _images(groups: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    for group in groups:
+        branches = (branch for c in group["completions"] for branch in c.get("branches", ()))
+        for prompt in (group, *(prompt for prompt, _ in branches)):
+            yield from (media["image"] for media in prompt.get("media", ()))
 
 
 def _tokens_only(group: Group) -> Group:
@@ -131,6 +156,8 @@ def _experience(batch: Mapping[str, Any], cursor: Cursor) -> Experience:
         return completion | {"masks": [None if n is None else masks[n] for n in numbers]}
 
     groups = [g | {"completions": list(map(with_masks, g["completions"]))} for g in batch["groups"]]
+    for image in _images(groups):
+        image["source"] = batch["images"][image["digest"]]
     return Experience(
         groups=TypeAdapter(list[Group]).validate_python(groups),
         advantages=TypeAdapter(list[list[Advantage]]).validate_python(batch["advantages"]),

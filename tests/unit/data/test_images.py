@@ -1,7 +1,5 @@
 """Rows with images, in the layouts that they are published in."""
 
-import base64
-import io
 import json
 import os
 import random
@@ -9,7 +7,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import PIL.Image
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
@@ -28,25 +25,7 @@ from groupwise.system.images import pixels
 from groupwise.tasks.grader import build_prompts
 from groupwise.tasks.task import Task
 from groupwise.types import IMAGE_TAG
-
-COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
-
-
-def picture(colour):
-    return PIL.Image.new("RGB", (4, 3), COLOURS[colour])
-
-
-def png(colour):
-    picture(colour).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def encoded(colour):
-    return base64.b64encode(png(colour)).decode()
-
-
-def url(colour):
-    return f"data:image/png;base64,{encoded(colour)}"
+from tests.helpers.pictures import COLOURS, colour_of, encoded, picture, png, url
 
 
 def user(*parts):
@@ -80,8 +59,7 @@ def read(data, **options):
 
 def named(text, problem):
     """Return the text with each image as the colour of its pixels."""
-    names = {colour: name for name, colour in COLOURS.items()}
-    by_tag = {image.tag: names[pixels(image).getpixel((0, 0))] for image in problem.images}
+    by_tag = {image.tag: colour_of(pixels(image)) for image in problem.images}
     return IMAGE_TAG.sub(lambda tag: f"[{by_tag[tag[0]]}]", text)
 
 

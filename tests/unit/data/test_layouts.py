@@ -69,7 +69,9 @@ def taught(data, template=TEMPLATE, **options):
     parts = SimpleNamespace(
         grader=load_grader(config),
         renderer=Renderer(config),
-        collector=SimpleNamespace(stop=SimpleNamespace(ids=frozenset({tiny.EOS}))),
+        collector=SimpleNamespace(
+            stop=SimpleNamespace(ids=frozenset({tiny.EOS})), image_bytes=renderer.image_bytes
+        ),
         backend=SimpleNamespace(info=SimpleNamespace(context_length=None)),
     )
     stage, spell = WarmUpStage(parts, problems, config, config), config.tokenizer.decode
@@ -245,7 +247,7 @@ def test_a_rows_template_variables_win_over_the_runs():
 def test_a_rows_template_variables_hold_in_an_episodes_later_turns():
     config, problems = read([{"prompt": "?", "enable_thinking": value} for value in (False, True)])
     protocol = ToolProtocol(Renderer(config), frozenset({tiny.EOS}))
-    found = [protocol.following([ASKED], [], last=tiny.EOS, row=row)[0].ids for row in problems]
+    found = [protocol.following([ASKED], [], last=tiny.EOS, row=row)[0] for row in problems]
     assert config.tokenizer.batch_decode(found) == ["u:Tide?</s>a:<think></think>", "u:Tide?</s>a:"]
 
 

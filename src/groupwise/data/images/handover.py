@@ -17,13 +17,11 @@ def stored_messages(messages: Sequence[Message], images: Sequence[Image]) -> Any
     return _split(messages, images, lambda x: {"type": "image", "image": RowImage.of(x).stored()})
 
 
-def for_server(
-    messages: Sequence[Message], images: Sequence[Image], side: int | None = None
-) -> list[Message]:
-    """Return the messages as OpenAI's API takes images: in data URLs, here within `side` pixels."""
+def for_server(messages: Sequence[Message], images: Sequence[Image]) -> list[Message]:
+    """Return the messages with their images as OpenAI's API takes them, in data URLs."""
 
     def part(image: Image) -> dict[str, Any]:
-        return {"type": "image_url", "image_url": {"url": _shown_url(image, side)}}
+        return {"type": "image_url", "image_url": {"url": _shown_url(image)}}
 
     return _split(messages, images, part)
 

@@ -1,7 +1,7 @@
 """The rewards judge, which marks each reply alone, and judge_rank, which sees a whole group."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from groupwise.errors import GraderError, UsageError
 from groupwise.rewards.builtin import Attempt
 from groupwise.rewards.judging.marks import (
     CAUTION,
+    about,
     ask,
     quoted,
     read_mark,
@@ -19,7 +20,7 @@ from groupwise.rewards.judging.rubric import Criterion, Rubric, from_option, fro
 from groupwise.rewards.protocol import AwaitValues, Context, Result, Reward, RowRequirement
 from groupwise.rewards.resources import Resources
 from groupwise.rollout.rendering import conversation
-from groupwise.types import Problem, Schema
+from groupwise.types import Schema
 
 TIE = 0.5
 _SYSTEM = f"You mark replies to a request by a rubric. {CAUTION}"
@@ -75,9 +76,13 @@ class Judge:
             [self._question(attempt, criterion.text) for criterion in rubric if _text(attempt)]
             for attempt, rubric in zip(attempts, rubrics, strict=True)
         ]
-        distinct = list(dict.fromkeys(question for asked in questions for question in asked))
+        distinct = {
+            question: attempt
+            for attempt, asked in zip(attempts, questions, strict=True)
+            for question in asked
+        }
         schemas = [verdict_schema(["score"])] * len(distinct)
-        verdicts = dict(zip(distinct, self._ask(distinct, schemas), strict=True))
+        verdicts = dict(zip(distinct, self._ask(distinct.items(), schemas), strict=True))
         results: list[Result] = []
         for attempt, rubric, asked in zip(attempts, rubrics, questions, strict=True):
             try:
@@ -132,7 +137,8 @@ class Judge:
         """Return each list's marks by reply. A lone reply is a tie, and the judge is not asked."""
         contested = [listed for listed in reply_lists if len(listed.replies) > 1]
         schemas = [verdict_schema(_keys(listed.replies)) for listed in contested]
-        verdicts = iter(self._ask(list(map(self._ranking, contested)), schemas))
+        questions = [(self._ranking(listed), listed.attempt) for listed in contested]
+        verdicts = iter(self._ask(questions, schemas))
         marks: list[dict[str, float] | GraderError] = []
         for _, replies in reply_lists:
             count = len(replies)
@@ -143,8 +149,10 @@ class Judge:
                 marks.append(error)
         return marks
 
-    def _ask(self, questions: Sequence[str], schemas: Sequence[Schema]) -> list[str | GraderError]:
-        prompts = [Problem(question, system=_SYSTEM) for question in questions]
+    def _ask(
+        self, questions: Iterable[tuple[str, Attempt]], schemas: Sequence[Schema]
+    ) -> list[str | GraderError]:
+        prompts = [about(on.group.problem, text, "judge", _SYSTEM) for text, on in questions]
         return ask(self._model, prompts, self._max_tokens, schemas)
 
     def _question(self, attempt: Attempt, criterion: str) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from groupwise.data.images.markers import standing_in
 from groupwise.errors import GraderError
 from groupwise.rewards.markup import response_of
 from groupwise.rollout import GroupParams, InferenceClient
@@ -74,6 +75,12 @@ def verdict_schema(keys: Sequence[str], *, has_reason: bool = True) -> Schema:
         "required": list(properties),
         "additionalProperties": False,
     }
+
+
+def about(problem: Problem, question: str, role: str, system: str | None = None) -> Problem:
+    """Return a question for another model, such as the judge, with the images that it quotes."""
+    images = standing_in(question, problem.images)
+    return Problem(question, system=system, where=f"For the {role}, {problem.where}", images=images)
 
 
 def ask(

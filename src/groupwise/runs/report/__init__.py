@@ -15,6 +15,7 @@ from groupwise.runs.folder import RunFolder
 from groupwise.runs.logs import prompt_text
 from groupwise.runs.report import content
 from groupwise.runs.report.browser import shortened
+from groupwise.runs.report.thumbnails import page_thumbnails
 from groupwise.runs.summary import lost_sets
 from groupwise.runs.wording import (
     describe_best,
@@ -30,7 +31,7 @@ from groupwise.system import atomic
 MARK = '<meta name="generator" content="Groupwise">'
 LIVE_MARK = '<meta name="groupwise" content="live">'
 BUDGET = 20_000_000
-"""Characters for the training groups. The held-out replies get half as many."""
+"""Characters for the training groups. Held-out replies get half as many, and images a quarter."""
 NOTEBOOK_BUDGET = 1_000_000
 """A notebook stores what it shows."""
 
@@ -64,6 +65,9 @@ def _page(runs: Sequence[RunFolder], budget: int, is_live: bool) -> str:
         content.ReportedRun.of(run, name, colour, budget // len(runs))
         for colour, (run, name) in enumerate(zip(runs, names, strict=True))
     ]
+    views = content.held_out_views(shown, budget // 2)
+    groups = [run.selection.groups for run in shown]
+    thumbnails = page_thumbnails([run.path for run in runs], views, groups, budget // 4)
     return _template().render(
         runs=shown,
         is_live=is_live and not shown[0].finished,
@@ -71,11 +75,7 @@ def _page(runs: Sequence[RunFolder], budget: int, is_live: bool) -> str:
         curves=content.curves(shown),
         differences=content.differing_options(shown),
         against_first=[content.against(shown[0], run) for run in shown],
-        data={
-            "written": time.time(),
-            "views": content.held_out_views(shown, budget // 2),
-            "groups": [run.selection.groups for run in shown],
-        },
+        data={"written": time.time(), "views": views, "groups": groups, "thumbnails": thumbnails},
     )
 
 

@@ -2,12 +2,13 @@
 
 import json
 import math
+import os
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from groupwise.runs.logs import Record, mean_of, prompt_text
+from groupwise.runs.logs import Record, image_origin, mean_of, prompt_text
 from groupwise.runs.samples import Evaluated, Pair, Samples, pair_replies, why_incomparable
 from groupwise.runs.wording import describe_left_out, describe_reply, describe_rewards
 
@@ -30,14 +31,25 @@ def shortened(text: str, longest: int = LONGEST_TEXT) -> str:
 
 
 def _reply(sample: Record, metric: str, longest: int = LONGEST_TEXT) -> list[Any]:
-    """Return what report.js reads as [text, note, correct, advantage]."""
+    """Return what report.js reads as [text, note, correct, advantage], and then any images."""
     advantage = sample.get("advantage")
     return [
         shortened(describe_reply(sample), longest),
         shortened(describe_rewards(sample, metric), longest),
         sample["correct"] if metric == "accuracy" else None,
         advantage and round(advantage, 3),
+        *_images(sample, of_row=False).values(),
     ]
+
+
+def _images(sample: Record, *, of_row: bool) -> Json:
+    """Return the digest and caption of each image of a sample's prompt, or else of its episode."""
+    images = [
+        [image["digest"], f"{number}: {os.path.basename(image_origin(image))}"]
+        for number, image in enumerate(sample.get("images", ()), 1)
+        if bool(image["row"]) == of_row
+    ]
+    return {"images": images} if images else {}
 
 
 class GroupSelection:
@@ -70,6 +82,7 @@ class GroupSelection:
             "step": step,
             "number": first["group"],
             "prompt": shortened(prompt_text(first)),
+            **_images(first, of_row=True),
             "task": first.get("task"),
             "flat": first["flat"],
             "reward": mean_of(samples, "reward"),
@@ -115,6 +128,7 @@ def held_out_view(
             {
                 "id": pair.problem_id,
                 "prompt": shortened(prompt_text(pair.after[0]), longest),
+                **_images(pair.after[0], of_row=True),
                 "gold": shortened(str(pair.after[0]["gold"] or ""), SHORTEST_CUT),
                 "before": [_reply(sample, metric, longest) for sample in pair.before],
                 "after": [_reply(sample, metric, longest) for sample in pair.after],

@@ -103,9 +103,19 @@ function textBlock(text, pattern) {
   return element("pre", {}, parts.map((part, index) => (index % 2 ? element("mark", {}, part) : part)));
 }
 
-function reply([text, facts, correct], pattern) {
+/** A page holds only so many thumbnails. Any other image is shown by its name. */
+function pictures(images) {
+  function figure([digest, name]) {
+    const src = Object.hasOwn(data.thumbnails, digest) && data.thumbnails[digest];
+    const caption = element("figcaption", {}, `Image ${name}`, !src && " (not in this page)");
+    return element("figure", {}, src && element("img", { src, alt: `Image ${name}` }), caption);
+  }
+  return images && element("div", { className: "pictures" }, images.map(figure));
+}
+
+function reply([text, facts, correct, , images], pattern) {
   const verdict = correct !== null && badge(correct ? "Right" : "Wrong", correct);
-  return element("div", { className: "reply" }, textBlock(text, pattern), verdict, note(facts));
+  return element("div", { className: "reply" }, textBlock(text, pattern), pictures(images), verdict, note(facts));
 }
 
 /** Returns the first rows of a list, and updates its button for more. */
@@ -205,7 +215,7 @@ function showProblems() {
     const moved = change(problem) ? badge(change(problem) > 0 ? "Gained" : "Lost", change(problem) > 0) : null;
     const replies = sides.map((side) => problem[side].map((each) => reply(each, pattern)));
     const gold = problem.gold && note(`Gold answer: ${problem.gold}`);
-    return tableRow("td", [[textBlock(problem.prompt, pattern), moved, gold], ...replies], { id: idOf(problem) });
+    return tableRow("td", [[pictures(problem.images), textBlock(problem.prompt, pattern), moved, gold], ...replies], { id: idOf(problem) });
   }
   byId("problems").replaceChildren(
     tableRow("th", ["Problem", ...labels.slice(-sides.length)]),
@@ -262,7 +272,8 @@ function groupDetails(group, pattern) {
     const shown = advantage === null ? "not logged" : (advantage < 0 ? "" : "+") + advantage.toFixed(2);
     return element("tr", {}, element("td", { className }, shown), element("td", {}, reply(each, pattern)));
   }
-  details.append(textBlock(group.prompt, pattern), element("table", {}, tableRow("th", ["Advantage", "Reply"]), group.replies.map(row)));
+  const replies = element("table", {}, tableRow("th", ["Advantage", "Reply"]), group.replies.map(row));
+  details.append(pictures(group.images) ?? "", textBlock(group.prompt, pattern), replies);
   details.ontoggle = () => opened[details.open ? "add" : "delete"](details.id);
   return details;
 }

@@ -1,0 +1,201 @@
+"""Whole commands on rows with images, with a tiny model."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import PIL.Image
+import pytest
+
+import groupwise
+from groupwise import Config, Run, UsageError
+from groupwise.data.demonstrations import reference_turns
+from groupwise.data.overlap import Fingerprints, overlap
+from groupwise.data.run_data import warm_up_problems
+from groupwise.data.splits import held_out_problems, training_problems
+from groupwise.runs.folder import read_log
+from groupwise.system.images import data_url
+from tests.helpers import vision
+from tests.helpers.pictures import COLOURS, colour_of, png, url
+from tests.helpers.ports import free_port
+from tests.helpers.ranks import assert_same_result, recipe, started, torchrun
+from tests.helpers.reports import page_data
+from tests.helpers.rows import read
+
+REWARD = """
+import PIL.Image
+
+def seen(completions, scan):
+    pictures = [PIL.Image.open(one) if isinstance(one, str) else one for one in scan]
+    return [(p.getpixel((0, 0))[0] + sum(map(ord, c))) % 5 for c, p in zip(completions, pictures)]
+"""
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    return vision.publish(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture
+def options(vision_folder, jsonl):
+    """One question on eight images, of which every second is embedded."""
+    Path("set/scans").mkdir(parents=True)
+    rows = []
+    for number in range(8):
+        vision.picture(number).save(file := Path(f"set/scans/{number}.png"))
+        scan = data_url(file.read_bytes()) if number % 2 else f"scans/{number}.png"
+        rows.append({"prompt": "What is it?", "scan": scan, "answer": str(number)})
+    Path("reward.py").write_text(REWARD)
+    return {
+        "model": vision_folder,
+        "data": jsonl("set/rows.jsonl", rows),
+        "columns": "image=scan",
+        "holdout": 0.5,
+        "rewards": ["accuracy", "reward.py:seen"],
+        "device": "cpu",
+        "steps": 2,
+        "prompts_per_step": 4,
+        "group_size": 2,
+        "max_completion_length": 3,
+        "eval_max_completion_length": 3,
+        "learning_rate": 1e-3,
+    }
+
+
+def test_a_run_keeps_what_later_commands_need(options, cli):
+    run = groupwise.train(**options, sft_steps=1, output="run")
+    trained, judged = (
+        {sample["images"][0]["digest"]: sample for sample in read_log(run, log)}
+        for log in ("samples", "eval_samples")
+    )
+    assert (len(trained), len(judged), len(trained | judged)) == (4, 4, 8)
+    kept = held_out_problems("run/held_out.jsonl", Config())
+    assert {problem.images[0].digest for problem in kept} == judged.keys()
+
+    shutil.rmtree("set")
+    said = cli("samples", "run").out + cli("samples", "run", "--held-out").out
+    assert f"[image 1]What is it?\n  | [image 1]: {os.path.realpath('set/scans/2.png')}" in said
+    assert f"[image 1]: embedded in {options['data']}, line 2" in said
+    os.remove("run/report.html")
+    assert cli("report", "run").status == 0
+    assert page_data()["thumbnails"].keys() == trained.keys() | judged.keys()
+
+
+@pytest.mark.slow
+def test_check_eval_generate_score_and_a_second_round(options, cli):
+    outcome = cli("check", recipe("run", **options, sft_steps=1))
+    assert outcome.status == 0, outcome.err
+    run = groupwise.train("run.yaml")
+    replies = [row["completion"] for row in read_log(run, "eval_samples")][-4:]
+    outcome = cli("eval", "--model", "run", "--against", options["model"], "--output", "a/eval")
+    assert outcome.status == 0, outcome.err
+    assert [row["completion"] for row in read("a/eval/attempts.jsonl")] == replies
+    assert cli("score", "a/eval/attempts.jsonl", "--rewards", "reward.py:seen").status == 0
+
+    flags = ("--model", "run", "--data", options["data"], "--output")
+    assert cli("generate", *flags, "b/replies.csv").status == 0
+    given, written = (
+        training_problems(Config(data=data, columns="image=scan"))[0]
+        for data in (options["data"], "b/replies.csv")
+    )
+    assert [problem.prompt for problem in written] == [problem.prompt for problem in given]
+    asked = {"prompt": "What is it?", "image": vision.picture(0)}
+    assert groupwise.generate("run", asked) == written[0].columns["completion"]
+
+    assert cli("eval", *flags, "c/eval").status == 0
+    later = groupwise.train(model="run", data="c/eval", steps=1, output="later")
+    trained, judged = (
+        {sample["images"][0]["digest"] for sample in read_log(later, log)}
+        for log in ("samples", "eval_samples")
+    )
+    assert len(judged) == 4
+    assert trained
+    assert trained.isdisjoint(judged)
+    vision.picture(9).save("set/scans/0.png")
+    assert "differs in data" in cli("eval", *flags, "c/eval").err
+
+
+@pytest.mark.slow
+def test_a_resume_within_a_batch_needs_none_of_the_old_paths(options):
+    options |= {"steps": 4, "updates_per_batch": 2, "schedule": "constant", "warmup_steps": 0}
+    expected = groupwise.train(**options, output="whole")
+    groupwise.train(**options | {"steps": 3}, output="run")
+    (batch,) = Path("run/checkpoints").glob("*3/batch.json")
+    assert "spool" not in batch.read_text()
+    shutil.move("set", "moved")
+    options |= {"data": "moved/rows.jsonl", "output": "run", "resume": True}
+    vision.picture(9).save("moved/scans/0.png")
+    with pytest.raises(UsageError, match=r"The data has changed .* columns image, scan"):
+        groupwise.train(**options)
+    vision.picture(0).save("moved/scans/0.png")
+    assert_same_result(groupwise.train(**options), expected, evaluations=False)
+
+
+@pytest.mark.slow
+def test_a_text_model_is_refused_with_the_row(options, model_folder):
+    with pytest.raises(UsageError, match=r"rows\.jsonl, line \d has an image, but"):
+        groupwise.train(**options | {"model": model_folder}, output="run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_two_ranks_that_count_as_two_hosts_give_what_one_process_gives(options):
+    port, job = free_port(), ["-m", "groupwise", "train", recipe("run", **options)]
+    first, second = ([*torchrun(1, 2, host, port=port), *job] for host in (0, 1))
+    with started(first, "log") as leader, started(second, "other-log") as follower:
+        expected = groupwise.train(**options, output="alone")
+        assert (leader.wait(240), follower.wait(240)) == (0, 0), Path("log").read_text()
+    assert_same_result(Run("run"), expected)
+
+
+def test_a_served_model_is_sent_images_and_its_attempts_are_data_again(serve, jsonl, cli):
+    def reply(body):
+        colour = colour_of(body["text"][1]["image_url"]["url"])
+        return "none" if colour == "green" else colour
+
+    Path("set").mkdir()
+    Path("set/red.png").write_bytes(png("red"))
+    cells = {"red": "red.png", "green": url("green"), "blue": url("blue")}
+    rows = [{"problem": "Is <image>?", "image": cells[name], "answer": name} for name in COLOURS]
+    flags = ("--url", serve(reply)[0], "--data", jsonl("set/rows.jsonl", rows))
+    assert cli("eval", *flags, "--output", "out").status == 0
+    assert json.loads(Path("out/results.json").read_text())["accuracy"] == pytest.approx(2 / 3)
+    original = list(training_problems(Config(data="set/rows.jsonl"))[0])
+    for again in (
+        training_problems(Config(data="out"))[0],
+        warm_up_problems(Config(sft_data="out")),
+    ):
+        assert [(p.prompt, p.images) for p in again] == [(p.prompt, p.images) for p in original]
+    assert "only in a chat" in cli("eval", *flags, "--prompt-format", "raw").err
+
+
+class Slides:
+    """Adds a slide to the row's own image, and another after the first reply."""
+
+    def reset(self, image, prompt):
+        assert colour_of(prompt[0]["content"][0]["image"]) == colour_of(image)
+        self._waiting = [PIL.Image.new("RGB", (16, 16), "black")]
+        return [" and ", PIL.Image.new("RGB", (16, 16), "white")]
+
+    def user_turn(self, message):
+        return self._waiting.pop() if self._waiting else None
+
+    def get_reward(self):
+        return 1.0
+
+
+@pytest.mark.slow
+def test_an_episodes_attempts_keep_its_images_and_its_rows_identity(vision_folder):
+    rows = [{"prompt": "Q", "image": url(colour)} for colour in COLOURS]
+    options = {"environment": Slides, "max_completion_length": 200, "stop": list("abcdefgh")}
+    groupwise.evaluate(vision_folder, data=rows[:2], output="out", **options)
+    config = Config(sft_data="out")
+    attempts = warm_up_problems(config)
+    for attempt in attempts:
+        own, opening, later = attempt.images
+        assert attempt.messages[-1]["content"] == f"{own.tag}Q and {opening.tag}"
+        assert reference_turns(attempt)[1]["content"] == later.tag
+    sides = (attempts, held_out_problems(rows, config))
+    _, is_seen = overlap(*(Fingerprints.of(side, config) for side in sides))
+    assert is_seen.tolist() == [True, True, False]
