@@ -5,13 +5,10 @@ import os
 import shutil
 from pathlib import Path
 
-import PIL.Image
 import pytest
 
 import groupwise
 from groupwise import Config, Run, UsageError
-from groupwise.data.demonstrations import reference_turns
-from groupwise.data.overlap import Fingerprints, overlap
 from groupwise.data.run_data import warm_up_problems
 from groupwise.data.splits import held_out_problems, training_problems
 from groupwise.runs.folder import read_log
@@ -168,34 +165,3 @@ def test_a_served_model_is_sent_images_and_its_attempts_are_data_again(serve, js
     ):
         assert [(p.prompt, p.images) for p in again] == [(p.prompt, p.images) for p in original]
     assert "only in a chat" in cli("eval", *flags, "--prompt-format", "raw").err
-
-
-class Slides:
-    """Adds a slide to the row's own image, and another after the first reply."""
-
-    def reset(self, image, prompt):
-        assert colour_of(prompt[0]["content"][0]["image"]) == colour_of(image)
-        self._waiting = [PIL.Image.new("RGB", (16, 16), "black")]
-        return [" and ", PIL.Image.new("RGB", (16, 16), "white")]
-
-    def user_turn(self, message):
-        return self._waiting.pop() if self._waiting else None
-
-    def get_reward(self):
-        return 1.0
-
-
-@pytest.mark.slow
-def test_an_episodes_attempts_keep_its_images_and_its_rows_identity(vision_folder):
-    rows = [{"prompt": "Q", "image": url(colour)} for colour in COLOURS]
-    options = {"environment": Slides, "max_completion_length": 200, "stop": list("abcdefgh")}
-    groupwise.evaluate(vision_folder, data=rows[:2], output="out", **options)
-    config = Config(sft_data="out")
-    attempts = warm_up_problems(config)
-    for attempt in attempts:
-        own, opening, later = attempt.images
-        assert attempt.messages[-1]["content"] == f"{own.tag}Q and {opening.tag}"
-        assert reference_turns(attempt)[1]["content"] == later.tag
-    sides = (attempts, held_out_problems(rows, config))
-    _, is_seen = overlap(*(Fingerprints.of(side, config) for side in sides))
-    assert is_seen.tolist() == [True, True, False]

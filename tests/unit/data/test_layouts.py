@@ -70,7 +70,7 @@ def taught(data, template=TEMPLATE, **options):
         grader=load_grader(config),
         renderer=Renderer(config),
         collector=SimpleNamespace(
-            stop=SimpleNamespace(ids=frozenset({tiny.EOS})), image_bytes=renderer.image_bytes
+            stop=SimpleNamespace(ids=frozenset({tiny.EOS})), image_bytes=lambda _: 0
         ),
         backend=SimpleNamespace(info=SimpleNamespace(context_length=None)),
     )
