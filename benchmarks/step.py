@@ -148,8 +148,8 @@ def show(measured: dict[str, Any]) -> None:
     for trainer, result in measured["steps"].items():
         table.add_row(trainer, *cells(result, digits=1))
     Console(width=100).print(table)
-    speeds = (f"{way} {speed / 1e9:.0f}" for way, speed in measured["flops"].items())
-    print(f"The floor takes the fastest of these products, in GFLOP/s: {', '.join(speeds)}.")
+    if speeds := [f"{way} {speed / 1e9:.0f}" for way, speed in measured["flops"].items()]:
+        print(f"The floor takes the fastest of these products, in GFLOP/s: {', '.join(speeds)}.")
     for line in (*measured["warnings"], *measured["failures"]):
         print(line)
     if ratios := speedups(measured["steps"]):

@@ -5,12 +5,14 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import PIL.Image
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import floor
@@ -90,8 +92,14 @@ def build(
         disable_tqdm=True,
         **extra,
     )
+    targets, for_trainer = "all-linear", for_trainer or {}
+    if side := recipe.get("max_image_size"):  # SmolVLM, whose encoder is frozen here too.
+        targets = r".*text_model.*_proj"
+        for_trainer["processing_class"] = AutoProcessor.from_pretrained(
+            recipe["model"], size={"longest_edge": side}, padding_side="left"
+        )
     lora = LoraConfig(
-        r=recipe["lora_rank"], lora_alpha=recipe["lora_alpha"], target_modules="all-linear"
+        r=recipe["lora_rank"], lora_alpha=recipe["lora_alpha"], target_modules=targets
     )
     return TimedTrainer(
         recipe["model"],
@@ -99,7 +107,7 @@ def build(
         arguments,
         Dataset.from_list(rows),
         peft_config=lora,
-        **for_trainer or {},
+        **for_trainer,
     )
 
 
@@ -114,16 +122,23 @@ def try_settings(recipe: dict[str, Any], prompt_length: int, dtype: str) -> dict
     model, device = trainer.model.train(), trainer.accelerator.device
     memory = DeviceMemory(device)
     loaded, capacity = memory.held(), memory.held() + memory.free()
+    plain_tokens = getattr(model.config, "image_token_id", None) or model.config.vocab_size
     bytes_per_row: dict[bool, float] = {}
 
     def passes(size: int) -> float:
-        ids = torch.randint(model.config.vocab_size, (size, prompt_length + length), device=device)
+        shape = size, prompt_length + length
+        ids, images = torch.randint(plain_tokens, shape, device=device), {}
+        if side := recipe.get("max_image_size"):
+            ids[:, : trainer.processing_class.image_seq_len] = model.config.image_token_id
+            pixels = torch.rand(size, 1, 3, side, side, device=device)
+            images = {"pixel_values": pixels, "num_images": [1] * size}
+        score = partial(trainer._get_per_token_logps_and_entropies, **images)
         inputs = model, ids, torch.ones_like(ids), length
         start = time.perf_counter()
         with trainer.accelerator.autocast():
             with torch.no_grad():
-                trainer._get_per_token_logps_and_entropies(*inputs)
-            logprobs, *_ = trainer._get_per_token_logps_and_entropies(*inputs, compute_entropy=True)
+                score(*inputs)
+            logprobs, *_ = score(*inputs, compute_entropy=True)
         logprobs.sum().backward()
         synchronize(device)
         return time.perf_counter() - start
@@ -179,7 +194,7 @@ def time_steps(
     with tempfile.TemporaryDirectory() as folder:
         trainer = build(
             recipe,
-            [{"prompt": prompt} for prompt in prompts],
+            list(map(_row, prompts)),
             [never_flat],
             micro_batch,
             folder,
@@ -189,6 +204,13 @@ def time_steps(
         trainer.add_callback(Clock())
         trainer.train()
         return {**trainer.totals, "step_seconds": ends[-1] - ends[warm]}
+
+
+def _row(prompt: Any) -> dict[str, Any]:
+    """A prompt is its messages, or a row that also has the path of an image."""
+    if isinstance(prompt, dict):
+        return prompt | {"image": PIL.Image.open(prompt["image"])}
+    return {"prompt": prompt}
 
 
 def learn(seed: int, every: int, micro_batch: int, goal: float) -> dict[str, Any]:
