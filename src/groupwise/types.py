@@ -159,8 +159,6 @@ class AgentRun:
     """What it returned or printed, as JSON data."""
     error: str | None
     """What it raised instead, if that counts against the model."""
-    tokens: int
-    """How much of `max_completion_length` its calls used."""
     tools: Sequence[Sequence[Schema]]
     """Those that each branch offered."""
 
@@ -185,6 +183,9 @@ class Transcript:
     agent: AgentRun | None = None
     images: tuple[Image, ...] = ()
     """Those whose tags stand in `messages`."""
+    tokens: int = 0
+    """How much of `max_completion_length` it used. A completion's `ids` do not tell: what leads up
+    to a new image is in the prompt of the branch that follows."""
 
     @property
     def turns(self) -> int:

@@ -88,7 +88,7 @@ def publish(family, folder="base"):
                 weight.add_(0.2 * torch.randn(weight.shape))
     exact = {name: value.clone() for name, value in model.state_dict().items()}
     model.bfloat16().save_pretrained(folder, save_original_format=kind != "qwen3_5_moe")
-    complete_model(Path(folder), None)  # Published configs are in transformers 4's terms.
+    complete_model(Path(folder), None, {})  # Published configs are in transformers 4's terms.
     exports.byte_level("qwen2" if "qwen" in kind else "llama-bpe").save_pretrained(folder)
     if wrapper:
         Path(folder, PROCESSOR).write_text(json.dumps({"size": {"longest_edge": 16}}))

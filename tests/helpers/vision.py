@@ -1,6 +1,7 @@
 """Tiny vision-language checkpoints with their processors, and transformers' own pass over them."""
 
 import random
+from pathlib import Path
 
 import PIL.Image
 import torch
@@ -91,6 +92,13 @@ def publish(folder, kind="idefics3", dtype=torch.float32):
     return str(folder)
 
 
+def publish_for_turns(folder, kind="idefics3"):
+    """As `publish`, with a template that ends a turn with the model's stop token."""
+    template = Path(publish(folder, kind), "chat_template.jinja")
+    template.write_text(template.read_text().replace("<turn>", "</s>"))
+    return str(folder)
+
+
 def picture(seed, size=(24, 16)):
     return PIL.Image.frombytes("RGB", size, random.Random(seed).randbytes(3 * size[0] * size[1]))
 
@@ -131,6 +139,22 @@ def stock_inputs(a_processor, parts):
     )
     pictures = [part for part in parts if not isinstance(part, str)]
     return a_processor(text=[text], images=[pictures] if pictures else None, return_tensors="pt")
+
+
+def stock_conversation(a_processor, messages, pictures):
+    """What transformers gives a model for messages in its own form."""
+    text = a_processor.tokenizer.apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True
+    )
+    return a_processor(text=[text], images=[pictures], return_tensors="pt")
+
+
+def stock_inputs_for_ids(a_processor, ids, pictures):
+    """The same for token ids with sampled turns, which no text would be tokenised as."""
+    inputs, ids = dict(stock_inputs(a_processor, pictures)), torch.tensor([ids])
+    kinds = inputs.keys() & {"token_type_ids", "mm_token_type_ids"}
+    inputs |= dict.fromkeys(kinds, (ids == PLACEHOLDER).long())
+    return inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def own_logprobs(model, inputs, ids, temperature=1.0):

@@ -68,7 +68,7 @@ def resource(**contents):
         ([], {"result": []}, '{"result": []}'),
         ([resource(text="Café")], None, "file:///a:\nCafé"),
         ([text("See"), resource(blob="YSxi", mimeType="text/csv")], None, "See\nfile:///a:\na,b"),
-        ([resource(blob="iVBORw==", mimeType="image/png")], None, "file:///a:\n[image/png]"),
+        ([resource(blob="iVBORw==", mimeType="audio/wav")], None, "file:///a:\n[audio/wav]"),
         (
             [{"type": "resource_link", "uri": "file:///a", "name": "a", "description": "Notes"}],
             *(None, "[a](file:///a): Notes"),
@@ -77,6 +77,14 @@ def resource(**contents):
 )
 def test_the_model_reads_all_of_a_result_once(call, content, structured, read):
     assert call("echo", result={"content": content, "structuredContent": structured}) == read
+
+
+def test_an_image_comes_as_a_content_part_between_the_lines_of_text(call):
+    image = {"type": "image", "data": "iVBORw==", "mimeType": "image/png"}
+    content = [text("See"), image, resource(blob=image["data"], mimeType="image/png")]
+    read = call("echo", result={"content": content, "structuredContent": {"total": 7}})
+    line = text("\n")
+    assert read == [text("See"), line, image, line, image, line, text('{"total": 7}')]
 
 
 def test_what_the_sdk_gives_twice_is_read_once(call):

@@ -236,7 +236,7 @@ def test_rows_with_video_or_sound_are_refused_by_name(row):
 def test_older_terms_leave_transformers_reading_the_same():
     before = tiny.model("gemma4_text")
     before.save_pretrained("base")
-    model_config.complete_model(Path("base"), None)
+    model_config.complete_model(Path("base"), None, {})
     assert json.loads(Path("base/config.json").read_text())["global_head_dim"] == 16
     close(exports.logits(families.stock("base")), exports.logits(before))
 

@@ -74,7 +74,7 @@ class AgentCollector(Collector):
         for prompt, (episode,) in zip([first, *rest], groups, strict=True):
             if seen := episode.recorder.first:
                 self.first_calls.append(seen[0])
-                prompts.append(replace(prompt, ids=seen[1].ids))
+                prompts.append(replace(prompt, ids=seen[1].ids, media=seen[1].media))
         self._check_memory()
         return problems, prompts, 0
 
@@ -88,6 +88,7 @@ class AgentCollector(Collector):
 
     def _encode(self, problems: Sequence[Problem]) -> list[Prompt]:
         self._check_rows(problems)
+        self._check_images(problems)
         return [replace(self._stand_in, problem=problem) for problem in problems]
 
     def _check_rows(self, problems: Sequence[Problem]) -> None:
@@ -121,6 +122,14 @@ class AgentCollector(Collector):
                 warn_once("The agent asks for %s, but Groupwise's sampling settings hold.", asked)
             if recorder.invalid:
                 warn_once("A call of the agent's was refused: %s", recorder.invalid)
+        for prompt, group in zip(prompts, groups, strict=True):
+            answered = [episode.recorder for episode in group if episode.recorder.exchanges]
+            if prompt.problem.images and answered and not any(r.images() for r in answered):
+                warn_once(
+                    "%s has an image, but the agent sent none to the model. Have it take the "
+                    "row's image column, and put that in a call.",
+                    prompt.problem.where,
+                )
         return [
             self._group(prompt, episodes, params.policy_version)
             for prompt, episodes in zip(prompts, groups, strict=True)

@@ -122,11 +122,17 @@ class AgentEpisode:
         run = AgentRun(
             result=result,
             error=error,
-            tokens=sum(exchange.tokens for exchange in recorder.exchanges),
             tools=[branch[0].call.tools for branch in recorder.branches()],
         )
-        counts = recorder.tool_counts()
-        return Transcript(recorder.messages(), ending, counts, failure=failure, agent=run)
+        return Transcript(
+            recorder.messages(),
+            ending,
+            recorder.tool_counts(),
+            failure=failure,
+            agent=run,
+            images=recorder.images(),
+            tokens=sum(exchange.tokens for exchange in recorder.exchanges),
+        )
 
 
 def _cancel(request: Request, _: object) -> None:

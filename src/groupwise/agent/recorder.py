@@ -14,7 +14,7 @@ from groupwise.rollout.trajectory import ModelCall, Trajectory
 from groupwise.serve.calls import Call, Refusal, Reply
 from groupwise.serve.codec import Codec, Encoded
 from groupwise.serve.responder import Submission
-from groupwise.types import Ending, Message, ModelInput, ModelOutput, Problem, SamplingParams
+from groupwise.types import Ending, Image, Message, ModelInput, ModelOutput, Problem, SamplingParams
 
 RUNS_SETTINGS = ("temperature", "top_k", "top_p", "seed")
 """What a call may ask for, but the run decides. At temperature 0, every group would be flat."""
@@ -79,6 +79,8 @@ class Recorder:
         self._lock, self._is_closed = threading.RLock(), False
         self.exchanges: list[Exchange] = []
         """In the order of their calls. One whose reply cannot reach the agent is taken out."""
+        self._images: dict[str, Image] = {}
+        """By tag. Each call sends the earlier images again, and only the first copy is kept."""
         self.first: tuple[Call, ModelInput] | None = None
         """The first call that the model could read, even if it got no reply."""
         self.limit: Ending | None = None
@@ -118,6 +120,7 @@ class Recorder:
     def _accept(self, call: Call) -> tuple[Encoded, list[Exchange]]:
         if self._is_closed:
             raise Refusal("The episode is over.")
+        call = replace(call, images=[self._images.setdefault(i.tag, i) for i in call.images])
         earlier, encoded = self._encode(call)
         self.first = self.first or (call, encoded.input)
         if len(self.exchanges) + call.n > self._max_turns:
@@ -144,8 +147,10 @@ class Recorder:
         earlier = max(reversed(extended), key=lambda exchange: len(exchange.call.messages))
         added = self.codec.renderer.writable(call.messages)[len(earlier.call.messages) + 1 :]
         row = Problem("", columns=self.codec.columns(call))
-        ids, opened = self._protocol.following(added, call.tools, last=earlier.ids[-1], row=row)
-        input = earlier.input.extended(earlier.ids + ids)
+        between, opened = self._protocol.following(
+            added, call.tools, last=earlier.ids[-1], row=row, images=call.images
+        )
+        input = earlier.input.extended(earlier.ids).followed_by(between)
         return earlier, self.codec.continuing(call, input, opened)
 
     def _exchange(self, call: Call, encoded: Encoded, earlier: Exchange | None) -> Exchange:
@@ -200,6 +205,10 @@ class Recorder:
         """Return each branch's whole conversation, end to end. A message has its `branch`."""
         numbered = enumerate(map(_conversation, self.branches()))
         return [message | {"branch": number} for number, said in numbered for message in said]
+
+    def images(self) -> tuple[Image, ...]:
+        """Return those whose tags stand in `messages`."""
+        return tuple(dict.fromkeys(image for e in self.exchanges for image in e.call.images))
 
     def tool_counts(self) -> dict[str, int]:
         """Return how often the model called each tool that it was offered."""

@@ -13,7 +13,7 @@ from groupwise.eval.answerer import Answerer, reply_of
 from groupwise.rollout.rendering import conversation
 from groupwise.runs.display import Display
 from groupwise.runs.settings import run_of
-from groupwise.types import Message, Problem
+from groupwise.types import Image, Message, Problem
 
 
 def chat(argv: Sequence[str]) -> None:
@@ -30,11 +30,12 @@ def chat(argv: Sequence[str]) -> None:
         answerer.load(display)
         display.say("Type a message. /reset starts afresh, and /exit or Ctrl-D leaves.")
     history: list[Message] = []
+    images: tuple[Image, ...] = ()  # From tools.
     for line in _lines():
         if line == "/reset":
-            history = []
+            history, images = [], ()
             continue
-        problem = Problem([*history, {"role": "user", "content": line}])
+        problem = Problem([*history, {"role": "user", "content": line}], images=images)
         try:
             with Display(stderr=True) as display:
                 (group,) = answerer.answer([problem], display)
@@ -43,6 +44,7 @@ def chat(argv: Sequence[str]) -> None:
             continue
         print(printable(reply_of(group)), flush=True)
         episode = group.completions[0].transcript
+        images += episode.images if episode else ()
         history += [
             conversation(problem, answerer.config)[-1],  # As the model saw it.
             *(episode.messages if episode else [{"role": "assistant", "content": reply_of(group)}]),

@@ -118,6 +118,8 @@ def _training(line: Lineage) -> list[str]:
 
 def _front_matter(source: Source) -> str:
     facts: dict[str, Any] = {"tags": ["groupwise", *_methods(source.recipe)]}
+    if source.image_place:
+        facts["pipeline_tag"] = "image-text-to-text"
     if source.start and (base := source.start.model) == public_name(base):
         facts["base_model"] = base
     return f"---\n{yaml.safe_dump(facts)}---"

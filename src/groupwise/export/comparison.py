@@ -9,11 +9,13 @@ from itertools import groupby
 from operator import itemgetter
 
 from groupwise.backends import load_model
+from groupwise.backends.common.model import LocalModel
 from groupwise.config import ModelSpec
 from groupwise.errors import UsageError
+from groupwise.export.images import example_image, with_example_image
 from groupwise.export.prompting import EXAMPLE
 from groupwise.export.source import Source
-from groupwise.rollout.collector import load_with_renderer
+from groupwise.rollout.rendering import Renderer
 from groupwise.runs.folder import read_log
 from groupwise.types import Logprobs, Problem, TokenGroup
 
@@ -35,7 +37,8 @@ class Comparison:
     """Holds the policy's log-probabilities, so that only one model is loaded at a time."""
 
     def __init__(self, source: Source) -> None:
-        model, renderer = load_with_renderer(source.spec.replace(temperature=1.0))
+        renderer = Renderer(source.spec)
+        model = _load(source.spec.replace(tokenizer=renderer.tokenizer), bool(source.image_place))
         problems, replies = zip(*_texts(source), strict=True)
         context, self.groups = model.info.context_length or sys.maxsize, []
         for prompt, reply in zip(renderer.encode(problems), replies, strict=True):
@@ -64,12 +67,24 @@ class Comparison:
 
 
 def logprobs(spec: ModelSpec, groups: Sequence[TokenGroup]) -> Logprobs:
-    return load_model(spec.replace(temperature=1.0)).logprobs(groups)
+    return _load(spec, any(group.prompt.media for group in groups)).logprobs(groups)
+
+
+def _load(spec: ModelSpec, has_images: bool) -> LocalModel:
+    # Only the fast path takes images. On PyTorch's operators it rounds as the plain one does.
+    path = {"fast_path": True, "cpu_kernels": False} if has_images else {}
+    model = load_model(spec.replace(temperature=1.0, **path))
+    if has_images and model.info.refuses_images:
+        raise UsageError(f"The export cannot be checked on an image: {model.info.refuses_images}")
+    return model
 
 
 def _texts(source: Source) -> list[tuple[Problem, str]]:
     """A reply to each of the run's last prompts, and an example for when there are none."""
     rows = read_log(source.run, "samples") if source.run else iter(())
     firsts = (next(group) for _, group in groupby(rows, itemgetter("prompt")))
-    logged = [(Problem(row["prompt"]), row["completion"]) for row in deque(firsts, SAMPLES)]
-    return [(EXAMPLE, EXAMPLE_REPLY), *logged]
+    logged = [(row["prompt"], row["completion"]) for row in deque(firsts, SAMPLES)]
+    if not source.image_place:
+        return [(EXAMPLE, EXAMPLE_REPLY), *((Problem(asked), reply) for asked, reply in logged)]
+    example = f"{example_image().tag}{EXAMPLE.prompt}", EXAMPLE_REPLY
+    return [(with_example_image(asked), reply) for asked, reply in (example, *logged)]

@@ -48,17 +48,25 @@ class Format(ABC):
     """What the weights are stored as, for each --bits that the format takes."""
     unrounded: str | None = None
     """What the last `write` had to leave wider than --bits asked, if anything."""
+    carries_images: ClassVar[bool] = False
+    """Whether the programs that run the format can give the model an image."""
 
     def __init__(
         self, source: Source, bits: int | None, destination: Destination, scratch: Path
     ) -> None:
+        self.had_images = bool(source.image_place)
+        if self.had_images and not self.carries_images:
+            raise UsageError(
+                "The run had images, but this format holds only the text model, which would "
+                "answer without seeing them. Use --format merged or adapter."
+            )
         self.architecture = read_architecture(source.spec.model)
-        self.prompting = prompting = Prompting(source.spec)
+        self.prompting = prompting = Prompting(source.spec, carries_images=self.carries_images)
         self.spec, self.bits = prompting.spec, bits
         self.destination, self.scratch = destination, scratch
         self.generation = generation_settings(source, prompting)
         question = source.column_template or QUESTION
-        self.usage = Usage(self.generation, prompting.stop_strings, question)
+        self.usage = Usage(self.generation, prompting.stop_strings, question, source.image_place)
         self.refuse()
 
     @abstractmethod
@@ -76,13 +84,17 @@ class Format(ABC):
         """Return a language, and code in it that runs the export."""
 
     def check_prompt(self, folder: Path) -> None:
-        self.prompting.check(load_tokenizer(ModelOptions(tokenizer=folder)))
+        self.prompting.check(tokenizer := load_tokenizer(ModelOptions(tokenizer=folder)))
+        if self.had_images:
+            self.prompting.check_images(tokenizer)
 
     def caveats(self) -> list[str]:
         """What could not travel, and so is left to whoever runs the export."""
         notes = []
         if stops := self.prompting.stop_strings:
             notes.append(f"Other programs must be told to stop at {', '.join(map(repr, stops))}.")
+        if not self.carries_images and self.prompting.renderer.images.marker:
+            notes.append("It takes only text: the programs that run this format read no images.")
         if self.spec.response_format:
             notes.append(
                 "It was trained and scored under a response_format, which it need not obey "
@@ -120,6 +132,7 @@ class Format(ABC):
 
 class Merged(Format):
     numbers: ClassVar = {None: "float32", 16: "bfloat16", 8: "int8", 4: "NF4"}
+    carries_images = True
 
     def refuse(self) -> None:
         if self.bits in (4, 8):
@@ -136,7 +149,8 @@ class Merged(Format):
 
     def reload(self, folder: Path, groups: Sequence[TokenGroup]) -> Logprobs:
         alone = {"adapter": None, "quantization": "none", "backend": "pytorch"}
-        return logprobs(self.spec.replace(model=folder, **alone), groups)
+        # With no max_image_size, an image is read as the export's own processor files say.
+        return logprobs(self.spec.replace(model=folder, max_image_size=None, **alone), groups)
 
     def example(self) -> tuple[str, str]:
         return self.usage.transformers(transformers_class(self.spec.model))
@@ -144,6 +158,7 @@ class Merged(Format):
 
 class Adapter(Format):
     numbers: ClassVar = {None: "float32"}
+    carries_images = True
 
     def refuse(self) -> None:
         if self.spec.adapter is None:
@@ -179,7 +194,13 @@ class Adapter(Format):
             "AutoModelForImageTextToText: on the text model alone, PEFT would apply nothing."
         )
         is_whole = "text_config" in self.architecture and type(self) is Adapter
-        return [*super().caveats(), *[quantised] * (how != "none"), *[whole] * is_whole]
+        notes = [*super().caveats(), *[quantised] * (how != "none"), *[whole] * is_whole]
+        if self.had_images and self.spec.max_image_size:
+            notes.append(
+                "Load the processor from the export. The base model's would show images at "
+                f"another size than max_image_size={self.spec.max_image_size} did."
+            )
+        return notes
 
     def _names_text_model(self) -> bool:
         """Whether it was trained on a multimodal checkpoint's text model, loaded by itself."""
@@ -213,6 +234,8 @@ class Adapter(Format):
 
 
 class MlxAdapter(Adapter):
+    carries_images = False
+
     def refuse(self) -> None:
         super().refuse()
         require("mlx_lm", extra="mlx", purpose="--format mlx-adapter")

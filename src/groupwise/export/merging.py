@@ -59,7 +59,8 @@ def merge(
         parts = [f"{share:.4g} x {s.line.name}" for share, s in zip(shares, sources, strict=True)]
         line = lineage.combined(f"the merge {' + '.join(parts)}", (s.line for s in sources))
         lineage.save_public(line, draft)
-        usage = Usage(generation, prompting.stop_strings, sources[0].column_template or QUESTION)
+        question = sources[0].column_template or QUESTION
+        usage = Usage(generation, prompting.stop_strings, question, sources[0].image_place)
         example = usage.transformers(transformers_class(sources[0].spec.model))
         (draft / destination.card).write_text(merge_card(line, parts, example, notes), "utf-8")
     terms = " + ".join(f"{share:.4g} x {name}" for share, name in zip(shares, names, strict=True))
@@ -103,10 +104,12 @@ def _shared_prompting(
         other = Prompting(source.spec)
         vocabularies = [first.tokenizer.get_vocab(), other.tokenizer.get_vocab()]
         _refuse_differences("vocabulary", [names[0], name], vocabularies)
-        if other.example_ids != first.example_ids:
+        has_same_images = other.spec.max_image_size == first.spec.max_image_size
+        if other.example_ids != first.example_ids or not has_same_images:
             other_name, first_name = map(lineage.public_name, (name, names[0]))
+            what = "prompt" if has_same_images else "max_image_size"
             notes.append(
-                f"{other_name} has another prompt than {first_name}. The merge takes the first "
+                f"{other_name} has another {what} than {first_name}. The merge takes the first "
                 "model's."
             )
     return first, notes

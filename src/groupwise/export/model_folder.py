@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.backends.common.model_config import complete_model, stop_ids
+from groupwise.backends.common.processor_files import save_processor
 from groupwise.errors import UsageError, hub_fault
 from groupwise.export.prompting import Prompting
 from groupwise.export.source import Source
@@ -63,13 +64,15 @@ def furnish_adapter(folder: Path, prompting: Prompting, generation: dict[str, An
     prompting.save_tokenizer(folder)
     write_manifest(prompting.spec, folder)
     write_generation_config(generation, folder)
+    if prompting.image_marker:
+        save_processor(folder, prompting.spec.model, prompting.renderer.images.changed_settings)
 
 
 def furnish_model(folder: Path, prompting: Prompting, generation: dict[str, Any]) -> None:
     prompting.save_tokenizer(folder)
     write_manifest(prompting.spec.replace(quantization="none"), folder)
     write_generation_config(generation, folder)
-    complete_model(folder, prompting.spec.model)
+    complete_model(folder, prompting.spec.model, prompting.renderer.images.changed_settings)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -5,8 +5,9 @@ from typing import Any
 
 from groupwise.config import ModelSpec
 from groupwise.errors import UsageError
+from groupwise.export.images import example_image
 from groupwise.rollout.rendering import PLAIN_NEXT_TURN, Renderer
-from groupwise.types import Problem
+from groupwise.types import Message, Problem, TokenIds
 
 EXAMPLE = Problem("Zoë's café sold 1,250 buns at $0.80.\nHow much did it take?")
 
@@ -34,6 +35,43 @@ _WRAP = """\
 {%- endfor %}
 {%- set messages = groupwise.messages %}
 """
+# Training has each message as text, in which a tag stands for an image, and gives the model's own
+# template only a user's images as parts. These two do the same, before and after the lines above.
+_PARTS_AS_TEXT = """\
+{%- set groupwise_flat = namespace(messages=[], text='', is_known=true) %}
+{%- for turn in messages %}
+{%- set groupwise_flat.text = '' %}
+{%- set groupwise_flat.is_known = turn['content'] and turn['content'] is not string %}
+{%- for part in (turn['content'] if groupwise_flat.is_known else []) %}
+{%- if part['type'] == 'text' %}
+{%- set groupwise_flat.text = groupwise_flat.text + part['text'] %}
+{%- elif part['type'] in ['image', 'image_url'] %}
+{%- set groupwise_flat.text = groupwise_flat.text + groupwise_image %}
+{%- else %}
+{%- set groupwise_flat.is_known = false %}
+{%- endif %}
+{%- endfor %}
+{%- set flat = dict(turn, content=groupwise_flat.text) if groupwise_flat.is_known else turn %}
+{%- set groupwise_flat.messages = groupwise_flat.messages + [flat] %}
+{%- endfor %}
+{%- set messages = groupwise_flat.messages %}
+"""
+_IMAGES_AS_PARTS = """\
+{%- set groupwise_split = namespace(messages=[], parts=[]) %}
+{%- for turn in messages %}
+{%- set groupwise_split.parts = [] %}
+{%- if turn['role'] == 'user' and turn['content'] is string
+    and groupwise_image in turn['content'] %}
+{%- for text in turn['content'].split(groupwise_image) %}
+{%- set groupwise_split.parts = groupwise_split.parts + ([] if loop.first else [{'type': 'image'}])
+    + ([{'type': 'text', 'text': text}] if text else []) %}
+{%- endfor %}
+{%- endif %}
+{%- set split = dict(turn, content=groupwise_split.parts) if groupwise_split.parts else turn %}
+{%- set groupwise_split.messages = groupwise_split.messages + [split] %}
+{%- endfor %}
+{%- set messages = groupwise_split.messages %}
+"""
 _TRANSCRIPTS = {
     "raw": r"""{%- for turn in messages %}
 {%- if not loop.first %}{{ '\n\n' }}{% endif %}{{ turn['content'] }}
@@ -48,8 +86,10 @@ _TRANSCRIPTS = {
 
 
 class Prompting:
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, *, carries_images: bool = True) -> None:
         self.renderer = Renderer(spec)
+        self.image_marker = self.renderer.images.marker if carries_images else None
+        """What the model's own template writes for an image. None if the export takes none."""
         self.tokenizer = self.renderer.tokenizer
         is_chat = self.renderer.format == "chat"
         template = self.tokenizer.get_chat_template(self.renderer.template) if is_chat else None
@@ -71,12 +111,14 @@ class Prompting:
         spec = self.spec
         # Set outright, since mlx-lm and llama.cpp always pass an enable_thinking of their own.
         lines = [_set(k, v) for k, v in spec.chat_template_kwargs.items() if k.isidentifier()]
+        if self.image_marker:
+            lines += [_set("groupwise_image", self.image_marker), _PARTS_AS_TEXT]
         if spec.system_prompt:
             lines += [_set("groupwise_system", spec.system_prompt), _SYSTEM]
         if spec.prompt_template and wrap:
             lines += [_set("groupwise_around", spec.prompt_template.split("{prompt}")), _WRAP]
         if spec.chat_template:
-            return "".join([*lines, spec.chat_template])
+            return "".join([*lines, _IMAGES_AS_PARTS * bool(self.image_marker), spec.chat_template])
         opening = f"{{{{- {_literal(self._opening())} }}}}"
         return "".join([*lines, opening, _TRANSCRIPTS[spec.prompt_format]])
 
@@ -85,13 +127,27 @@ class Prompting:
 
     def check(self, tokenizer: Any, template: str | None = None) -> None:
         """Refuse a tokenizer that, told nothing of the run, does not give training's ids."""
+        self._check(tokenizer, template, EXAMPLE.messages, self.example_ids)
+
+    def check_images(self, tokenizer: Any) -> None:
+        """Refuse a tokenizer whose template does not put an image part where training did."""
+        assert self.image_marker
+        tag = example_image().tag
+        trained = self.renderer.render(Problem(f"{tag}{EXAMPLE.prompt}"))
+        expected = self.renderer.ids(trained.replace(tag, self.image_marker), starts=True)
+        parts = [{"type": "image"}, {"type": "text", "text": EXAMPLE.prompt}]
+        self._check(tokenizer, None, [{"role": "user", "content": parts}], expected)
+
+    def _check(
+        self, tokenizer: Any, template: str | None, messages: list[Message], expected: TokenIds
+    ) -> None:
         ids = tokenizer.apply_chat_template(
-            EXAMPLE.messages, chat_template=template, add_generation_prompt=True, return_dict=False
+            messages, chat_template=template, add_generation_prompt=True, return_dict=False
         )
-        if tuple(ids) != self.example_ids:
+        if tuple(ids) != expected:
             raise UsageError(
                 f"The export would prompt with {tokenizer.convert_ids_to_tokens(ids)}, where "
-                f"training had {self.tokenizer.convert_ids_to_tokens(list(self.example_ids))}. "
+                f"training had {self.tokenizer.convert_ids_to_tokens(list(expected))}. "
                 "Nothing was written. Use the run itself, with `groupwise generate`."
             )
 

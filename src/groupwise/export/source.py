@@ -10,6 +10,7 @@ from groupwise.config import Config, ModelSpec, TuningOptions
 from groupwise.config.recipe import IN_MEMORY
 from groupwise.data.templates import names_columns
 from groupwise.errors import UsageError
+from groupwise.export.images import ImagePlace, image_place
 from groupwise.rollout.episodes.protocol import ToolProtocol
 from groupwise.rollout.rendering import Renderer
 from groupwise.runs import lineage
@@ -38,6 +39,8 @@ class Source:
     """A `prompt_template` that is filled from a row's columns, which no chat template can do."""
     notes: tuple[str, ...] = ()
     """What the user of these weights has to supply, since no file of an export can hold it."""
+    image_place: ImagePlace | None = None
+    """None unless the weights are a run's, and that run had images."""
 
     @property
     def title(self) -> str:
@@ -141,6 +144,7 @@ def _of_run(run: RunFolder, checkpoint: str, base: str | None, task: str | None)
         in_checkpoint=in_checkpoint,
         column_template=column_template,
         notes=tuple(_notes(run, task, column_template)),
+        image_place=image_place(run),
     )
 
 

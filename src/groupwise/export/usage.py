@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from groupwise.export.destination import Destination
+from groupwise.export.images import ImagePlace
 
 QUESTION = "Your question"
 
@@ -13,6 +14,11 @@ _QUANTIZATION = {
     "4bit": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
     "8bit": "load_in_8bit=True, llm_int8_threshold=0.0",
 }
+_READING_IMAGES = [
+    "# Training resized images with Pillow, and torchvision's pixels differ a little.",
+    'processor = AutoProcessor.from_pretrained(folder, backend="pil")',
+    "tokenizer = processor.tokenizer",
+]
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class Usage:
     """The contents of generation_config.json."""
     stop_strings: Sequence[str]
     question: str = QUESTION
+    image_place: ImagePlace | None = None
+    """Where an image goes beside the question, if the run had images."""
 
     @property
     def sampling(self) -> dict[str, float]:
@@ -41,11 +49,11 @@ class Usage:
         return float(self.generation.get("repetition_penalty", 1))
 
     def transformers(self, auto_class: str) -> tuple[str, str]:
-        imports = [f"from transformers import {auto_class}, AutoTokenizer"]
+        imports = [f"from transformers import {auto_class}, {self._reader}"]
         return self._python(imports, [f"model = {auto_class}.from_pretrained(folder)"])
 
     def peft(self, auto_class: str, quantization: str) -> tuple[str, str]:
-        names, options = [auto_class, "AutoTokenizer", "GenerationConfig"], 'dtype="float32"'
+        names, options = [auto_class, self._reader, "GenerationConfig"], 'dtype="float32"'
         loading = ["name = PeftConfig.from_pretrained(folder).base_model_name_or_path"]
         if arguments := _QUANTIZATION.get(quantization):
             names.insert(2, "BitsAndBytesConfig")
@@ -63,19 +71,27 @@ class Usage:
         ]
         return self._python(imports, loading)
 
+    @property
+    def _reader(self) -> str:
+        return "AutoProcessor" if self.image_place else "AutoTokenizer"
+
     def _python(self, imports: Sequence[str], loading: Sequence[str]) -> tuple[str, str]:
         # In generation_config.json, stop strings would make `generate` fail without a tokenizer.
         stops = f", stop_strings={list(self.stop_strings)!a}, tokenizer=tokenizer"
+        name, reading = "tokenizer", ["tokenizer = AutoTokenizer.from_pretrained(folder)"]
+        if self.image_place:
+            name, reading = "processor", _READING_IMAGES
         lines = [
             *imports,
             "",
             'folder = "."',
-            "tokenizer = AutoTokenizer.from_pretrained(folder)",
+            *reading,
             *loading,
             "",
             self._messages(),
-            "inputs = tokenizer.apply_chat_template(",
-            '    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"',
+            f"inputs = {name}.apply_chat_template(",
+            "    messages, add_generation_prompt=True, tokenize=True, return_dict=True, "
+            'return_tensors="pt"',
             ").to(model.device)",
             f"output = model.generate(**inputs{stops * bool(self.stop_strings)})",
             'written = output[0, inputs["input_ids"].shape[1] :]',
@@ -137,4 +153,12 @@ class Usage:
         return "sh", f"{shlex.join(server)}\n# Or:\n{shlex.join(ollama)}"
 
     def _messages(self) -> str:
-        return f'messages = [{{"role": "user", "content": {self.question!a}}}]'
+        if not self.image_place:
+            return f'messages = [{{"role": "user", "content": {self.question!a}}}]'
+        parts = "image, question" if self.image_place == "before" else "question, image"
+        lines = [
+            'image = {"type": "image", "path": "image.png"}',
+            f'question = {{"type": "text", "text": {self.question!a}}}',
+            f'messages = [{{"role": "user", "content": [{parts}]}}]',
+        ]
+        return "\n".join(lines)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 from groupwise.backends.common.image_formats import (
     FAMILY_NAMES,
@@ -23,7 +24,18 @@ class ImageTags:
 
     @cached_property
     def _format(self) -> ImageFormat | None:
-        return image_format(self._spec.model, self._spec.max_image_size)
+        model = self._spec.model  # A tokenizer is enough to render text.
+        return None if model is None else image_format(model, self._spec.max_image_size)
+
+    @property
+    def marker(self) -> str | None:
+        """What the chat template writes for an image, or None if the model takes none."""
+        return self._format.marker if self._format else None
+
+    @property
+    def changed_settings(self) -> dict[str, Any]:
+        """What the run has changed in the model's image processor."""
+        return self._format.changed_settings if self._spec.max_image_size and self._format else {}
 
     def through_template(
         self, messages: Sequence[Message], template: Callable[[Sequence[Message]], str]

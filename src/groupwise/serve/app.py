@@ -4,7 +4,8 @@ import asyncio
 import json
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -14,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from groupwise.errors import UsageError
 from groupwise.serve.answer import Answer, ClientLeft
-from groupwise.serve.apis.body import Body, Json
+from groupwise.serve.apis.body import MOST_TEXT_BYTES, Body, Json
 from groupwise.serve.apis.completions import ChatCompletion, Completion
 from groupwise.serve.apis.messages import Messages
 from groupwise.serve.apis.responses import Response as ResponsesBody
@@ -24,7 +25,10 @@ from groupwise.system.ports import is_loopback
 
 log = logging.getLogger(__name__)
 
-MOST_BODY_BYTES = 4 * 10**6
+MOST_BODY_BYTES = 32 * 10**6
+"""For a model that takes images."""
+MOST_OPEN_BYTES = 2 * 10**9
+"""Of the bodies of all open calls, each of which holds its images until it is answered."""
 BODY_SECONDS = 30
 MOST_OPEN_CALLS = 512
 
@@ -40,7 +44,7 @@ COUNT_TOKENS, MODELS = "/v1/messages/count_tokens", "/v1/models"
 class App:
     def __init__(self, find: FindResponder, name: str) -> None:
         self._find, self._name, self._started = find, name, int(time.time())
-        self._open_calls = 0
+        self._open_calls = self._open_bytes = 0
         self.is_closing = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,12 +77,25 @@ class App:
             listing = {"object": "list", "data": [model], "has_more": False}
             await _send_json(request, send, listing if path == MODELS else model)
             return
-        body = await asyncio.to_thread(APIS.get(path, Messages).parse, await _read(request))
-        if path == COUNT_TOKENS:
-            encoded = await asyncio.to_thread(responder.codec.encode, body.call())
-            await _send_json(request, send, {"input_tokens": len(encoded.input)})
-        else:
-            await self._answer(request, send, responder, body)
+        api, refuses_images = APIS.get(path, Messages), responder.codec.refuses_images
+        limit = MOST_TEXT_BYTES if refuses_images else MOST_BODY_BYTES
+        with self._holding(min(limit, int(request.headers.get("content-length", limit)))):
+            body = await asyncio.to_thread(api.parse, await _read(request, limit), refuses_images)
+            if path == COUNT_TOKENS:
+                encoded = await asyncio.to_thread(responder.codec.encode, body.call())
+                await _send_json(request, send, {"input_tokens": len(encoded.input)})
+            else:
+                await self._answer(request, send, responder, body)
+
+    @contextmanager
+    def _holding(self, size: int) -> Iterator[None]:
+        if self._open_bytes + size > MOST_OPEN_BYTES:
+            raise Refusal(f"The open calls fill {MOST_OPEN_BYTES:,} bytes. Try again later.", 429)
+        self._open_bytes += size
+        try:
+            yield
+        finally:
+            self._open_bytes -= size
 
     def _admit(self, request: Request) -> Responder:
         """Return the responder for the request's key. Refuse what a web page may have sent."""
@@ -128,19 +145,19 @@ def _names_loopback(host: str) -> bool:
     return False
 
 
-async def _read(request: Request) -> bytes:
+async def _read(request: Request, limit: int) -> bytes:
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if kind != "application/json":  # A page's form can send the other types without asking.
         raise Refusal("Send JSON, with the header Content-Type: application/json.", 415)
-    too_large = Refusal(f"The body is over {MOST_BODY_BYTES:,} bytes. Shorten it.", 413)
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    too_large = Refusal(f"The body is over {limit:,} bytes. Shorten it.", 413)
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     data = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 data += chunk
-                if len(data) > MOST_BODY_BYTES:
+                if len(data) > limit:
                     raise too_large
     except TimeoutError:
         raise Refusal(f"The body did not arrive within {BODY_SECONDS} seconds.", 408) from None

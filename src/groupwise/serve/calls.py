@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from groupwise.data.tool_calls import ToolCall
-from groupwise.types import Message, Schema, TokenIds
+from groupwise.types import Image, Message, Schema, TokenIds
 
 
 class Refusal(Exception):
@@ -46,6 +46,8 @@ class Call:
     stop: Sequence[str] = ()
     n: int = 1
     logprobs: bool = False
+    images: Sequence[Image] = ()
+    """Those whose tags stand in `messages`."""
 
 
 class Token(NamedTuple):

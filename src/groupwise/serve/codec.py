@@ -25,7 +25,6 @@ from groupwise.types import (
     ResponseFormat,
     SamplingParams,
     StopRule,
-    TokenIds,
 )
 
 _CALL_AHEAD = re.compile(rf"{CALL_OPENING}|\A\s*\{{")
@@ -46,6 +45,7 @@ class Codec:
 
     def __init__(self, spec: ModelSpec, renderer: Renderer, info: ModelInfo) -> None:
         self.renderer, self._spec, self._info = renderer, spec, info
+        self.refuses_images = info.refuses_images
         self._tags = f"<{spec.reasoning_tag}>", f"</{spec.reasoning_tag}>"
         self._stop = renderer.stop_rule(info.stop_ids, spec.stop)
         limits = (spec.max_prompt_length, info.context_length and info.context_length - 1)
@@ -79,21 +79,37 @@ class Codec:
                 last = self._info.vocabulary - 1
                 raise Refusal(f"This model's token ids go from 0 to {last}.", param="prompt")
             return self.continuing(call, ModelInput(call.prompt))
-        # Tokenising a huge call would take seconds, so refuse by a bound on its tokens first.
-        texts = [call.prompt or "", *map(str, call.tools), *(m["content"] for m in call.messages)]
-        self._check_length(max(len(call.messages), sum(map(len, texts)) // self._longest_token))
+        self._check_length(self._fewest_tokens(call))  # Tokenising a huge call would take seconds.
         if call.prompt is not None:
             ids = self.renderer.tokenizer(call.prompt, verbose=False)["input_ids"]
             return self.continuing(call, ModelInput(tuple(ids)))
         renderer = copy.copy(self._tool_renderer if call.tools and self.protocol else self.renderer)
         renderer.tools_for = lambda _: call.tools
-        problem = Problem(list(call.messages), columns=self.columns(call))
+        problem = Problem(
+            list(call.messages), columns=self.columns(call), images=tuple(call.images)
+        )
+        if escaped := self._with_results_as_text(renderer, problem):
+            return self.continuing(call, *escaped)
         (prompt,) = renderer.encode([problem])
-        ids = self._with_results_as_text(renderer, problem) or prompt.ids
-        return self.continuing(call, ModelInput(ids), prompt.prefill)
+        return self.continuing(call, prompt.input, prompt.prefill)
 
-    def _with_results_as_text(self, renderer: Renderer, problem: Problem) -> TokenIds | None:
-        """Return the ids if a tool's result spells a control token, which must not forge a turn."""
+    def _fewest_tokens(self, call: Call) -> int:
+        texts = [str(call.prompt or ""), *map(str, call.tools)]
+        texts += [message["content"] for message in call.messages]
+        in_images = sum(
+            self.renderer.images.expansion(image).placeholders
+            * sum(text.count(image.tag) for text in texts)
+            for image in call.images
+        )
+        return max(len(call.messages), sum(map(len, texts)) // self._longest_token, in_images)
+
+    def _with_results_as_text(
+        self, renderer: Renderer, problem: Problem
+    ) -> tuple[ModelInput, str] | None:
+        """Return the input and its open thought, if a tool's result spells a control token.
+
+        That must not forge a turn, or stand for an image.
+        """
         if not any(message["role"] == "tool" for message in problem.messages):
             return None
         escapes = self.protocol.escapes()
@@ -103,7 +119,8 @@ class Codec:
         ]
         if not escapes.held:
             return None
-        return escapes.ids(renderer.render(replace(problem, prompt=messages)))
+        text = renderer.render(replace(problem, prompt=messages))
+        return escapes.input(text, problem.images), renderer.prefill(problem, text)
 
     def columns(self, call: Call) -> dict[str, Any]:
         """Return the call's effort as a row gives it to a template. Others have no use for it."""

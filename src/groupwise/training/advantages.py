@@ -150,8 +150,8 @@ class AdvantageEstimator:
 
 
 def _used(completion: Completion) -> int:
-    """Return how much of `max_completion_length` it took. A branch's own prompt does not count."""
-    return completion.agent.tokens if completion.agent else len(completion.ids)
+    """Return how much of `max_completion_length` a reply or an episode took."""
+    return completion.transcript.tokens if completion.transcript else len(completion.ids)
 
 
 def old_logprobs(

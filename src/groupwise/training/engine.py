@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.backends.common.model_config import complete_model
+from groupwise.backends.common.processor_files import save_processor
 from groupwise.runs.generation_config import write_generation_config
 from groupwise.training.parts import Parts
 from groupwise.training.stage import Batch, Stage, Update
@@ -56,6 +57,9 @@ class Engine:
     def save(self, folder: Path) -> None:
         """Write the model as it stands, with its tokenizer, for other programs to load."""
         self._learner.save_result(folder)
-        complete_model(folder, self._parts.base_model)
+        base, image_settings = self._parts.base_model, self._parts.renderer.images.changed_settings
+        complete_model(folder, base, image_settings)
+        if not self._parts.backend.info.refuses_images:  # An adapter needs the processor too.
+            save_processor(folder, base, image_settings)
         self._parts.renderer.save_tokenizer(folder)
         write_generation_config(self._parts.generation, folder)

@@ -1,6 +1,7 @@
 """Agents with no SDK, which start quickly. Most of them go wrong in some way."""
 
 import asyncio
+import base64
 import json
 import os
 import subprocess
@@ -35,6 +36,27 @@ def ask(prompt):
 def twice(prompt):
     first = call([user(prompt)], max_tokens=3)
     return call([user(prompt), first, user("More")], max_tokens=3)["content"]
+
+
+def shown(path):
+    url = f"data:image/png;base64,{base64.b64encode(Path(path).read_bytes()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def reading(prompt, image):
+    return ask([shown(image), {"type": "text", "text": prompt}])
+
+
+def showing(prompt):
+    """An image, a turn of text, and then another image."""
+    messages = []
+    for content in (
+        [shown("first.png"), {"type": "text", "text": prompt}],
+        "More",
+        [shown("second.png")],
+    ):
+        messages += [user(content), call([*messages, user(content)], max_tokens=4)]
+    return messages[-1]["content"]
 
 
 def branching(prompt):

@@ -7,12 +7,18 @@ import sqlite3
 import numpy as np
 import pytest
 
-from groupwise.rollout.episodes.results import for_log, for_reward, result_message
+from groupwise.rollout.episodes import results as tool_results
+from groupwise.rollout.episodes.results import for_log, for_reward
 from groupwise.runs.folder import to_json
 from tests.helpers import tiny
 from tests.helpers.episodes import TEMPLATE, call, results, script
 
 PROMPT = [{"role": "user", "content": "Look."}]
+
+
+def result_message(name, result, limit):
+    """As it is for a model that reads only text."""
+    return tool_results.result_message(name, result, limit, lambda part: None)
 
 
 def sqlite_rows():

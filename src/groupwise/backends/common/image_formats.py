@@ -53,6 +53,13 @@ class ImageFormat(ABC):
             raise UsageError(f"Cannot load {self._source}'s image processor: {fault}") from error
         return load(**self._limited(own, self._max_size)) if self._max_size else own
 
+    @property
+    def changed_settings(self) -> dict[str, Any]:
+        """What `max_image_size` has changed in the processor, as its files spell that."""
+        if not self._max_size:
+            return {}
+        return self._limited(self.processor, self._max_size) | {"size": dict(self.processor.size)}
+
     @abstractmethod
     def _limited(self, processor: Any, side: int) -> dict[str, Any]:
         """Return the processor's settings that make it keep to a square of this side."""

@@ -1,16 +1,11 @@
-"""A model's config.json, where its readers disagree, and the files that go with it."""
+"""A model's config.json, where its readers disagree."""
 
 import json
-import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-)
+from groupwise.backends.common.processor_files import save_processor
 
 
 def with_older_terms(config: dict[str, Any]) -> dict[str, Any]:
@@ -70,18 +65,14 @@ def has_long_rope(config: dict[str, Any]) -> bool:
     return "short_factor" in (config.get("rope_scaling") or config.get("rope_parameters") or {})
 
 
-def complete_model(folder: Path, base: Any) -> None:
+def complete_model(folder: Path, base: Any, image_settings: Mapping[str, Any]) -> None:
     """Make a saved model readable by other programs: add older config keys and processor files.
 
-    The processor files are copied from `base`. A folder that holds only an adapter is left alone.
+    Those are `base`'s, with `image_settings`. A folder that holds only an adapter is left alone.
     """
-    from transformers.utils import cached_file  # Takes a second to import.
-
     if not (path := folder / "config.json").exists():
         return
     config = json.loads(path.read_text("utf-8"))
     path.write_text(json.dumps(with_older_terms(config), indent=2) + "\n", "utf-8")
-    source = base if isinstance(base, str) else getattr(base, "name_or_path", None)
-    for name in _PROCESSOR_FILES if source and "text_config" in config else ():
-        if path_in_base := cached_file(source, name, _raise_exceptions_for_missing_entries=False):
-            shutil.copyfile(path_in_base, folder / name)
+    if "text_config" in config:
+        save_processor(folder, base, image_settings)

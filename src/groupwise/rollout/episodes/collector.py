@@ -15,11 +15,13 @@ from groupwise.rollout.collector import Collector, PendingGroups
 from groupwise.rollout.episodes.driver import play_together
 from groupwise.rollout.episodes.episode import Episode
 from groupwise.rollout.episodes.protocol import ToolProtocol
+from groupwise.rollout.episodes.result_images import ResultImages
 from groupwise.rollout.episodes.toolbox import Toolbox
 from groupwise.rollout.inference import GroupParams
 from groupwise.rollout.rendering import Prompt, Renderer
 from groupwise.types import (
     Group,
+    Image,
     ModelInfo,
     Problem,
     Progress,
@@ -51,6 +53,7 @@ class EpisodeCollector(Collector):
         self._protocol = ToolProtocol(renderer, self.stop.ids, spec.reasoning_tag)
         self._protocol.check(has_user_turns=any(p.has_user_turns for p in toolbox.pools.values()))
         self.stop = replace(self.stop, ids=self._protocol.stop_ids)
+        self._result_images = ResultImages(renderer.images, info.refuses_images)
         self._has_warned = False
         renderer.tools_for = toolbox.schemas
         if toolbox.pools:  # A server may allow only as many sessions as a step needs.
@@ -85,9 +88,12 @@ class EpisodeCollector(Collector):
         """Return `count` new episodes with their prompts. One whose reset fails is already over."""
         members, prompts = [], dict[str, Prompt]()
         for _ in range(count):
-            episode = Episode(problem, self._toolbox, self._protocol, self._options)
+            episode = Episode(
+                problem, self._toolbox, self._protocol, self._result_images, self._options
+            )
             if (observation := episode.reset(seed)) not in prompts:
-                (prompts[observation],) = self._encode([_with_observation(problem, observation)])
+                observed = _with_observation(problem, observation, episode.images_in(observation))
+                (prompts[observation],) = self._encode([observed])
             if not self._fits(prompts[observation]):
                 episode.fail(GraderError("What reset returned makes the prompt too long."))
             members.append((episode, prompts[observation]))
@@ -141,8 +147,9 @@ def group_seed(run_seed: int, params: GroupParams, number: int) -> int:
     return (params.stream[1] + number) % HELD_OUT_SEEDS
 
 
-def _with_observation(problem: Problem, observation: str) -> Problem:
+def _with_observation(problem: Problem, observation: str, images: Sequence[Image]) -> Problem:
     """Return the problem with `reset`'s text appended to its last message, as TRL does it."""
+    problem = replace(problem, images=tuple(dict.fromkeys([*problem.images, *images])))
     if isinstance(problem.prompt, str):
         return replace(problem, prompt=problem.prompt + observation)
     *earlier, last = problem.prompt

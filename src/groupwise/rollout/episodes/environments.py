@@ -13,7 +13,6 @@ from groupwise.config import EpisodeOptions
 from groupwise.data.directory import Directory
 from groupwise.data.images.handover import trl_prompt, with_objects
 from groupwise.errors import GraderError, UsageError, describe_error
-from groupwise.rollout.episodes.results import as_text
 from groupwise.rollout.episodes.tool import Tool, tool_of
 from groupwise.system.calls import Call, Worker
 from groupwise.system.user_code import load_function
@@ -89,8 +88,8 @@ class Instance:
             return None
         return self.start(lambda: done() if callable(done := self.object.episode_done) else done)
 
-    def reset(self, problem: Problem, seed: int, *, is_named: bool) -> str:
-        """Reset the environment with the problem's row. Return the text to add to the prompt."""
+    def reset(self, problem: Problem, seed: int, *, is_named: bool) -> Any:
+        """Reset the environment with the problem's row. Return what to add to the prompt."""
         prompt = trl_prompt(problem.messages, problem.images)
         row = {"seed": seed, **problem.columns, "prompt": prompt}
         if is_named:
@@ -100,10 +99,9 @@ class Instance:
             row = {name: value for name, value in row.items() if name in parameters}
         row = with_objects(row) if problem.images else row
         with _seeded(seed):
-            observation = self.result(
+            return self.result(
                 self.start(partial(self.object.reset, **row)), "The environment's reset"
             )
-        return "" if observation is None else as_text(observation)
 
 
 @contextmanager

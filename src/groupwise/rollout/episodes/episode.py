@@ -1,6 +1,7 @@
 """One episode: sample a turn, run its calls, give the model their results, and so on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,14 +12,15 @@ from groupwise.errors import GraderError, UsageError, describe_error
 from groupwise.rollout.episodes.driver import until
 from groupwise.rollout.episodes.environments import Instance
 from groupwise.rollout.episodes.protocol import ToolProtocol
-from groupwise.rollout.episodes.results import as_text, result_message, shortened
+from groupwise.rollout.episodes.result_images import ResultImages
+from groupwise.rollout.episodes.results import as_text, result_message, user_message
 from groupwise.rollout.episodes.toolbox import Toolbox
 from groupwise.rollout.rendering import Prompt
 from groupwise.rollout.trajectory import ModelCall, Trajectory
 from groupwise.system.calls import Call, TimedOut, Worker
-from groupwise.system.secrets import redact
 from groupwise.types import (
     Ending,
+    Image,
     Message,
     ModelInput,
     ModelOutput,
@@ -30,15 +32,23 @@ from groupwise.types import (
 
 class Episode:
     def __init__(
-        self, problem: Problem, toolbox: Toolbox, protocol: ToolProtocol, options: EpisodeOptions
+        self,
+        problem: Problem,
+        toolbox: Toolbox,
+        protocol: ToolProtocol,
+        result_images: ResultImages,
+        options: EpisodeOptions,
     ) -> None:
         self._problem, self._toolbox, self._protocol = problem, toolbox, protocol
         self._options, self._schemas = options, toolbox.schemas(problem)
+        self._result_images = result_images
+        self._images: dict[str, Image] = {}
+        """Those that its tools and its environment have returned, by tag."""
         self._instance: Instance | None = None
         self._messages: list[Message] = []
         self._model_calls: list[ModelCall] = []
         self._tool_counts = {schema["function"]["name"]: 0 for schema in self._schemas}
-        self._errors = 0
+        self._errors = self._tokens = 0
         self._ending: Ending | None = None
         self.failure: str | None = None
         self.text_before_calls: str | None = None
@@ -53,12 +63,22 @@ class Episode:
         if pool := self._toolbox.pool_for(self._problem):
             try:
                 self._instance = pool.take()
-                return self._instance.reset(
+                observation = self._instance.reset(
                     self._problem, seed, is_named=None not in self._toolbox.pools
                 )
+                with _failing_as("The environment's reset"):
+                    return "" if observation is None else as_text(observation, self._read_image)
             except GraderError as error:
                 self.fail(error)
         return ""
+
+    def images_in(self, *texts: str) -> tuple[Image, ...]:
+        """Return those of the images that it was given whose tags stand in these texts."""
+        return tuple(i for tag, i in self._images.items() if any(tag in text for text in texts))
+
+    def _read_image(self, part: Mapping[str, Any]) -> Image | None:
+        image = self._result_images.read(part)
+        return image and self._images.setdefault(image.tag, image)
 
     def fail(self, error: GraderError) -> None:
         self._ending, self.failure = "failure", str(error)
@@ -72,14 +92,21 @@ class Episode:
             turn = replace(params, max_tokens=room, offset=used, may_continue=True)
             output = (await until(sampler.submit(input, turn))).result()
             self._model_calls.append(ModelCall(input, output))
+            self._tokens = used + len(output.ids)
             replies = await self._respond(input, output, opened_tag)
             if not self._ending:
-                reply_ids, opened_tag = self._protocol.following(
-                    replies, self._schemas, last=output.ids[-1], row=self._problem
+                between, opened_tag = self._protocol.following(
+                    replies,
+                    self._schemas,
+                    last=output.ids[-1],
+                    row=self._problem,
+                    images=self._images.values(),
                 )
-                input = input.extended(output.ids + reply_ids)
-                if len(output.ids) + len(reply_ids) >= room:
+                input = input.extended(output.ids).followed_by(between)
+                if len(output.ids) + len(between) >= room:
                     self._ending = "length"
+                for media in between.media:
+                    self._result_images.warn_if_never_fits(media, params.max_tokens)
         sampler.end_episode(params.episode)
 
     def transcript(self) -> Transcript:
@@ -87,7 +114,8 @@ class Episode:
         reward, environment = self._reward(), self._instance and self._instance.object
         assert self._ending
         facts = self._tool_counts, self._errors, reward, self.failure, environment
-        return Transcript(self._messages, self._ending, *facts)
+        images = self.images_in(*(message["content"] for message in self._messages))
+        return Transcript(self._messages, self._ending, *facts, images=images, tokens=self._tokens)
 
     def _reward(self) -> float | None:
         instance = self._instance
@@ -142,8 +170,10 @@ class Episode:
             user_turn = partial(instance.object.user_turn, message["content"])
             asked = await until(instance.start(user_turn))
             if (said := instance.result(asked, "The environment's user_turn")) is not None:
-                text = shortened(redact(as_text(said)), self._options.max_tool_output)
-                replies.append({"role": "user", "content": text})
+                with _failing_as("The environment's user_turn"):
+                    replies.append(
+                        user_message(said, self._options.max_tool_output, self._read_image)
+                    )
         return replies
 
     async def _run_tool(self, name: str, arguments: dict[str, Any]) -> Message:
@@ -151,7 +181,9 @@ class Episode:
 
         A failure that is not the model's fault, such as a lost connection, raises `GraderError`.
         """
-        message = partial(result_message, name, limit=self._options.max_tool_output)
+        message = partial(
+            result_message, name, limit=self._options.max_tool_output, read_image=self._read_image
+        )
         if name not in self._tool_counts:
             self._errors += 1
             choices = ", ".join(self._tool_counts)
@@ -168,12 +200,14 @@ class Episode:
             if instance:
                 instance.discard()
             raise GraderError(f"The tool {name} failed with {describe_error(error)}")
+        if not error:
+            try:
+                reply = message(result)
+            except Exception as unreadable:  # A damaged image, or a number of ten thousand digits.
+                error = unreadable
         self._toolbox.note_call(name, error)
-        try:
-            if not error:
-                return message(result)
-        except Exception as unprintable:  # Such as a number of ten thousand digits.
-            error = unprintable
+        if not error:
+            return reply
         self._errors += 1
         return message({"error": str(error)})
 
@@ -189,3 +223,12 @@ class Episode:
         if not (self._instance and (asked := self._instance.ask_if_done())):
             return False
         return bool(self._instance.result(await until(asked), "The environment's episode_done"))
+
+
+@contextmanager
+def _failing_as(what: str) -> Iterator[None]:
+    """An image that cannot be read is the environment's fault, and loses only its episode."""
+    try:
+        yield
+    except UsageError as error:
+        raise GraderError(f"{what} failed. {error}") from error

@@ -7,10 +7,11 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import zip_longest
 from typing import Any, TextIO
 
 from groupwise.config.address import Address
@@ -25,6 +26,7 @@ VARIABLES_HINT = (
 )
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp")
 _HTTP_FAILURES = ("Server returned an error response", "Not Found", "Session terminated")
 """The client reports an HTTP error status as a JSON-RPC error with one of these messages."""
 
@@ -82,8 +84,11 @@ class McpServer:
         finally:
             stack.close()
 
-    async def _call(self, name: str, /, **arguments: Any) -> str:
-        """Return a tool's result as text. Raise `ConnectionError` if the server gave no answer."""
+    async def _call(self, name: str, /, **arguments: Any) -> str | list[dict[str, str]]:
+        """Return a tool's result as text or, if it has an image, as content parts.
+
+        Raises `ConnectionError` if the server gave no answer.
+        """
         from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
         try:
@@ -95,10 +100,10 @@ class McpServer:
                 data = "" if error.data is None else f" {_json(error.data)}"
                 raise RuntimeError(redact(error.message + data)) from None
             raise ConnectionError(f"the MCP server gave no valid reply: {_cause(error)}") from None
-        text = redact(_result_text(result))
+        texts, images = redact(_result_texts(result)), list(map(_block_image, result.content))
         if result.is_error:
-            raise RuntimeError(text)
-        return text
+            raise RuntimeError("\n".join(texts))
+        return list(_parts(texts, images)) if any(images) else "\n".join(texts)
 
 
 def _command(words: list[str], key_names: Collection[str]) -> Any:
@@ -121,15 +126,33 @@ def _command(words: list[str], key_names: Collection[str]) -> Any:
     return StdioServerParameters(command=words[0], args=words[1:], env=variables)
 
 
-def _result_text(result: Any) -> str:
+def _result_texts(result: Any) -> list[str]:
     """Return a result's content blocks, and its `structuredContent` unless they already hold it."""
     texts = list(map(_block_text, result.content))
     if (structured := result.structured_content) is None:
-        return "\n".join(texts)
+        return texts
     values = list(map(_parsed, texts))
     # The Python SDK wraps what is no object as {"result": ...}, and writes a block for each item.
     given = [*values, *({"result": value} for value in (texts, values, *texts, *values))]
-    return "\n".join(texts if texts and structured in given else [*texts, _json(structured)])
+    return texts if texts and structured in given else [*texts, _json(structured)]
+
+
+def _parts(texts: list[str], images: list[dict[str, str] | None]) -> Iterator[dict[str, str]]:
+    """Yield each block as its image if it is one, and otherwise as a line of text."""
+    for number, (text, image) in enumerate(zip_longest(texts, images)):
+        if number:
+            yield {"type": "text", "text": "\n"}
+        yield image or {"type": "text", "text": text}
+
+
+def _block_image(block: Any) -> dict[str, str] | None:
+    """Return the image that a block is, or embeds as a resource, as a content part."""
+    if block.type == "image":
+        return {"type": "image", "data": block.data, "mimeType": block.mime_type}
+    resource = getattr(block, "resource", None)
+    if resource and hasattr(resource, "blob") and resource.mime_type in _IMAGE_TYPES:
+        return {"type": "image", "data": resource.blob, "mimeType": resource.mime_type}
+    return None
 
 
 def _block_text(block: Any) -> str:

@@ -8,8 +8,9 @@ earlier turns.
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from groupwise.rollout.episodes.formats import (
     RESPONSE_TEMPLATES,
 )
 from groupwise.rollout.rendering import Renderer
-from groupwise.types import Message, Problem, Schema, TokenIds
+from groupwise.types import Image, Media, Message, ModelInput, Problem, Schema
 
 log = logging.getLogger(__name__)
 
@@ -103,15 +104,19 @@ class Escapes:
 
         return self._hidden.sub(hold, text)
 
-    def ids(self, text: str) -> TokenIds:
-        """Return the ids of a rendered text, with what each stand-in holds spelled out."""
-        first, *rest = re.split(rf"{_CONTROL_SENTINEL}(\d+)X", text)
-        ids = list(self._renderer.ids(first))
-        for number, piece in zip(rest[::2], rest[1::2], strict=True):
-            # Text that was not hidden may spell a stand-in for nothing.
-            held = self.held.get(number, f"{_CONTROL_SENTINEL}{number}X")
-            ids += chain(*map(self._renderer.ids, [*held, piece]))
-        return tuple(ids)
+    def input(self, text: str, images: Collection[Image]) -> ModelInput:
+        """Return a rendered text as the model reads it, with what each stand-in holds spelled."""
+        ids, media = list[int](), list[Media]()
+        for place, piece in enumerate(re.split(rf"{_CONTROL_SENTINEL}(\d+)X", text)):
+            if place % 2:
+                # Text that was not hidden may spell a stand-in for nothing.
+                held = self.held.get(piece, f"{_CONTROL_SENTINEL}{piece}X")
+                ids += chain(*map(self._renderer.ids, held))
+            else:
+                read = self._renderer.input(piece, images)
+                media += (replace(shown, start=len(ids) + shown.start) for shown in read.media)
+                ids += read.ids
+        return ModelInput(tuple(ids), tuple(media))
 
 
 class ToolProtocol:
@@ -226,10 +231,11 @@ class ToolProtocol:
         *,
         last: int,
         row: Problem | None = None,
-    ) -> tuple[TokenIds, str]:
-        """Return the ids between a turn's `last` token and the next turn, which hold `messages`.
+        images: Collection[Image] = (),
+    ) -> tuple[ModelInput, str]:
+        """Return what lies between a turn's `last` token and the next turn, and holds `messages`.
 
-        Also returns the reasoning tag that those ids open, if any. Where a message spells a control
+        Also returns the reasoning tag that this opens, if any. Where a message spells a control
         token, it is tokenised as ordinary text, so a tool's result cannot forge a turn.
         """
         escapes = self.escapes()
@@ -241,9 +247,11 @@ class ToolProtocol:
         renderer = self._renderer.for_row(row) if row else self._renderer
         written = renderer.write([_QUESTION, turn, *escaped], tools)
         text = written.rpartition(_TURN_SENTINEL)[2]
-        ids = escapes.ids(text[self._turn_end(turn, text) :])
-        # A turn that a stop string has ended still lacks its stop token.
-        return ids[last in self.stop_ids :], self._renderer.opened(text)
+        between = escapes.input(text[self._turn_end(turn, text) :], images)
+        if last in self.stop_ids:  # A turn that a stop string has ended still lacks its stop token.
+            moved = (replace(media, start=media.start - 1) for media in between.media)
+            between = ModelInput(between.ids[1:], tuple(moved))
+        return between, self._renderer.opened(text)
 
     def escapes(self) -> Escapes:
         """Return a new `Escapes`, for the messages of one rendering."""

@@ -2,35 +2,74 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from groupwise.data.tool_calls import ToolCall
 from groupwise.serve.answer import Answer
+from groupwise.serve.apis.attachments import IMAGE_PARTS, Attachments
 from groupwise.serve.calls import Call, Refusal, Reply
-from groupwise.types import Schema
+from groupwise.types import Image, Schema
 
 Json = dict[str, Any]
 
+MOST_TEXT_BYTES = 4 * 10**6
+"""Of a body, apart from its images."""
 MOST_CHOICES = MOST_TOOLS = 128
 MOST_STOPS, LONGEST_STOP = 16, 256
 SMALLEST = 1e-9
 """A temperature or a top_p this low leaves only the likeliest token. float32 may lose a lower."""
+IMAGE_OUT_OF_PLACE = "only a user's message or a tool's result can have an image. Move it there"
 
 
 def text_of(content: Any) -> Any:
     """Return content that is a list of text parts as one text."""
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
-            raise ValueError(f"only text is supported, and a part has the type {kind!r:.40}")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a text part has no text")
-    return "\n".join(part["text"] for part in content)
+    return joined(list(map(_text_in, content))) if isinstance(content, list) else content
+
+
+def content_of(content: Any, info: ValidationInfo) -> Any:
+    """Return content that is a list of text and image parts as one text, with the images' tags."""
+    if not isinstance(content, list) or info.data.get("role", "user") not in ("user", "tool"):
+        return text_of(content)
+    return joined([image_in(p, info) if _type(p) in IMAGE_PARTS else _text_in(p) for p in content])
+
+
+def image_in(part: Json, info: ValidationInfo) -> Image:
+    assert isinstance(info.context, Attachments)
+    return info.context.add(part)
+
+
+def joined(parts: Sequence[str | Image]) -> str:
+    """Put a line break between two texts. Beside an image, a chat template puts nothing."""
+    return "".join(
+        ("\n" if kind is str else "").join(p if isinstance(p, str) else p.tag for p in run)
+        for kind, run in groupby(parts, type)
+    )
+
+
+def _type(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
+
+
+def _text_in(part: Any) -> str:
+    if (kind := _type(part)) in IMAGE_PARTS:
+        raise ValueError(IMAGE_OUT_OF_PLACE)
+    if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
+        raise ValueError(f"only text and images are supported, and a part is a {kind!r:.40}")
+    if not isinstance(text := part.get("text"), str):
+        raise ValueError("a text part has no text")
+    return text
 
 
 def listed(value: Any) -> Any:
@@ -38,6 +77,8 @@ def listed(value: Any) -> Any:
 
 
 Text = Annotated[str, BeforeValidator(text_of)]
+Content = Annotated[str, BeforeValidator(content_of)]
+"""It may have images, unless a `role` before it is the system's or the assistant's."""
 Arguments = Annotated[
     Json, BeforeValidator(lambda a: from_json(a or "{}") if type(a) is str else a)
 ]
@@ -94,14 +135,26 @@ class Body(Settings):
     ends_with_done: ClassVar[bool] = False
     """Whether a stream's last line is `[DONE]`."""
 
+    _images: Sequence[Image] = ()
+
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes, refuses_images: str | None) -> Self:
+        """Check a body. This decodes its images, so it is not for the event loop."""
+        body = cls._validated(data, attachments := Attachments(refuses_images))
+        if len(data) - attachments.size > MOST_TEXT_BYTES:
+            too_long = f"The body has over {MOST_TEXT_BYTES:,} bytes beside images. Shorten it."
+            raise Refusal(too_long, 413)
+        body._images = attachments.images
+        return body
+
+    @classmethod
+    def _validated(cls, data: bytes, attachments: Attachments) -> Self:
         try:
             given = from_json(data, allow_inf_nan=False)
         except ValueError as error:
             raise Refusal(f"The body is not valid JSON: {error}.") from None
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(given, context=attachments)
         except ValidationError as error:
             fault = error.errors(include_input=False)[0]
         param = ".".join(map(str, fault["loc"]))[:200]
@@ -109,13 +162,15 @@ class Body(Settings):
             message = f"{param} is not supported by this server. Leave it out."
             raise Refusal(message, param=param, code="unsupported_parameter")
         reason = "it must be an object" if fault["type"] == "model_type" else fault["msg"]
-        reason = reason.removeprefix("Value error, ")[:500]
+        reason = reason.removeprefix("Value error, ")[:500].removesuffix(".")
         raise Refusal(f"{param or 'The body'} is not valid: {reason}.", param=param or None)
 
     def _call(self, **settings: Any) -> Call:
         temperature = self.temperature and max(self.temperature, SMALLEST)
         top_p = None if self.top_p is None else max(self.top_p, SMALLEST)
-        return Call(temperature=temperature, top_p=top_p, top_k=self.top_k, **settings)
+        return Call(
+            images=self._images, temperature=temperature, top_p=top_p, top_k=self.top_k, **settings
+        )
 
     @abstractmethod
     def call(self) -> Call: ...

@@ -12,13 +12,13 @@ from groupwise.serve.apis.body import (
     MOST_CHOICES,
     Arguments,
     Body,
+    Content,
     Count,
     Function,
     Json,
     Part,
     Settings,
     Stops,
-    Text,
     offer,
     tool_call,
 )
@@ -131,7 +131,7 @@ class ChatToolCall(Part):
 
 class ChatMessage(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    content: Content = ""
     name: str = ""
     reasoning_content: str = ""
     tool_calls: list[ChatToolCall] = Field(default=[])

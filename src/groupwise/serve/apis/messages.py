@@ -1,15 +1,17 @@
 """Anthropic's Messages API."""
 
 from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, InstanceOf, ValidationInfo, model_validator
 
 from groupwise.data.tool_calls import with_json_arguments
 from groupwise.serve.answer import Answer
 from groupwise.serve.apis.body import (
+    IMAGE_OUT_OF_PLACE,
     Block,
     Body,
+    Content,
     Count,
     Function,
     Json,
@@ -19,11 +21,13 @@ from groupwise.serve.apis.body import (
     Text,
     block_steps,
     blocks_of,
+    image_in,
+    joined,
     offer,
     tool_call,
 )
 from groupwise.serve.calls import Call, Refusal, Reply
-from groupwise.types import Message
+from groupwise.types import Image, Message
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERRORS = {
@@ -38,6 +42,16 @@ _ERRORS = {
 class TextBlock(Part):
     type: Literal["text"]
     text: str
+
+
+class ImageBlock(Part):
+    type: Literal["image"]
+    image: InstanceOf[Image]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _decoded(cls, given: Json, info: ValidationInfo) -> Json:
+        return given | {"image": image_in(given, info)}
 
 
 class Thinking(Part):
@@ -55,7 +69,7 @@ class ToolUse(Part):
 class ToolResult(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = ""
+    content: Content = ""
     is_error: bool = False
 
 
@@ -63,12 +77,20 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-InputBlock = Annotated[TextBlock | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
+InputBlock = Annotated[
+    TextBlock | ImageBlock | Thinking | ToolUse | ToolResult, Field(discriminator="type")
+]
 
 
 class Turn(Part):
     role: Literal["system", "user", "assistant"]
     content: Annotated[list[InputBlock], BeforeValidator(_as_blocks)]
+
+    @model_validator(mode="after")
+    def _only_a_user_shows_images(self) -> Self:
+        if self.role != "user" and any(isinstance(block, ImageBlock) for block in self.content):
+            raise ValueError(IMAGE_OUT_OF_PLACE)
+        return self
 
     def messages(self) -> Iterator[Message]:
         """Yield a message for each tool result, and then one for the rest of the turn."""
@@ -76,8 +98,9 @@ class Turn(Part):
         for result in results:
             content = "Error: " * result.is_error + result.content
             yield {"role": "tool", "content": content, "tool_call_id": result.tool_use_id}
+        shown = [block for block in self.content if isinstance(block, TextBlock | ImageBlock)]
         said = Reply(
-            "\n".join(b.text for b in self.content if isinstance(b, TextBlock)),
+            joined([b.text if isinstance(b, TextBlock) else b.image for b in shown]),
             "\n".join(b.thinking for b in self.content if isinstance(b, Thinking)),
             [tool_call(b.id, b.name, b.input) for b in self.content if isinstance(b, ToolUse)],
         )

@@ -12,6 +12,7 @@ from groupwise.serve.apis.body import (
     Arguments,
     Block,
     Body,
+    Content,
     Count,
     Function,
     Json,
@@ -30,7 +31,7 @@ from groupwise.types import Message
 class InputMessage(Part):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Content
 
 
 class Reasoning(Part):
@@ -48,7 +49,7 @@ class FunctionCall(Part):
 class FunctionOutput(Part):
     type: Literal["function_call_output"]
     call_id: str
-    output: Text
+    output: Content
 
 
 def _as_items(given: Any) -> Any:
