@@ -5,7 +5,7 @@ VLLM_VENV ?= .venv-vllm
 JAX_BIN := .venv-jax/bin
 JAX_TESTS := tests/parity/test_contract.py tests/integration/test_jax.py
 
-.PHONY: install quickstart test test-slow test-vllm install-jax test-jax test-triton lint docs benchmark gpu mac tpu
+.PHONY: install quickstart test test-slow test-docs test-vllm install-jax test-jax test-triton lint docs benchmark gpu mac tpu
 
 install: .venv/.dev
 
@@ -15,7 +15,7 @@ quickstart: .venv/.base
 	@echo "        (after: source $(BIN)/activate)"
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not vllm and not jax" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not docs and not vllm and not jax" $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not jax" $(ARGS)
@@ -42,8 +42,15 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-docs: .venv/.base
-	$(BIN)/python -m groupwise.cli.reference > docs/options.md
+# Writes the generated pages, and builds the manual into site/.
+docs: .venv/.dev
+	$(BIN)/python -m groupwise.cli.reference docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+# Checks every link and anchor, and runs the manual's commands and the notebook on a tiny model.
+test-docs: .venv/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m docs tests/docs $(ARGS)
 
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks.step $(ARGS)

@@ -1,4 +1,4 @@
-# SVAMP's word problems with a 360M model, on a CPU. docs/tuning.md has the result and the reasons.
+# SVAMP's word problems with a 360M model, on a CPU. docs/benchmarks/learning.md has the result.
 #
 #     groupwise train svamp --data path/to/svamp    # a folder with train.jsonl and test.jsonl
 

@@ -211,11 +211,13 @@ class Completion:
     loss_mask: tuple[bool, ...]
     """False for a token that the policy reads but is not trained on."""
     finish_reason: FinishReason
+    """`"stop"` if the reply ended by itself, and `"length"` if it was cut off."""
     policy_version: int | None
     """How many updates the policy had had when it wrote this. None if it was not sampled here."""
     text: str = ""
+    """The decoded reply. For an episode, its last turn."""
     sampler_logprobs: tuple[float, ...] | None = None
-    """A server's, whose model is only a copy of the learner's. `logprobs` are the same."""
+    """The log-probabilities from a vLLM server, if one sampled. `logprobs` then equal them."""
     transcript: Transcript | None = field(default=None, compare=False)
     """An episode's. Its `ids` span all the turns, and its `text` is the last turn's alone."""
     has_channels: bool = False
@@ -251,6 +253,7 @@ class Completion:
 
     @property
     def truncated(self) -> bool:
+        """Whether the reply was cut off at the length limit."""
         return self.finish_reason == "length"
 
     @property
@@ -263,8 +266,11 @@ class Group:
     """A problem and the completions that compete on it."""
 
     problem: Problem
+    """The row, with its `prompt`, `answer` and `columns`."""
     prompt_ids: TokenIds
+    """The prompt's tokens, as the model read them."""
     completions: tuple[Completion, ...]
+    """The replies that were sampled for the prompt."""
     prefill: str = ""
     """The end of the prompt that already belongs to the reply, such as an opened `<think>`."""
     media: tuple[Media, ...] = ()

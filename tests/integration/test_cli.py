@@ -8,11 +8,9 @@ import pytest
 from rich.console import Console
 
 from groupwise import Run
-from groupwise.cli.reference import reference_page
 from groupwise.runs import display
 from groupwise.runs.folder import read_log
 from groupwise.training import train as training
-from tests import ROOT
 
 
 @pytest.fixture
@@ -104,11 +102,6 @@ def test_help_imports_no_tensor_framework(argv):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "groupwise.cli.main" in imported
     assert not imported & {"torch", "transformers", "sympy", "datasets", "openai"}
-
-
-def test_the_reference_page_is_current():
-    page = ROOT / "docs/options.md"
-    assert page.read_text() == reference_page(), "Run `make docs`."
 
 
 def test_score(cli, jsonl):

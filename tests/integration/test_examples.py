@@ -2,13 +2,11 @@
 
 import json
 import runpy
-import shutil
 from pathlib import Path
 
 import pytest
 from peft import PeftModel
 
-import groupwise
 from tests import ROOT
 from tests.helpers import tiny, vision
 from tests.helpers.scoring import totals
@@ -59,30 +57,10 @@ def test_own_loop(model_folder, monkeypatch, capsys):
     assert all(p.any() for name, p in adapted.named_parameters() if "lora_B" in name)
 
 
-@pytest.mark.parametrize(
-    ("name", "metric"),
-    [
-        ("classification", "accuracy"),
-        ("extraction", "accuracy"),
-        ("sql", "reward"),
-        ("rubric", "reward"),
-        ("agent", "accuracy"),
-    ],
-)
-@pytest.mark.slow
-def test_a_guides_example_trains_and_leaks_nothing(name, metric, model_folder, serve):
-    shutil.copytree(EXAMPLES / name, f"examples/{name}")
-    runpy.run_path(f"examples/{name}/make_data.py")
-    options = {"model": model_folder, "steps": 1, "eval_size": 2, "eval_max_completion_length": 2}
-    if name == "classification":
-        options["sft_steps"] = 1
-    if name == "agent":
-        options |= {"prompts_per_step": 2, "group_size": 2}
-    if name == "rubric":
-        options["judge_url"], _ = serve(lambda _: "Score: 5")
-    run = groupwise.train(f"examples/{name}/recipe.yaml", max_completion_length=2, **options)
-    assert run.summary["metric"] == metric
-    assert run.summary["after"]["score"] is not None
+@pytest.mark.parametrize("name", ["classification", "extraction", "sql", "rubric", "agent"])
+def test_a_guides_data_holds_out_no_training_prompt(name):
+    """tests/docs/ trains on this data, by the guide's own commands."""
+    runpy.run_path(str(EXAMPLES / name / "make_data.py"))
     trained, held_out = (
         {
             json.loads(line)["prompt"]
@@ -90,9 +68,14 @@ def test_a_guides_example_trains_and_leaks_nothing(name, metric, model_folder, s
         }
         for split in ("train", "test")
     )
+    assert trained
+    assert held_out
     assert not trained & held_out
-    if name == "sql":
-        gold = "SELECT COUNT(*) FROM customers WHERE age > 30"
-        replies = [gold.replace("> 30", ">= 31"), gold.replace("30", "40"), "DROP TABLE customers"]
-        row = {"prompt": "?", "query": gold}
-        assert totals(run.config.rewards, *replies, row=row) == [1, 0, 0]
+
+
+def test_the_sql_reward_compares_rows():
+    runpy.run_path(str(EXAMPLES / "sql/make_data.py"))
+    gold = "SELECT COUNT(*) FROM customers WHERE age > 30"
+    replies = [gold.replace("> 30", ">= 31"), gold.replace("30", "40"), "DROP TABLE customers"]
+    row = {"prompt": "?", "query": gold}
+    assert totals([f"{EXAMPLES}/sql/reward.py:same_rows"], *replies, row=row) == [1, 0, 0]

@@ -1,6 +1,7 @@
 """`groupwise data`: work on data without a model."""
 
 import argparse
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -25,19 +26,21 @@ from groupwise.tasks.registry import find_task
 from groupwise.tasks.task import Task
 from groupwise.types import Problem
 
+ROWS_ON_A_TERMINAL = 20
+
 
 def data(argv: Sequence[str]) -> None:
     name, *arguments = argv or ["--help"]
     if name in ("-h", "--help"):
-        lines = (f"  {name:<9} {action.__doc__}" for name, action in _ACTIONS.items())
+        lines = (f"  {name:<9} {action.__doc__}" for name, action in ACTIONS.items())
         print("usage: groupwise data ACTION DATA [flags]\n\n" + "\n".join(lines))
-    elif name in _ACTIONS:
+    elif name in ACTIONS:
         with Display(stderr=True):
-            _ACTIONS[name](arguments)
+            ACTIONS[name](arguments)
     else:
         raise UsageError(
-            f"data takes one of the words {', '.join(_ACTIONS)}, and then a file, a folder or a "
-            f"Hub name.{suggestion(name, _ACTIONS)}"
+            f"data takes one of the words {', '.join(ACTIONS)}, and then a file, a folder or a "
+            f"Hub name.{suggestion(name, ACTIONS)}"
         )
 
 
@@ -50,7 +53,9 @@ def _show(argv: Sequence[str]) -> None:
     if flags.tasks:
         tasks = {task.name: task for task in _tasks(flags.tasks)}
         problems = list(build_prompts(problems, tasks, None, drop=True))
-    for number, problem in enumerate(problems, 1):
+    is_read_by_eye = sys.stdout.isatty() and not flags.json
+    shown = problems[:ROWS_ON_A_TERMINAL] if is_read_by_eye else problems
+    for number, problem in enumerate(shown, 1):
         if flags.json:
             system = {"system": problem.system} if problem.system else {}
             images = {"images": _origins(problem)} if problem.images else {}
@@ -60,6 +65,8 @@ def _show(argv: Sequence[str]) -> None:
     if not flags.json:
         answered = sum(problem.answer is not None for problem in problems)
         print(f"Rows: {len(problems):,}. With an answer: {answered:,}.")
+    if len(shown) < len(problems):
+        print(f"Those are the first {len(shown)}. A pipe, a file or --json gets them all.")
 
 
 def _prepare(argv: Sequence[str]) -> None:
@@ -149,9 +156,10 @@ def _convert(argv: Sequence[str]) -> None:
 
 
 def _parser(action: str, usage: str, output: str | None = None) -> Parser:
-    parser = Parser(f"data {action}", usage, _ACTIONS[action].__doc__ or "")
+    parser = Parser(f"data {action}", usage, ACTIONS[action].__doc__ or "")
     if output:
-        parser.add_argument("--output", type=absolute_path, metavar=output)
+        meaning = f"The {output.lower()} to write. No file is overwritten."
+        parser.add_argument("--output", type=absolute_path, metavar=output, help=meaning)
     return parser
 
 
@@ -212,7 +220,7 @@ def _origins(problem: Problem) -> dict[str, str]:
     return {i.tag: "embedded" if is_embedded(i) else i.source for i in problem.images}
 
 
-_ACTIONS: dict[str, Callable[[Sequence[str]], None]] = {
+ACTIONS: dict[str, Callable[[Sequence[str]], None]] = {
     "show": _show,
     "prepare": _prepare,
     "filter": _filter,

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 
 from groupwise import __version__
@@ -22,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     # transformers' own bar for loading weights would tear the live display.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # PEFT imports bitsandbytes, which then warns of an optional 4-bit kernel in every command.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than some locales hold.
         sys.stdout.reconfigure(errors="backslashreplace")
     _guard_stderr(arguments)
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif name == "--version":
             print(f"groupwise {__version__}")
         elif name in SUMMARIES:
-            resolve_name(f"groupwise.cli.{_ENTRY_POINTS.get(name, f'{name}:{name}')}")(arguments)
+            entry_point(name)(arguments)
         else:
             hint = suggestion(name, SUMMARIES) or f" Choose from {', '.join(SUMMARIES)}."
             raise UsageError(f"There is no command {name!r}.{hint}")
@@ -50,6 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
+
+
+def entry_point(name: str) -> Callable[[Sequence[str]], None]:
+    """Import a command, and return the function that takes its arguments."""
+    place = _ENTRY_POINTS.get(name, f"{name}:{name}")
+    command: Callable[[Sequence[str]], None] = resolve_name(f"groupwise.cli.{place}")
+    return command
 
 
 class _RedactingFormatter(logging.Formatter):

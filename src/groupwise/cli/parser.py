@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             name, f"{name} {usage}", description, formatter_class=_Help, allow_abbrev=False
         )
-        self._options: Collection[str] = ()
+        self.options: Collection[str] = ()
         self._foreign: Collection[str] = ()
         # Parsing stops at each plain word, so that words and flags are seen in their order.
         self.add_argument("remainder", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -43,7 +43,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_options(self, names: Collection[str], **helps: str) -> None:
         """Accept the named options of the schema. `helps` replaces their descriptions."""
-        self._options = names
+        self.options = names
         for section in SECTIONS:
             group = self.add_argument_group(section.__doc__)
             for name, field in section.model_fields.items():
@@ -77,6 +77,11 @@ class Parser(argparse.ArgumentParser):
             )
             short = [foreign.short[name]] if name in foreign.short else []
             self.add_argument(flag(name), *short, action=action, dest=name, help=argparse.SUPPRESS)
+
+    def own_flags(self) -> list[argparse.Action]:
+        """Return the flags that `--help` lists, other than itself and the schema's options."""
+        listed = (action for action in self._actions if action.help != argparse.SUPPRESS)
+        return [action for action in listed if action.dest not in ("help", *self.options)]
 
     def read(self, argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any], list[str]]:
         """Return the command's own flags, the options that were given, and the other words.
@@ -127,12 +132,12 @@ class Parser(argparse.ArgumentParser):
         """Return a `key=value` word with a known key as a setting, and anything else unchanged."""
         if isinstance(item, str) and (match := _ASSIGNMENT.fullmatch(item)):
             name = option_name(match[1])
-            if name in self._options or name in self._foreign:
+            if name in self.options or name in self._foreign:
                 return Setting(name, match[2], match[1])
         return item
 
     def _refuse_unknown(self, spelling: str) -> NoReturn:
-        known = [*self._options, *self._foreign]
+        known = [*self.options, *self._foreign]
         if spelling.startswith("-"):
             known = [name for name in self._option_string_actions if "_" not in name]
         hint = suggestion(spelling, known) or f" See {self.prog} --help."

@@ -1,4 +1,4 @@
-"""What a run's logs record of scored groups. docs/runs.md gives the fields."""
+"""What a run's logs record of scored groups. docs/run-folder.md gives the fields."""
 
 import statistics
 from collections.abc import Sequence

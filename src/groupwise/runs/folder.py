@@ -1,4 +1,4 @@
-"""Read a run's folder. docs/runs.md gives the format."""
+"""Read a run's folder. docs/run-folder.md gives the format."""
 
 import json
 import math
@@ -27,7 +27,8 @@ class RunFolder:
     """A run's files, read on demand and in today's format. `groupwise.Run` adds `export`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path: Path = Path(path)
+        """The run's folder."""
         self.rewards_in_memory: list[Any] | None = None
         """The rewards that `train` was given, if it returned this run. No file can hold them."""
         self._has_read_secrets = False
@@ -37,6 +38,7 @@ class RunFolder:
 
     @property
     def config(self) -> Config:
+        """The run's options, with those that were chosen for it."""
         if not (path := self._file("config.yaml")).is_file():
             raise _damaged(path)
         return Config(**migrations.recipe(read_recipe(path)))

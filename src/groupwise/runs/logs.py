@@ -6,7 +6,7 @@ from typing import Any
 from groupwise.algorithm.advantages import mean
 
 Record = Mapping[str, Any]
-"""A line of a log, or a part of one. docs/runs.md gives the fields."""
+"""A line of a log, or a part of one. docs/run-folder.md gives the fields."""
 
 
 def mean_of(records: Sequence[Record], key: str) -> float | None:

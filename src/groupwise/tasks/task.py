@@ -26,10 +26,13 @@ class Component:
     """One part of a task's reward: its weight times a mark from `low` to `high`."""
 
     weight: float
+    """What the mark is multiplied by."""
     merit: bool = False
-    """Whether it measures being right. All other components together weigh less than one such."""
+    """Whether it measures being right. One that does outweighs all those that do not."""
     low: float = 0.0
+    """The lowest mark."""
     high: float = 1.0
+    """The highest mark."""
     question: str | None = None
     """What a judge is asked, if there is one. Its mark replaces the task's own."""
     needs_judge: bool = False
@@ -41,7 +44,9 @@ class Example:
     """A row of data."""
 
     problem: str
+    """The text of the question."""
     answer: str | None
+    """The gold answer, if the row has one."""
     columns: Mapping[str, Any]
     """The row's columns that have a value, by names in lower case with underscores."""
     blank: frozenset[str] = frozenset()
@@ -64,9 +69,11 @@ class Case:
     """A reply to grade, and the means to grade it."""
 
     example: Example
+    """The row that was answered."""
     response: str
     """The reply, without its reasoning and without any copy of the problem."""
     truncated: bool
+    """Whether the reply was cut off at the length limit."""
     _options: AnswerSpec
     _run: Callable[[str, str], "Outcome"] | None
     auxiliary: str | None = None
@@ -79,6 +86,7 @@ class Case:
         return read_answer(text, self.example.answer, self._options, truncated=self.truncated)
 
     def is_right(self, answer: str | None) -> bool:
+        """Return whether `answer` equals the row's gold answer."""
         if answer is None or self.example.answer is None:
             return False
         result = compare(answer, self.example.answer, self._options.answer_tolerance)
@@ -94,6 +102,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Grade:
+    """What a task says of one reply."""
+
     marks: Mapping[str, float]
     """The mark for each component. One that is left out is 0."""
     correct: bool | None
@@ -110,7 +120,9 @@ class Task(ABC):
     instruction: ClassVar[str]
     """The system prompt, where neither the row nor the recipe has one."""
     components: ClassVar[Mapping[str, Component]]
+    """The parts of its reward, by name."""
     runs_code: ClassVar[bool] = False
+    """Whether `grade` may call `Case.run`."""
     consults: ClassVar[bool] = False
     """Whether it needs the auxiliary model."""
 
@@ -123,6 +135,7 @@ class Task(ABC):
         return "an answer" if example.answer is None else None
 
     def prompt(self, example: Example) -> str:
+        """Return the user's message for a row."""
         return example.problem
 
     def demonstrate(self, example: Example) -> str | None:

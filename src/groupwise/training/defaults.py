@@ -1,6 +1,6 @@
 """Choose the options that the user has left unset, from the model, the data and a first sample.
 
-docs/tuning.md states these rules, and the evidence for them.
+docs/tuning.md states these rules, and docs/benchmarks/learning.md has the evidence for them.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""A line of metrics.jsonl, as it is built up in a step. docs/runs.md defines each field."""
+"""A line of metrics.jsonl, as it is built up in a step. docs/run-folder.md defines each field."""
 
 import math
 import statistics

@@ -73,7 +73,7 @@ class TrainState:
 
 
 def to_files(state: TrainState) -> dict[str, Any]:
-    """Return the contents of a checkpoint's JSON files, by name. docs/runs.md gives the format."""
+    """Return the contents of a checkpoint's JSON files, by name. See docs/run-folder.md."""
     files: dict[str, Any] = {
         "learner": {"version": state.step},
         "state": {

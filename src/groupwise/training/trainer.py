@@ -49,7 +49,9 @@ class Trainer:
                 "Only `train` runs a warm-up. Run one, and give its result as adapter."
             )
         _refuse_options_of_the_loop(config)
-        self.config = config = with_absolute_paths(config)
+        config = with_absolute_paths(config)
+        self.config: Config = config
+        """The options, with their paths made absolute."""
         self._parts = parts = build_parts(config)
         self._engine, self._reader = Engine(parts), ProblemReader(config)
         self._first_logprobs: dict[tuple[TokenIds, Completion], tuple[float, ...]] = {}

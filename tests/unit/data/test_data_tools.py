@@ -216,3 +216,12 @@ def test_a_mistake(cli, jsonl, argv, message):
     status, _, error = cli("data", argv[0], jsonl("rows.jsonl", ROWS), *argv[1:])
     assert (status, message in error) == (2, True)
     assert [path.name for path in Path().iterdir()] == ["rows.jsonl"]
+
+
+def test_show_keeps_to_a_screenful_only_on_a_terminal(cli, jsonl, monkeypatch):
+    rows = jsonl("rows.jsonl", [{"prompt": f"Say {n}.", "answer": n} for n in range(21)])
+    assert "Row 21" in cli("data", "show", rows).out
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    shown = cli("data", "show", rows).out
+    assert ("Row 20" in shown, "Row 21" in shown, "Rows: 21." in shown) == (True, False, True)
+    assert len(cli("data", "show", rows, "--json").out.splitlines()) == 21
