@@ -36,6 +36,7 @@ nav:
       - guides/code.md
       - guides/maths.md
       - guides/rubric.md
+      - guides/images.md
       - guides/tools.md
       - guides/agent.md
       - guides/second-round.md
@@ -47,6 +48,7 @@ nav:
       - Data:
           - data.md
           - conversations.md
+          - images.md
       - Rewards:
           - rewards.md
           - answers.md
