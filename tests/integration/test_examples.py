@@ -8,7 +8,7 @@ import pytest
 from peft import PeftModel
 
 from tests import ROOT
-from tests.helpers import tiny, vision
+from tests.helpers import tiny
 from tests.helpers.scoring import totals
 
 EXAMPLES = ROOT / "examples"
@@ -26,21 +26,6 @@ def test_custom_reward(cli, jsonl, train):
         {"shows_work": 0, "sound_steps": None},
     ]
     assert list(train(rewards=REWARDS).metrics[0]["rewards"]) == ["shows_work", "sound_steps"]
-
-
-@pytest.mark.slow
-def test_the_images_example_trains_and_its_shuffled_rows_are_all_wrong_pairs():
-    shutil.copytree(EXAMPLES / "images", "examples/images")
-    runpy.run_path("examples/images/make_data.py")
-    small = {"sft_steps": 1, "steps": 1, "eval_size": 2, "eval_max_completion_length": 2}
-    run = groupwise.train("examples/images/recipe.yaml", model=vision.publish("model"), **small)
-    assert run.summary["after"]["score"] is not None
-    held_out, shuffled = (
-        list(map(json.loads, Path(f"data/images/{name}.jsonl").read_bytes().splitlines()))
-        for name in ("test", "shuffled")
-    )
-    assert all(a["image"] != b["image"] for a, b in zip(held_out, shuffled, strict=True))
-    assert [row["answer"] for row in held_out] == [row["answer"] for row in shuffled]
 
 
 def test_own_loop(model_folder, monkeypatch, capsys):

@@ -13,7 +13,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from groupwise.rollout.rendering import conversation
+from groupwise.rollout.prompting import conversation
 from groupwise.types import Problem
 from tests.helpers import exports, tiny
 from tests.helpers.exports import (

@@ -10,7 +10,7 @@ from groupwise.cli.sampling_flags import add_answering
 from groupwise.config import EpisodeOptions, defaults
 from groupwise.errors import UsageError, printable
 from groupwise.eval.answerer import Answerer, reply_of
-from groupwise.rollout.rendering import conversation
+from groupwise.rollout.prompting import conversation
 from groupwise.runs.display import Display
 from groupwise.runs.settings import run_of
 from groupwise.types import Image, Message, Problem

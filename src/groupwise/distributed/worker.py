@@ -11,7 +11,8 @@ from groupwise.errors import UsageError
 from groupwise.rewards.protocol import Context
 from groupwise.rewards.scores import Score
 from groupwise.rollout.constraints import Constraints
-from groupwise.rollout.rendering import Renderer, check_vocabulary
+from groupwise.rollout.rendering import Renderer
+from groupwise.rollout.tokenizer import check_vocabulary
 from groupwise.runs.resolve import resolve
 from groupwise.tasks.registry import load_grader
 from groupwise.types import Group, ModelInput, ModelOutput, Progress, SamplingParams

@@ -32,7 +32,7 @@ from groupwise.export.model_folder import (
 from groupwise.export.prompting import Prompting
 from groupwise.export.source import Source
 from groupwise.export.usage import QUESTION, Usage
-from groupwise.rollout.rendering import load_tokenizer
+from groupwise.rollout.tokenizer import load_tokenizer
 from groupwise.types import Logprobs, TokenGroup
 
 EXACT = 1e-3

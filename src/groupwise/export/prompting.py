@@ -6,7 +6,8 @@ from typing import Any
 from groupwise.config import ModelSpec
 from groupwise.errors import UsageError
 from groupwise.export.images import example_image
-from groupwise.rollout.rendering import PLAIN_NEXT_TURN, Renderer
+from groupwise.rollout.prompting import PLAIN_NEXT_TURN
+from groupwise.rollout.rendering import Renderer
 from groupwise.types import Message, Problem, TokenIds
 
 EXAMPLE = Problem("Zoë's café sold 1,250 buns at $0.80.\nHow much did it take?")

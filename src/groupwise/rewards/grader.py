@@ -39,7 +39,7 @@ from groupwise.rewards.metric import Metric, by_reward, choose_metric
 from groupwise.rewards.protocol import Context, Result, Reward
 from groupwise.rewards.registry import FORMAT_REWARDS
 from groupwise.rewards.scores import Assessment, Score, Scores
-from groupwise.rollout.rendering import conversation
+from groupwise.rollout.prompting import conversation
 from groupwise.types import Completion, Group, Message, Problem
 
 log = logging.getLogger(__name__)

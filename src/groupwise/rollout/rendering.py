@@ -7,25 +7,30 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from groupwise.config import ModelOptions, ModelSpec, PromptOptions
+from groupwise.config import ModelSpec
 from groupwise.data.ambiguity import refuse
-from groupwise.data.layouts import row_template_kwargs, row_tools
+from groupwise.data.layouts import row_template_kwargs
 from groupwise.data.messages import ROLES
-from groupwise.data.templates import names_columns
 from groupwise.data.tool_calls import with_named_results
-from groupwise.errors import UsageError, first_line, hub_fault
+from groupwise.errors import UsageError, first_line
 from groupwise.rollout.channels import Channels
 from groupwise.rollout.episodes.formats import CALL_IDS, PLAIN_TOOLS
 from groupwise.rollout.image_tags import ImageTags
 from groupwise.rollout.prefill import OpenThoughts
+from groupwise.rollout.prompting import (
+    PLAIN_NEXT_TURN,
+    as_rendered,
+    conversation,
+    own_tools,
+    transcript,
+)
 from groupwise.rollout.template_adapters import AS_PARTS, SYSTEM_AS_USER
+from groupwise.rollout.tokenizer import load_tokenizer
 from groupwise.types import Image, Media, Message, ModelInput, Problem, Schema, StopRule, TokenIds
 
 log = logging.getLogger(__name__)
 
-PLAIN_NEXT_TURN = "\nUser:"
 THOUGHT_KEYS = ("reasoning_content", "thinking")  # The second is gpt-oss's.
 
 # These are put through the chat template, to find what it writes.
@@ -48,104 +53,6 @@ class Prompt:
     @property
     def input(self) -> ModelInput:
         return ModelInput(self.ids, self.media)
-
-
-def load_tokenizer(options: ModelOptions) -> Any:
-    from transformers import AutoTokenizer  # Takes seconds to import.
-
-    source = options.tokenizer
-    if source is None:
-        if (model := options.model) is None:
-            raise UsageError("There is no model. Give model: a Hub name or a folder.")
-        source = model if isinstance(model, str) else getattr(model, "name_or_path", None)
-        if not source:
-            raise UsageError("This model does not say where its tokenizer is. Give tokenizer too.")
-    if not isinstance(source, str):
-        return source
-    if source.endswith(".gguf") or Path(source, "model.gguf").is_file():
-        raise UsageError(
-            f"{source} is GGUF, which only a server runs. Start llama-server on it, and give "
-            "`groupwise eval` its --url."
-        )
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        fault = hub_fault(error, "Check the model's name or folder, or give tokenizer.")
-        raise UsageError(f"Cannot load a tokenizer from {source}: {fault}") from error
-    # Without its files, transformers builds an empty tokenizer of the model's class.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UsageError(f"{source} has no tokenizer files. Give tokenizer.")
-    return tokenizer
-
-
-def check_vocabulary(tokenizer: Any, other: ModelOptions, option: str) -> None:
-    """Refuse a reference or a teacher to which the policy's token ids mean other text."""
-    try:
-        theirs = load_tokenizer(other).get_vocab()
-    except UsageError as error:
-        if isinstance(other.model, str):
-            raise UsageError(
-                f"{option} {other.model} has no tokenizer, so nothing shows that it shares the "
-                f"model's vocabulary. Check its name, or save its tokenizer beside it. {error}"
-            ) from error
-        log.warning("%s has no tokenizer, so it is taken to share the model's.", option)
-        return
-    if differing := [text for text, i in tokenizer.get_vocab().items() if theirs.get(text) != i]:
-        name = f" {other.model}" if isinstance(other.model, str) else ""
-        raise UsageError(
-            f"{option}{name}'s vocabulary differs from the model's in {len(differing):,} tokens, "
-            f"such as {min(differing)!r}. Give one with the same tokenizer."
-        )
-
-
-def conversation(problem: Problem, options: PromptOptions) -> list[Message]:
-    """Return the problem's messages, with the system prompt and `prompt_template` applied."""
-    messages, template = problem.messages, options.prompt_template
-    if template:
-        around = problem.around or template.split("{prompt}")
-        for index in [i for i, m in enumerate(messages) if m["role"] == "user"][-1:]:
-            content = messages[index]["content"].join(around if around[1:] else ("", ""))
-            messages[index] = messages[index] | {"content": content}
-    system = problem.system or options.system_prompt
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    return messages
-
-
-def own_tools(problem: Problem, options: PromptOptions) -> list[Schema]:
-    """Return the row's tools, unless its prompt already lists them."""
-    tools = row_tools(problem.columns)
-    if (
-        not tools
-        or problem.marker
-        or names_columns(options.prompt_template, ["tools", "functions"])
-    ):
-        return []
-    first = conversation(problem, options)[0]
-    words = ["parameters", *(tool["function"]["name"] for tool in tools)]
-    is_listed = first["role"] == "system" and all(word in first["content"] for word in words)
-    return [] if is_listed else tools
-
-
-def as_rendered(problem: Problem, options: PromptOptions) -> str:
-    """Return the text of a prompt to which a chat template has already been applied."""
-    if problem.system or options.system_prompt or options.prompt_template:
-        raise UsageError(
-            f"The prompt {problem.prompt!r:.60} already holds a chat template, so no system prompt "
-            "or prompt_template can go into it. Leave those out, or give prompts as plain text."
-        )
-    return str(problem.messages[0]["content"])
-
-
-def transcript(messages: Sequence[Message], prompt_format: str) -> str:
-    """Return messages as text in the raw or the plain format. Neither needs a tokenizer."""
-    if prompt_format == "raw":
-        return "\n\n".join(message["content"] for message in messages)
-    turns = [
-        m["content"] + "\n" if m["role"] == "system" else f"{m['role'].title()}: {m['content']}"
-        for m in messages
-    ]
-    return "\n".join(turns if messages[-1]["role"] == "assistant" else [*turns, "Assistant:"])
 
 
 def _exchange(call_id: str) -> list[Message]:

@@ -15,7 +15,7 @@ from groupwise.data.messages import as_openai
 from groupwise.errors import GraderError, UsageError
 from groupwise.rollout.inference import GroupParams
 from groupwise.rollout.openai_server import TRIES, OpenAIServer
-from groupwise.rollout.rendering import (
+from groupwise.rollout.prompting import (
     PLAIN_NEXT_TURN,
     as_rendered,
     conversation,

@@ -13,7 +13,8 @@ from groupwise.data.layouts import row_weight
 from groupwise.data.messages import weight_of
 from groupwise.errors import UsageError
 from groupwise.rollout.channels import reply_start
-from groupwise.rollout.rendering import Renderer, conversation
+from groupwise.rollout.prompting import conversation
+from groupwise.rollout.rendering import Renderer
 from groupwise.types import Image, Media, Message, ModelInput, Problem, Schema, TokenIds
 
 FEW_TURNS = 3

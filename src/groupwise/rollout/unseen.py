@@ -17,7 +17,7 @@ from groupwise.data.layouts import row_tools
 from groupwise.data.messages import is_turn
 from groupwise.data.order import fixed_subset
 from groupwise.errors import UsageError
-from groupwise.rollout.rendering import conversation, transcript
+from groupwise.rollout.prompting import conversation, transcript
 from groupwise.types import Problem
 
 log = logging.getLogger(__name__)

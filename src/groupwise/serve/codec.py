@@ -14,7 +14,8 @@ from groupwise.rollout.channels import HARMONY
 from groupwise.rollout.constraints import Constraints
 from groupwise.rollout.episodes.formats import CALL_OPENING
 from groupwise.rollout.episodes.protocol import ToolProtocol
-from groupwise.rollout.rendering import PLAIN_NEXT_TURN, Renderer
+from groupwise.rollout.prompting import PLAIN_NEXT_TURN
+from groupwise.rollout.rendering import Renderer
 from groupwise.serve.calls import Call, Refusal, Reply, Token
 from groupwise.types import (
     Constraint,

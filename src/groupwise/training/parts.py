@@ -18,7 +18,8 @@ from groupwise.eval.collectors import Harness, make_collector, open_harness
 from groupwise.rewards.grader import Grader
 from groupwise.rewards.protocol import ScoreGroups
 from groupwise.rollout.collector import Collector
-from groupwise.rollout.rendering import Renderer, check_vocabulary, load_tokenizer
+from groupwise.rollout.rendering import Renderer
+from groupwise.rollout.tokenizer import check_vocabulary, load_tokenizer
 from groupwise.runs.generation_config import as_evaluated, with_tokens
 from groupwise.runs.resolve import resolve
 from groupwise.system import host_memory

@@ -16,7 +16,8 @@ from groupwise.data.store import select
 from groupwise.errors import UsageError
 from groupwise.rewards.grader import Grader
 from groupwise.rollout.collector import Collector
-from groupwise.rollout.rendering import Prompt, Renderer, conversation
+from groupwise.rollout.prompting import conversation
+from groupwise.rollout.rendering import Prompt, Renderer
 from groupwise.rollout.unseen import SAMPLED
 from groupwise.runs.trackers import require_trackers
 from groupwise.serve.calls import Call

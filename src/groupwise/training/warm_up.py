@@ -16,7 +16,7 @@ from groupwise.data.problems import wording
 from groupwise.data.store import select
 from groupwise.errors import UsageError
 from groupwise.rollout.constraints import Constraints
-from groupwise.rollout.rendering import conversation
+from groupwise.rollout.prompting import conversation
 from groupwise.rollout.response_formats import fault_finder
 from groupwise.rollout.supervision import Supervision, Target
 from groupwise.training import replay

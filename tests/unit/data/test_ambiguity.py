@@ -13,7 +13,7 @@ from groupwise import Config, UsageError
 from groupwise.data.ambiguity import tolerated
 from groupwise.data.problems import ProblemReader
 from groupwise.data.sources import open_source
-from groupwise.rollout.rendering import conversation
+from groupwise.rollout.prompting import conversation
 from groupwise.rollout.unseen import check_unseen
 from tests import ROOT
 

@@ -18,7 +18,7 @@ from groupwise.data.images import payloads
 from groupwise.data.overlap import Fingerprints, overlap, problem_keys
 from groupwise.data.run_data import read_run_data
 from groupwise.data.splits import training_problems
-from groupwise.rollout.rendering import conversation
+from groupwise.rollout.prompting import conversation
 from groupwise.rollout.unseen import check_unseen
 from groupwise.runs.identity import data_digest, problem_ids
 from groupwise.system.images import pixels

@@ -17,7 +17,7 @@ from groupwise import Config, UsageError
 from groupwise.config.recipe import read_recipe
 from groupwise.data import sources, store
 from groupwise.data.splits import training_problems
-from groupwise.rollout.rendering import conversation
+from groupwise.rollout.prompting import conversation
 from groupwise.types import Problem
 from tests import ROOT
 from tests.helpers.rows import load

@@ -19,7 +19,7 @@ from groupwise.rewards.judging.marks import (
 from groupwise.rewards.judging.rubric import Criterion, Rubric, from_option, from_row
 from groupwise.rewards.protocol import AwaitValues, Context, Result, Reward, RowRequirement
 from groupwise.rewards.resources import Resources
-from groupwise.rollout.rendering import conversation
+from groupwise.rollout.prompting import conversation
 from groupwise.types import Schema
 
 TIE = 0.5
