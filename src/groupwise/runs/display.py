@@ -54,6 +54,8 @@ class Display(logging.Handler):
         self._has_explained = False
         self._label, self._tokens, self._fraction = "", 0, 0.0
         self._unit = ""
+        self._first_advance = 0.0, 0.0
+        """When a phase first moved, and how far. The time before that went into its prompts."""
         self._phase_began = self._step_began = self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -185,6 +187,8 @@ class Display(logging.Handler):
         )
 
     def _advance(self, tokens: int, fraction: float) -> None:
+        if not self._fraction:
+            self._first_advance = time.monotonic(), fraction
         self._tokens, self._fraction = tokens, fraction
         if not self._live and time.monotonic() - self._last_line > HEARTBEAT_SECONDS:
             self.say(f"  {self._status()}")
@@ -198,9 +202,11 @@ class Display(logging.Handler):
             f"{self._label}: {fraction:.0%}, {tokens:,} {self._unit} at "
             f"{tokens / elapsed:.0f} a second"
         )
-        if fraction < 0.01:  # So far the time has gone into the prompts.
+        since, first = self._first_advance
+        if (done := fraction - first) < 0.01:
             return status
-        return f"{status}, about {duration(elapsed * (1 - fraction) / fraction)} to go"
+        left = (time.monotonic() - since) * (1 - fraction) / done
+        return f"{status}, about {duration(left)} to go"
 
     def _time_left(self) -> str:
         into_step = min(self._forecast.step_seconds, time.monotonic() - self._step_began)

@@ -247,7 +247,7 @@ def test_a_rows_template_variables_win_over_the_runs():
 def test_a_rows_template_variables_hold_in_an_episodes_later_turns():
     config, problems = read([{"prompt": "?", "enable_thinking": value} for value in (False, True)])
     protocol = ToolProtocol(Renderer(config), frozenset({tiny.EOS}))
-    found = [protocol.following([ASKED], [], last=tiny.EOS, row=row)[0] for row in problems]
+    found = [protocol.following([ASKED], [], last=tiny.EOS, row=row)[0].ids for row in problems]
     assert config.tokenizer.batch_decode(found) == ["u:Tide?</s>a:<think></think>", "u:Tide?</s>a:"]
 
 

@@ -34,7 +34,9 @@ def stage(rows, context=None, chat_template=None, **options):
     parts = SimpleNamespace(
         grader=load_grader(config),
         renderer=Renderer(config),
-        collector=SimpleNamespace(stop=SimpleNamespace(ids=frozenset({tiny.EOS}))),
+        collector=SimpleNamespace(
+            stop=SimpleNamespace(ids=frozenset({tiny.EOS})), image_bytes=lambda _: 0
+        ),
         backend=SimpleNamespace(info=SimpleNamespace(context_length=context)),
     )
     return WarmUpStage(parts, [to_problem(row, "row") for row in rows], config, config)
