@@ -12,6 +12,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import groupwise
 from groupwise import Config, UsageError
+from groupwise.data.splits import training_problems
 from groupwise.eval.collectors import load_collector
 from groupwise.export.prompting import Prompting
 from groupwise.export.usage import QUESTION
@@ -117,7 +118,23 @@ def test_a_format_that_holds_only_the_text_model_is_refused_and_the_card_orders_
         with pytest.raises(UsageError, match=r"The run had images.*--format merged or adapter"):
             run.export("out", format=form)
     run.export("out")
-    assert "[question, image]" in example("out")
+    assert f"{QUESTION!a}}}, image]" in example("out")
+
+
+@slow
+@pytest.mark.parametrize("place", ["<image>", "{image}"])
+def test_an_image_that_the_template_places_is_there_in_the_cards_code(place):
+    PICTURE.save("scan.png")
+    rows = [{"prompt": "{prompt}", "image": "scan.png", "answer": "7"}]
+    run = train(publish("base", "idefics3"), data=rows, prompt_template=f"{{prompt}} in {place}?")
+    with pytest.raises(UsageError, match="The run had images"):
+        run.export("out", format="gguf")
+    run.export("out")
+    PICTURE.save("out/image.png")
+    with contextlib.chdir("out"):
+        exec(example("."), card := {})
+    (trained,) = Renderer(run.config).encode(training_problems(run.config.replace(data=rows))[0][:1])
+    assert card["inputs"]["input_ids"][0].tolist() == list(trained.ids)
 
 
 @pytest.mark.parametrize(

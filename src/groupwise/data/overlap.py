@@ -203,7 +203,7 @@ def _entries(problem: Problem, options: DataSpec, by_task: bool) -> Iterator[tup
             yield entry(turn["content"], following["content"], texts[:count])
         if turn["role"] != "system":
             history = _digest(f"{history} {turn['content']}")
-    yield entry(question, problem.answer, [*texts, *(problem.around or ())])
+    yield entry(question, problem.answer, texts)
 
 
 def _question(problem: Problem, template: str) -> tuple[str, list[str]]:

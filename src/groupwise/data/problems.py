@@ -29,9 +29,11 @@ from groupwise.data.demonstrations import is_attempt
 from groupwise.data.images.image_reader import ImageReader
 from groupwise.data.images.markers import (
     MARKER,
+    at_marks,
     column_tags,
     standing_in,
-    through_template,
+    with_images_of,
+    without_images_of,
     words_of,
 )
 from groupwise.data.images.payloads import Origin
@@ -170,7 +172,8 @@ class ProblemReader:
         problem = with_gold(problem, answer)
         if options := choices.choices_of(columns):
             problem = self._with_choices(problem, options, answer, where)
-        if self._fields or "{prompt}" not in self._template or self._marks_images(problem):
+        marks_images = MARKER in self._template and _has_image_place(problem)
+        if self._fields or "{prompt}" not in self._template or marks_images:
             problem = self._with_template(problem, options, where)
         prompt = problem.prompt
         texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
@@ -179,11 +182,6 @@ class ProblemReader:
         _check_text([*texts, *(problem.around or ()), system, *answers, solution], where)
         later = (turn["content"] for turn in exchange.reply)
         return _with_images(problem, "".join([*texts, *(problem.around or ()), *later]))
-
-    def _marks_images(self, problem: Problem) -> bool:
-        return MARKER in self._template and (
-            column_tags(problem.columns) is not None or bool(images_in(problem.columns))
-        )
 
     def _with_choices(
         self, problem: Problem, options: choices.Choices, answer: Any, where: str
@@ -228,14 +226,17 @@ class ProblemReader:
                 self._check_unfilled(name, problem, where)
         *earlier, last = problem.messages
         pieces = templates.filled(self._template, texts)
-        asked, pieces = through_template(last["content"], pieces, problem.columns, where)
-        is_text = isinstance(problem.prompt, str)
+        if _has_image_place(problem):
+            shown = "".join(turn["content"] for turn in earlier)
+            pieces = tuple(without_images_of(shown, piece) for piece in pieces)
+            pieces = at_marks(pieces, last["content"], where)
         if len(pieces) > 1:
-            turns = [*earlier, last | {"content": asked}]
-            return replace(problem, prompt=asked if is_text else turns, around=pieces)
+            return replace(problem, around=pieces)
         if texts:
-            turns = [*earlier, {"role": "user", "content": pieces[0]}]
-            return replace(problem, prompt=pieces[0] if is_text else turns, around=("", ""))
+            text = with_images_of(last["content"], pieces[0])
+            turns = [*earlier, {"role": "user", "content": text}]
+            prompt = text if isinstance(problem.prompt, str) else turns
+            return replace(problem, prompt=prompt, around=("", ""))
         if list(problem.columns) != ["prompt"]:
             raise UsageError(
                 f"prompt_template names neither {{prompt}} nor a column of {where}, which has: "
@@ -266,6 +267,11 @@ def wording(problem: Problem) -> str:
     _, system = find_column(problem.columns, ("system",))
     asked = " ".join([str(system or ""), *earlier, problem.asked or last, *(problem.around or ())])
     return " ".join(asked.casefold().split())
+
+
+def _has_image_place(problem: Problem) -> bool:
+    """Return whether the row has images, or an image column that it leaves blank."""
+    return column_tags(problem.columns) is not None or bool(images_in(problem.columns))
 
 
 def _with_images(problem: Problem, text: str) -> Problem:

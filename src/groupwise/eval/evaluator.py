@@ -195,7 +195,7 @@ def _episode_prompts(columns: Row, given: Problem, group: Group) -> Row:
         observed.images or any(c.transcript and c.transcript.images for c in group.completions)
     ):
         return kept | {OBSERVED_PROMPT: observed.prompt}
-    shown = "".join([*(turn["content"] for turn in given.messages), *(given.around or ())])
+    shown = "".join(turn["content"] for turn in given.messages)
     question = words_of(given.asked or given.messages[-1]["content"])
     return kept | {
         OBSERVED_PROMPT: stored_messages(observed.messages, observed.images),

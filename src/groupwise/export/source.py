@@ -8,6 +8,7 @@ from groupwise.backends import load_backend
 from groupwise.backends.framework import is_mlx_quantized
 from groupwise.config import Config, ModelSpec, TuningOptions
 from groupwise.config.recipe import IN_MEMORY
+from groupwise.data.images.markers import MARKER
 from groupwise.data.templates import names_columns
 from groupwise.errors import UsageError
 from groupwise.export.images import ImagePlace, image_place
@@ -107,8 +108,9 @@ def _of_run(run: RunFolder, checkpoint: str, base: str | None, task: str | None)
         raise UsageError("The run gave every task the same system_prompt. Leave --task out.")
     system_prompt = recipe.system_prompt or task_instruction(run, task)
     start = _exactly(start.replace(model=base or recipe.model, system_prompt=system_prompt))
-    column_template = None
-    if names_columns(start.prompt_template, run.record["columns"]):
+    column_template, place = None, image_place(run)
+    places_images = place and MARKER in (start.prompt_template or "")
+    if places_images or names_columns(start.prompt_template, run.record["columns"]):
         column_template, start = start.prompt_template, start.replace(prompt_template=None)
 
     in_checkpoint = checkpoint not in ("final", "best")
@@ -144,7 +146,7 @@ def _of_run(run: RunFolder, checkpoint: str, base: str | None, task: str | None)
         in_checkpoint=in_checkpoint,
         column_template=column_template,
         notes=tuple(_notes(run, task, column_template)),
-        image_place=image_place(run),
+        image_place=place,
     )
 
 

@@ -1,10 +1,12 @@
 """The code in a model card that runs an export as its run was evaluated."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from groupwise.data.images.markers import MARKER
 from groupwise.export.destination import Destination
 from groupwise.export.images import ImagePlace
 
@@ -14,6 +16,7 @@ _QUANTIZATION = {
     "4bit": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
     "8bit": "load_in_8bit=True, llm_int8_threshold=0.0",
 }
+_IMAGE_PLACE = re.compile(rf"({MARKER}|\{{images?\}})", re.IGNORECASE)
 _READING_IMAGES = [
     "# Training resized images with Pillow, and torchvision's pixels differ a little.",
     'processor = AutoProcessor.from_pretrained(folder, backend="pil")',
@@ -155,10 +158,17 @@ class Usage:
     def _messages(self) -> str:
         if not self.image_place:
             return f'messages = [{{"role": "user", "content": {self.question!a}}}]'
-        parts = "image, question" if self.image_place == "before" else "question, image"
+        pieces = _IMAGE_PLACE.split(self.question)
+        if len(pieces) == 1:
+            pieces = ["", MARKER, *pieces] if self.image_place == "before" else [*pieces, MARKER]
+        parts = ", ".join(
+            "image" if number % 2 else f'{{"type": "text", "text": {piece!a}}}'
+            for number, piece in enumerate(pieces)
+            if piece
+        )
         lines = [
             'image = {"type": "image", "path": "image.png"}',
-            f'question = {{"type": "text", "text": {self.question!a}}}',
-            f'messages = [{{"role": "user", "content": [{parts}]}}]',
+            f"content = [{parts}]",
+            'messages = [{"role": "user", "content": content}]',
         ]
         return "\n".join(lines)

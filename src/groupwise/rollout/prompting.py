@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from groupwise.config import PromptOptions
+from groupwise.data.images.markers import within_template
 from groupwise.data.layouts import row_tools
 from groupwise.data.templates import names_columns
 from groupwise.errors import UsageError
@@ -17,7 +18,12 @@ def conversation(problem: Problem, options: PromptOptions) -> list[Message]:
     if template:
         around = problem.around or template.split("{prompt}")
         for index in [i for i, m in enumerate(messages) if m["role"] == "user"][-1:]:
-            content = messages[index]["content"].join(around if around[1:] else ("", ""))
+            asked, pieces = messages[index]["content"], around if around[1:] else ("", "")
+            content = (
+                within_template(asked, pieces, problem.where)
+                if problem.images
+                else asked.join(pieces)
+            )
             messages[index] = messages[index] | {"content": content}
     system = problem.system or options.system_prompt
     if system and messages[0]["role"] != "system":

@@ -133,8 +133,7 @@ def problem_ids(problems: Sequence[Problem]) -> list[str]:
 
     Copies of a row are numbered.
     """
-    # A template may have taken the images out of the prompt.
-    prompts = [_short_digest([p.prompt, p.images] if p.images else p.prompt) for p in problems]
+    prompts = [_short_digest(problem.prompt) for problem in problems]
     uses, ids, seen = Counter(prompts), [], Counter[str]()
     for digest, problem in zip(prompts, problems, strict=True):
         if uses[digest] > 1:

@@ -24,7 +24,7 @@ from groupwise.runs.identity import data_digest, problem_ids
 from groupwise.system.images import pixels
 from groupwise.tasks.grader import build_prompts
 from groupwise.tasks.task import Task
-from groupwise.types import IMAGE_TAG
+from groupwise.types import IMAGE_TAG, Problem
 from tests.helpers.pictures import COLOURS, colour_of, encoded, picture, png, url
 
 
@@ -238,6 +238,27 @@ def test_an_image_survives_what_is_put_around_it(row, options, expected):
     data = saved(row | {"image": "red.png", "answer": "A"})
     assert shown(data, **options) == [expected]
     check_unseen(read(data, **options), Config(**options))
+
+
+@pytest.mark.parametrize("template", ["{prompt} in <image>", "{prompt} in {image}"])
+def test_the_prompt_that_is_logged_and_rewarded_keeps_an_image_that_the_template_places(template):
+    (problem,) = read(saved({"prompt": "Q", "image": "red.png"}), prompt_template=template)
+    assert named(problem.prompt, problem) == "[red]Q"
+
+
+def test_a_template_does_not_repeat_an_earlier_turns_image():
+    row = {"prompt": [user("A"), said("assistant", "B"), user("C")], "image": "red.png"}
+    assert shown(saved(row), prompt_template="{image}{prompt}?") == ["[red]A|B|C?"]
+
+
+def test_a_template_places_an_image_that_came_in_no_row():
+    """As in `serve`, in `chat` and from an environment."""
+    (image,) = read(saved({"prompt": "Q", "image": "red.png"}))[0].images
+    turns = [said("user", f"{image.tag}A"), said("assistant", "B"), said("user", "C")]
+    spec = Config(prompt_template="{prompt} in <image>?")
+    for count, expected in ((1, "A in [red]?"), (3, "C in ?")):
+        problem = Problem(turns[:count], images=(image,))
+        assert named(conversation(problem, spec)[-1]["content"], problem) == expected
 
 
 def test_a_task_cannot_lose_an_image():

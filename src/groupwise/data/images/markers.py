@@ -81,23 +81,30 @@ def placed(turns: list[Message], columns: Mapping[str, Any], where: str) -> list
     return [*turns[:first], opened, *turns[first + 1 :]]
 
 
-def through_template(
-    asked: str, pieces: Sequence[str], columns: Mapping[str, Any], where: str
-) -> tuple[str, tuple[str, ...]]:
-    """Return a question, and a filled `prompt_template`'s pieces around it, with each image once.
-
-    The template takes the images that it names or marks. One without {prompt} takes them all.
-    """
+def at_marks(pieces: Sequence[str], asked: str, where: str) -> tuple[str, ...]:
+    """Return a `prompt_template`'s pieces, with the question's images at any marks in them."""
     tags, marks = IMAGE_TAG.findall(asked), sum(piece.count(MARKER) for piece in pieces)
-    if marks and (tags or column_tags(columns) is not None):
-        if marks != len(tags):
-            _refuse_mismatch(f"With prompt_template, {where}", marks, len(tags), MARKER)
-        waiting = iter(tags)
-        pieces = [re.sub(MARKER, lambda _: next(waiting, MARKER), piece) for piece in pieces]
-    if len(pieces) == 1:
-        return asked, (with_images_of(asked, pieces[0]),)
-    taken = set(IMAGE_TAG.findall("".join(pieces)))
-    return IMAGE_TAG.sub(lambda tag: "" if tag[0] in taken else tag[0], asked), tuple(pieces)
+    if marks and marks != len(tags):
+        _refuse_mismatch(f"With prompt_template, {where}", marks, len(tags), MARKER)
+    waiting = iter(tags)
+    return tuple(re.sub(MARKER, lambda _: next(waiting, MARKER), piece) for piece in pieces)
+
+
+def within_template(asked: str, pieces: Sequence[str], where: str) -> str:
+    """Return a question between a template's pieces, which take the images that they name or mark.
+
+    A question with no image, such as a follow-up in a chat, leaves the marks empty.
+    """
+    if IMAGE_TAG.search(asked):
+        pieces = at_marks(pieces, asked, where)
+    else:
+        pieces = [piece.replace(MARKER, "") for piece in pieces]
+    return without_images_of("".join(pieces), asked).join(pieces)
+
+
+def without_images_of(shown: str, text: str) -> str:
+    """Return a text without the images that the model is already shown elsewhere."""
+    return IMAGE_TAG.sub(lambda tag: "" if tag[0] in shown else tag[0], text)
 
 
 def with_images_of(asked: str, rewritten: str) -> str:
