@@ -18,6 +18,7 @@ from groupwise.data.images import payloads
 from groupwise.data.overlap import Fingerprints, overlap, problem_keys
 from groupwise.data.run_data import read_run_data
 from groupwise.data.splits import training_problems
+from groupwise.data.writers import write_rows
 from groupwise.rollout.prompting import conversation
 from groupwise.rollout.unseen import check_unseen
 from groupwise.runs.identity import data_digest, problem_ids
@@ -172,6 +173,13 @@ def test_a_table_has_lists_and_blanks_in_its_cells():
     )
     expected = ["[red]A", "[red][blue]B", "[blue]C", "D", "E"]
     assert shown("set/a.csv", columns="image=photo") == expected
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+def test_a_path_may_be_written_as_on_windows(suffix):
+    rows = [{"question": "Q", "image": name} for name in (r"set\red.png", r".\set\blue.png")]
+    write_rows(path := Path(f"rows{suffix}"), rows)
+    assert shown(str(path)) == ["[red]Q", "[blue]Q"]
 
 
 def test_embedded_bytes_leave_the_rows():

@@ -118,6 +118,8 @@ def _absolute(name: str, origin: Origin) -> str:
     if _REMOTE.match(name) or name.startswith("file:"):
         raise BadImage("is a URL, and is never fetched. Download it, and give the file's path.")
     path = os.path.abspath(os.path.join(origin.folder, name))
+    if "\\" in name and not os.path.exists(path):  # As Windows writes it.
+        path = os.path.abspath(os.path.join(origin.folder, name.replace("\\", "/")))
     if origin.within and not any(map(Path(path).is_relative_to, origin.within)):
         raise BadImage(
             "is a path on this machine, which a data set from the Hub may not name. Download the "
