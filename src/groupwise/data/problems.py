@@ -38,6 +38,7 @@ from groupwise.data.images.markers import (
 )
 from groupwise.data.images.payloads import Origin
 from groupwise.data.images.row_image import images_in
+from groupwise.data.images.unseen_images import UnseenImages
 from groupwise.data.labels import LabelCheck
 from groupwise.data.layouts import Exchange, read_exchange, row_template_kwargs, row_tools
 from groupwise.data.messages import refuse_media
@@ -59,7 +60,8 @@ class ProblemReader:
     """Turns rows into problems. It gives each kind of warning once, however many rows earn it."""
 
     def __init__(self, options: DataSpec | None = None, origin: Origin | None = None) -> None:
-        self._images = ImageReader(origin or Origin(), options.columns if options else {})
+        self._options, self._origin = options or DataSpec(), origin or Origin()
+        self._images = ImageReader(self._origin, self._options.columns)
         self._template = (options.prompt_template if options else None) or "{prompt}"
         self._fields = templates.fields(self._template)
         has_environment = options is not None and options.environment is not None
@@ -87,7 +89,7 @@ class ProblemReader:
         did, the file was typed that way, and has losses that cannot be seen, so it is refused.
         """
         count, damaged, first_fault = 0, 0, ""
-        labels = LabelCheck()
+        labels, unseen = LabelCheck(), UnseenImages(self._options, self._origin)
         for where, row in self._with_fields_known(self._images.rows(rows)):
             count += 1
             try:
@@ -97,8 +99,10 @@ class ProblemReader:
                     raise
                 damaged, first_fault = damaged + 1, first_fault or str(error)
                 problem = self._problem(_mended(row), where)
+            unseen.add(problem)
             yield problem
         labels.finish()
+        unseen.finish(lambda message: self._warn(message, message))
         if damaged > MOST_MENDED * count:
             raise UsageError(first_fault)
         if damaged:

@@ -12,7 +12,6 @@ from groupwise.data.ambiguity import refuse
 from groupwise.data.choices import CHOICE_COLUMNS, choices_of
 from groupwise.data.columns import HIDDEN, IMAGE_COLUMNS, describe_columns, fold
 from groupwise.data.images.markers import words_of
-from groupwise.data.images.payloads import is_picture
 from groupwise.data.layouts import row_tools
 from groupwise.data.messages import is_turn
 from groupwise.data.order import fixed_subset
@@ -47,7 +46,7 @@ def check_unseen(
     sampled = fixed_subset(problems, SAMPLED)
     inspected = [*islice(problems, FIRST_ROWS), *sampled]
     if not spec.hands_over_rows:
-        _check_images(inspected, spec)
+        _refuse_bare_images(inspected, spec)
     if names := _unseen_columns(inspected, spec):
         template = "".join(f"{{{name}}}\n\n" for name in names)
         template += spec.prompt_template or "{prompt}"
@@ -57,7 +56,10 @@ def check_unseen(
             f"prompt_template: {json.dumps(template, ensure_ascii=False)}. Or, to hide it on "
             f"purpose, add {','.join(f'{HIDDEN}{fold(name)}={name}' for name in names)} to columns."
         )
-        _report_unseen(message, spec)
+        if spec.has_users_reward or spec.tools or spec.mcp_server:
+            log.warning("%s", message)
+        else:
+            refuse("unseen column", message)
     if render and any(_loses_tool_calls(problem, render) for problem in sampled):
         refuse(
             "unseen calls",
@@ -66,32 +68,13 @@ def check_unseen(
         )
 
 
-def _report_unseen(message: str, spec: Config) -> None:
-    if _has_users_reward(spec) or spec.tools or spec.mcp_server:
-        log.warning("%s", message)
-    else:
-        refuse("unseen column", message)
-
-
-def _check_images(problems: Sequence[Problem], spec: Config) -> None:
-    """Refuse an image with no question, and a data set whose images are all in another column."""
-    with_images = [problem for problem in problems if problem.images]
-    for problem in with_images:
+def _refuse_bare_images(problems: Sequence[Problem], spec: Config) -> None:
+    for problem in (problem for problem in problems if problem.images):
         if not words_of(transcript(conversation(problem, spec), "raw")).strip():
             raise UsageError(
                 f"{problem.where} has an image, but no question; its columns are: "
                 f"{', '.join(describe_columns(problem.columns))}. Name the question's column, as "
                 "in --columns prompt=NAME, or ask it in prompt_template or system_prompt."
-            )
-    if with_images or not problems:
-        return
-    named = {fold(name) for pair in spec.columns.items() for name in pair}
-    for name, value in problems[0].columns.items():
-        if fold(name) not in named and is_picture(value):
-            _report_unseen(
-                f"The model would never see the images in the column {name!r}. Add image={name} "
-                f"to columns or, to hide them on purpose, {HIDDEN}{fold(name)}={name}.",
-                spec,
             )
 
 
@@ -126,10 +109,6 @@ def _is_shown(problem: Problem, column: str, text: str, spec: Config) -> bool:
     if column == "text" and asked and asked in text:  # The whole example, formatted for training.
         return True
     return text[:COMPARED_CHARACTERS] in _squeezed(transcript(conversation(problem, spec), "raw"))
-
-
-def _has_users_reward(spec: Config) -> bool:
-    return any(callable(reward) or ".py:" in reward for reward in spec.rewards)
 
 
 def _loses_tool_calls(problem: Problem, render: Callable[[Problem], str]) -> bool:

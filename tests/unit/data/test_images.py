@@ -334,6 +334,32 @@ def test_half_of_a_problem_is_refused(row, message):
         check_unseen(read([row]), Config())
 
 
+@pytest.mark.parametrize("cell", ["red.png", ["red.png"], url("red"), encoded("red")])
+def test_images_under_another_name_are_not_passed_over(cell, caplog):
+    data = saved({"prompt": "Q", "answer": "red.png", "file_name": cell})
+    with pytest.raises(UsageError, match="Add image=file_name to columns"):
+        read(data)
+    for columns, expected in (("image=file_name", "[red]Q"), ("hidden_file_name=file_name", "Q")):
+        write_problems(path := Path(f"set/{columns}.jsonl"), read(data, columns=columns))
+        assert shown(str(path)) == [expected]
+    assert not caplog.text
+    read(data, rewards=[len])  # The user's own reward may be what reads them.
+    assert "Add image=file_name to columns" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"photo": "elsewhere.png"}, "in the column 'photo'"),
+        ({"image": "red.png", "image_2": "blue.png"}, "in the column 'image_2'"),
+        ({"image": ""}, "blank in every row"),
+    ],
+)
+def test_images_that_may_have_been_meant_for_the_model_earn_a_warning(row, message, caplog):
+    read(saved(row | {"prompt": "Q"}))
+    assert message in caplog.text
+
+
 def test_rows_keep_their_order_and_a_file_is_read_once(monkeypatch):
     sources, read_image = [], payloads.read_image
     monkeypatch.setattr(payloads, "read_image", lambda s: sources.append(s) or read_image(s))

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -22,9 +23,8 @@ REMEMBERED_FILES = 4096
 
 _KEYS = ("bytes", "image", "image_url", "base64", "data", "path", "url", "source")
 """Where a part or a cell holds its image, or holds another mapping that does."""
-_FILE_NAME = re.compile(
-    r"\.(?:png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|hei[cf]|p[bgp]m|mp[34]|wav|flac)$", re.I
-)
+_IMAGE_NAME = re.compile(r"\.(?:png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|hei[cf]|p[bgp]m)$", re.I)
+_FILE_NAME = re.compile(rf"{_IMAGE_NAME.pattern}|\.(?:mp[34]|wav|flac)$", re.I)
 _REMOTE = re.compile(r"(?!file:)[a-z][a-z\d+.-]+://|\\\\|//", re.I)
 _BARE_BASE64 = re.compile(r"(?:iVBORw0KGgo|/9j/|UklGR|R0lGOD)[\w+/=\s-]{32}")
 """The start of a PNG, a JPEG, a WebP or a GIF."""
@@ -66,9 +66,20 @@ def _is_given(value: Any) -> bool:
 def is_picture(value: Any) -> bool:
     """Return whether a value, or the first in a list, is an image itself and not its name."""
     payload, _ = payload_of(value[0] if isinstance(value, list) and value else value)
+    if isinstance(payload, str):
+        return payload.startswith("data:image/") or bool(_BARE_BASE64.match(payload))
     return isinstance(payload, PIL.Image.Image) or (
         isinstance(payload, bytes) and format_of(payload) is not None
     )
+
+
+def named_file(value: Any, origin: Origin) -> str | None:
+    """Return the path of an image that a value, or the first in a list, names. It may be gone."""
+    payload, _ = payload_of(value[0] if isinstance(value, list) and value else value)
+    name = os.fsdecode(payload).strip() if isinstance(payload, str | os.PathLike) else ""
+    with suppress(BadImage):
+        return _absolute(name, origin) if _IMAGE_NAME.search(name) else None
+    return None
 
 
 def is_image_text(value: Any, folder: str) -> bool:
