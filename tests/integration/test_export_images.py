@@ -133,7 +133,9 @@ def test_an_image_that_the_template_places_is_there_in_the_cards_code(place):
     PICTURE.save("out/image.png")
     with contextlib.chdir("out"):
         exec(example("."), card := {})
-    (trained,) = Renderer(run.config).encode(training_problems(run.config.replace(data=rows))[0][:1])
+    (trained,) = Renderer(run.config).encode(
+        training_problems(run.config.replace(data=rows))[0][:1]
+    )
     assert card["inputs"]["input_ids"][0].tolist() == list(trained.ids)
 
 

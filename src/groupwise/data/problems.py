@@ -230,7 +230,7 @@ class ProblemReader:
                 self._check_unfilled(name, problem, where)
         *earlier, last = problem.messages
         pieces = templates.filled(self._template, texts)
-        if _has_image_place(problem):
+        if "<image" in "".join(pieces) and _has_image_place(problem):
             shown = "".join(turn["content"] for turn in earlier)
             pieces = tuple(without_images_of(shown, piece) for piece in pieces)
             pieces = at_marks(pieces, last["content"], where)

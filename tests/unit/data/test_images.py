@@ -212,7 +212,7 @@ def test_a_data_sets_images_are_not_decoded_and_encoded_again():
         (problem,) = read(source)
         assert (Path(problem.images[0].source).read_bytes(), problem.answer) == (jpeg, "dog")
     assert read(dataset)[0].columns["mask"].getpixel((0, 0)) == COLOURS["blue"]
-    (hidden,) = read(dataset, columns="hidden_images=images")
+    (hidden,) = read(dataset, columns="hidden_images=images,hidden_mask=mask")
     assert (hidden.images, hidden.columns["images"][0].size) == ((), (4, 3))
 
 
