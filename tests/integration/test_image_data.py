@@ -1,5 +1,6 @@
 """Whole commands on rows with images, with a tiny model."""
 
+import io
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import groupwise
 from groupwise import Config, Run, UsageError
 from groupwise.data.run_data import warm_up_problems
 from groupwise.data.splits import held_out_problems, training_problems
+from groupwise.rollout.rendering import Renderer
 from groupwise.runs.folder import read_log
 from groupwise.system.images import data_url
 from tests.helpers import vision
@@ -113,6 +115,24 @@ def test_check_eval_generate_score_and_a_second_round(options, cli):
     assert "differs in data" in cli("eval", *flags, "c/eval").err
 
 
+def test_generate_and_chat_take_images_from_a_flag(vision_folder, cli, monkeypatch):
+    seen, encode = [], Renderer.encode
+    monkeypatch.setattr(Renderer, "encode", lambda *a: seen.extend(p := encode(*a)) or p)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Which?\nWhy?\n/reset\nWhich?\n"))
+    vision.picture(1).save("a.png")
+    vision.picture(2).save("b.png")
+    model = ("--model", vision_folder, "--max-completion-length", 1)
+    flags = (*model, "--prompt-template", "{prompt} <image> or <image>", "--image", "b.png")
+    assert cli("generate", *flags, "Which?", "--image", "a.png").status == 0
+    assert cli("chat", *flags, "--image", "a.png").status == 0
+    generated, first, second, afresh = (prompt.input for prompt in seen)
+    assert [media.image for media in generated.media] == [vision.image(2), vision.image(1)]
+    assert generated == first == afresh
+    assert second.media == first.media
+    assert "is missing" in cli("generate", *model, "--image", "gone", "Which?").err
+    assert "--image goes with" in cli("generate", *flags, "--data", "a", "--output", "b.csv").err
+
+
 @pytest.mark.slow
 def test_a_resume_within_a_batch_needs_none_of_the_old_paths(options):
     options |= {"steps": 4, "updates_per_batch": 2, "schedule": "constant", "warmup_steps": 0}
@@ -134,6 +154,12 @@ def test_a_text_model_is_refused_with_the_row(options, model_folder):
     with pytest.raises(UsageError, match=r"rows\.jsonl, line \d has an image, but"):
         groupwise.train(**options | {"model": model_folder}, output="run")
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_a_text_model_has_no_use_for_an_image_size(train):
+    with pytest.raises(UsageError, match=r"max_image_size would do nothing, since .* only text"):
+        train(max_image_size=512)
 
 
 @pytest.mark.slow

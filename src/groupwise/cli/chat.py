@@ -6,19 +6,21 @@ from contextlib import suppress
 
 from groupwise.cli import SUMMARIES
 from groupwise.cli.parser import Parser
-from groupwise.cli.sampling_flags import add_answering
+from groupwise.cli.sampling_flags import add_answering, add_images
 from groupwise.config import EpisodeOptions, defaults
+from groupwise.data.problems import ProblemReader
 from groupwise.errors import UsageError, printable
 from groupwise.eval.answerer import Answerer, reply_of
 from groupwise.rollout.prompting import conversation
 from groupwise.runs.display import Display
 from groupwise.runs.settings import run_of
-from groupwise.types import Image, Message, Problem
+from groupwise.types import Message, Problem
 
 
 def chat(argv: Sequence[str]) -> None:
     parser = Parser("chat", "--model MODEL|RUN [flags]", SUMMARIES["chat"])
     add_answering(parser)
+    add_images(parser, "the first message")
     flags, options, words = parser.read(argv)
     parser.refuse_extra(words)
     if options.get("agent"):
@@ -26,16 +28,18 @@ def chat(argv: Sequence[str]) -> None:
     if (run := run_of(options.get("model"))) and run.config.agent:
         options = defaults(*EpisodeOptions.model_fields) | options
     answerer = Answerer(options, flags.task)
+    shown = ProblemReader().problem({"images": flags.image}, "--image", needs_prompt=False)
     with Display(stderr=True) as display:
-        answerer.load(display)
+        answerer.load(display).image_bytes(shown)  # This refuses what the model cannot take.
         display.say("Type a message. /reset starts afresh, and /exit or Ctrl-D leaves.")
     history: list[Message] = []
-    images: tuple[Image, ...] = ()  # From tools.
+    images = shown.images
     for line in _lines():
         if line == "/reset":
-            history, images = [], ()
+            history, images = [], shown.images
             continue
-        problem = Problem([*history, {"role": "user", "content": line}], images=images)
+        said = line if history else f"{shown.prompt}{line}"
+        problem = Problem([*history, {"role": "user", "content": said}], images=images)
         try:
             with Display(stderr=True) as display:
                 (group,) = answerer.answer([problem], display)

@@ -7,7 +7,7 @@ from typing import Any
 
 from groupwise.cli import SUMMARIES
 from groupwise.cli.parser import Parser, absolute_path, flag
-from groupwise.cli.sampling_flags import add_answering
+from groupwise.cli.sampling_flags import add_answering, add_images
 from groupwise.data.columns import fold
 from groupwise.data.files import read_file
 from groupwise.data.images.payloads import Origin
@@ -29,6 +29,7 @@ def generate(argv: Sequence[str]) -> None:
     usage = '--model MODEL|RUN [flags] "prompt" | --data FILE --output FILE'
     parser = Parser("generate", usage, SUMMARIES["generate"])
     add_answering(parser, ("data", *READING), data="A file of prompts, in place of one.")
+    add_images(parser, "the prompt")
     parser.add_argument(
         "--output",
         type=absolute_path,
@@ -45,6 +46,8 @@ def generate(argv: Sequence[str]) -> None:
         parser.error("--data and --output go together")
     if flags.output:
         parser.refuse_extra(words)
+        if flags.image:
+            parser.error("--image goes with one prompt. With --data, give the rows an image column")
         _answer_file(options, flags.task, flags.output, with_confidence=flags.confidence)
         return
     if len(words) != 1:
@@ -53,7 +56,7 @@ def generate(argv: Sequence[str]) -> None:
         parser.error(f"{flag(name)} needs --data")
     answerer = Answerer(options, flags.task, with_confidence=flags.confidence)
     with Display(stderr=True) as display:
-        (group,) = answerer.answer(answerer.read([("The prompt", words[0])]), display)
+        (group,) = answerer.answer([answerer.question(words[0], flags.image)], display)
     print(printable(reply_of(group)))
     if flags.confidence:
         print(f"Confidence: {confidence_of(group):.4g}")

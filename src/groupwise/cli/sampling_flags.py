@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from groupwise.cli.parser import Parser
+from groupwise.cli.parser import Parser, absolute_path
 from groupwise.runs.settings import SAMPLING
 
 SAMPLING_HELP = {
@@ -22,3 +22,14 @@ def add_answering(
         "--task", help="Which of a run's tasks gives the system prompt. Default: its first."
     )
     parser.add_trust()
+
+
+def add_images(parser: Parser, shown_with: str) -> None:
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        type=absolute_path,
+        metavar="FILE",
+        help=f"An image to show with {shown_with}. Repeat the flag for several.",
+    )

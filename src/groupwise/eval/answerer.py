@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 from groupwise.data.columns import (
     CONVERSATION_COLUMNS,
+    IMAGE_COLUMNS,
     MISSING,
     PROMPT_COLUMNS,
     Row,
@@ -89,6 +91,14 @@ class Answerer:
     def read(self, rows: Iterable[Row], origin: Origin | None = None) -> list[Problem]:
         mapped = (remap(row, self._columns_for(row[1])) for row in rows)
         return ProblemReader(self.config, origin).problems(mapped)
+
+    def question(self, text: str, images: Sequence[Path]) -> Problem:
+        """Return a typed question, whose images stand where a row's image column would."""
+        # The template may call that column by any of its names.
+        own = (theirs for ours, theirs in self.config.columns.items() if ours in IMAGE_COLUMNS)
+        row = {"prompt": text} | {name: list(images) for name in (*IMAGE_COLUMNS, *own)}
+        (problem,) = self.read([("The prompt", row if images else text)])
+        return problem
 
     def is_blank(self, row: Row, origin: Origin) -> bool:
         """Return whether the row needs a prompt, and has nothing in the column for it."""

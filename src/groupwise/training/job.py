@@ -12,6 +12,7 @@ from groupwise.data.curriculum import Curriculum
 from groupwise.data.order import fixed_subset
 from groupwise.data.run_data import RunData
 from groupwise.distributed.group import WorkerGroup
+from groupwise.errors import UsageError
 from groupwise.rewards.golds import are_short
 from groupwise.rewards.metric import Metric
 from groupwise.rewards.protocol import Context
@@ -114,6 +115,8 @@ def prepare_job(
     problems, prompts, cramped = parts.collector.survey(
         matchable, census.sizes, config.max_completion_length, display.phase("Tokenising", "rows")
     )
+    if config.max_image_size and (reason := parts.backend.info.refuses_images):
+        raise UsageError(f"max_image_size would do nothing, since {reason} Or leave it unset.")
     if len(problems) < len(matchable):
         census = preflight.Census(problems, parts.collector, progress)
     if config.epochs:
