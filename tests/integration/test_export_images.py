@@ -122,11 +122,24 @@ def test_a_format_that_holds_only_the_text_model_is_refused_and_the_card_orders_
 
 
 @slow
-@pytest.mark.parametrize("place", ["<image>", "{image}"])
+def test_a_run_that_logged_no_prompt_is_known_to_have_had_images(cli, capsys):
+    run = groupwise.train(model=publish("base", "idefics3"), data=[ASKED], steps=0, sft_steps=1)
+    assert "--image FILE" in " ".join("".join(capsys.readouterr()).split())
+    with pytest.raises(UsageError, match="The run had images"):
+        run.export("out", format="gguf")
+    asked = ("generate", "--model", run.path, "--max-completion-length", 1, QUESTION)
+    assert "no prompt has one" in cli(*asked).err
+    PICTURE.save("scan.png")
+    assert "no prompt has one" not in cli(*asked, "--image", "scan.png").err
+
+
+@slow
+@pytest.mark.parametrize("place", ["<image>", "{image}", "{scan}"])
 def test_an_image_that_the_template_places_is_there_in_the_cards_code(place):
     PICTURE.save("scan.png")
-    rows = [{"prompt": "{prompt}", "image": "scan.png", "answer": "7"}]
-    run = train(publish("base", "idefics3"), data=rows, prompt_template=f"{{prompt}} in {place}?")
+    rows = [{"prompt": "{prompt}", "scan": "scan.png", "answer": "7"}]
+    options = {"columns": "image=scan", "prompt_template": f"{{prompt}} in {place}?"}
+    run = train(publish("base", "idefics3"), data=rows, **options)
     with pytest.raises(UsageError, match="The run had images"):
         run.export("out", format="gguf")
     run.export("out")

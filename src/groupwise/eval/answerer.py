@@ -82,7 +82,8 @@ class Answerer:
                 f"Confidence is the model's own probability, which temperature "
                 f"{config.temperature:g} would distort. Leave temperature unset, or give 1."
             )
-        instruction = task_instruction(run_of(options.get("model")), task)
+        instruction = task_instruction(run := run_of(options.get("model")), task)
+        self._expects_images = bool(run and run.record["has_images"])
         self.config = config.replace(system_prompt=config.system_prompt or instruction)
         self._given_columns = "columns" in options
         self._collector: Collector | None = None
@@ -140,6 +141,9 @@ class Answerer:
         if not problems:
             return []
         config, collector = self.config, self.load(display)
+        if self._expects_images and not (self._turn or any(p.images for p in problems)):
+            hint = "Give --image, or rows with an image column."
+            display.say(f"Warning: The run had images, but no prompt has one. {hint}", "yellow")
         params = GroupParams(
             config.answer_budget, temperature=config.temperature, stream=(0, self._turn)
         )

@@ -15,12 +15,12 @@ ImagePlace = Literal["before", "after"]
 
 
 def image_place(run: RunFolder) -> ImagePlace | None:
-    """Return where the first image in a run's logs stood, or None if they show none."""
+    """Return where the first image in a run's logs stood, or None if the run had no images."""
     for row in chain(read_log(run, "eval_samples"), read_log(run, "samples")):
         for message in (*Problem(row["prompt"]).messages, *row.get("messages", ())):
             if tag := IMAGE_TAG.search(str(message["content"])):
                 return "after" if tag.start() else "before"
-    return None
+    return "before" if run.record["has_images"] else None  # A warm-up logs no prompts.
 
 
 @cache

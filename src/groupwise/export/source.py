@@ -8,8 +8,9 @@ from groupwise.backends import load_backend
 from groupwise.backends.framework import is_mlx_quantized
 from groupwise.config import Config, ModelSpec, TuningOptions
 from groupwise.config.recipe import IN_MEMORY
+from groupwise.data.columns import IMAGE_COLUMNS, fold
 from groupwise.data.images.markers import MARKER
-from groupwise.data.templates import names_columns
+from groupwise.data.templates import fields, filled, names_columns
 from groupwise.errors import UsageError
 from groupwise.export.images import ImagePlace, image_place
 from groupwise.rollout.episodes.protocol import ToolProtocol
@@ -111,7 +112,8 @@ def _of_run(run: RunFolder, checkpoint: str, base: str | None, task: str | None)
     column_template, place = None, image_place(run)
     places_images = place and MARKER in (start.prompt_template or "")
     if places_images or names_columns(start.prompt_template, run.record["columns"]):
-        column_template, start = start.prompt_template, start.replace(prompt_template=None)
+        column_template = _with_marks(recipe) if place else start.prompt_template
+        start = start.replace(prompt_template=None)
 
     in_checkpoint = checkpoint not in ("final", "best")
     needs_base = in_checkpoint or recipe.tuning != "full"
@@ -148,6 +150,14 @@ def _of_run(run: RunFolder, checkpoint: str, base: str | None, task: str | None)
         notes=tuple(_notes(run, task, column_template)),
         image_place=place,
     )
+
+
+def _with_marks(recipe: Config) -> str:
+    """Return the run's `prompt_template`, with a mark wherever it names the image column."""
+    template = recipe.prompt_template or ""
+    names = {*IMAGE_COLUMNS, *(fold(recipe.columns.get(name, name)) for name in IMAGE_COLUMNS)}
+    marks = {field: MARKER for field in fields(template) if fold(field) in names}
+    return "{prompt}".join(filled(template, marks))
 
 
 def _as_it_would_resume(start: ModelSpec, recipe: Config) -> ModelSpec:

@@ -16,7 +16,6 @@ _QUANTIZATION = {
     "4bit": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
     "8bit": "load_in_8bit=True, llm_int8_threshold=0.0",
 }
-_IMAGE_PLACE = re.compile(rf"({MARKER}|\{{images?\}})", re.IGNORECASE)
 _READING_IMAGES = [
     "# Training resized images with Pillow, and torchvision's pixels differ a little.",
     'processor = AutoProcessor.from_pretrained(folder, backend="pil")',
@@ -158,7 +157,7 @@ class Usage:
     def _messages(self) -> str:
         if not self.image_place:
             return f'messages = [{{"role": "user", "content": {self.question!a}}}]'
-        pieces = _IMAGE_PLACE.split(self.question)
+        pieces = re.split(f"({MARKER})", self.question)
         if len(pieces) == 1:
             pieces = ["", MARKER, *pieces] if self.image_place == "before" else [*pieces, MARKER]
         parts = ", ".join(

@@ -177,13 +177,13 @@ class Display(logging.Handler):
             self.say(advice)
         if best := describe_best(summary):
             self.facts(Best=best)
-        prompt = _prompt_to_try(run, config)
+        asked = [*("--image", "FILE") * run.record["has_images"], _prompt_to_try(run, config)]
         kind = "an adapter, which `groupwise export` merges into a whole model"
         kind = "a whole model" if config.tuning == "full" else kind
         self.facts(
             Weights=f"{run.path / result_name(config)}, {kind}",
             Report=str(run.path / "report.html"),
-            Next=shlex.join(["groupwise", "generate", "--model", str(run.path), prompt]),
+            Next=shlex.join(["groupwise", "generate", "--model", str(run.path), *asked]),
         )
 
     def _advance(self, tokens: int, fraction: float) -> None:

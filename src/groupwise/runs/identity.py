@@ -52,15 +52,18 @@ class DataDigest:
     """It changes when any prompt or answer does, or their order."""
     columns: dict[str, str]
     """Each column's values, since rewards and templates read them."""
+    has_images: bool = False
 
 
 def data_digest(data: RunData, progress: Progress = no_progress) -> DataDigest:
     whole, columns, done = hashlib.sha256(), defaultdict[str, Any](hashlib.sha256), 0
+    has_images = False
     named = (problems for name, problems in data.held_out.items() if name)
     splits = (data.train, data.held_out.get(None, ()), *named, *filter(None, [data.demonstrations]))
     for split in splits:
         for batch in batched(split, 1024):
             whole.update("".join([ascii((p.prompt, p.answer, p.system)) for p in batch]).encode())
+            has_images = has_images or any(problem.images for problem in batch)
             for name in {name for problem in batch for name in problem.columns}:
                 values = [problem.columns.get(name) for problem in batch]
                 columns[str(name)].update(
@@ -68,9 +71,8 @@ def data_digest(data: RunData, progress: Progress = no_progress) -> DataDigest:
                 )
             progress(done := done + len(batch), done / sum(map(len, splits)))
         whole.update(b"\n")
-    return DataDigest(
-        whole.hexdigest(), {k: v.hexdigest()[:16] for k, v in sorted(columns.items())}
-    )
+    by_column = {name: digest.hexdigest()[:16] for name, digest in sorted(columns.items())}
+    return DataDigest(whole.hexdigest(), by_column, has_images)
 
 
 def file_digests(config: Config) -> dict[str, str]:

@@ -74,7 +74,7 @@ class StoredRun(Protocol):
 
 def run_record(record: Json) -> Json:
     """Return run.json with every field. Before `dtype` was recorded, a CPU ran in float32."""
-    missing: Json = {"dtype": "float32", "sft_steps": 0, "reward_code": None}
+    missing: Json = {"dtype": "float32", "sft_steps": 0, "reward_code": None, "has_images": False}
     # Overlap stayed in training, copies in the held-out set, and ambiguous data got only a warning.
     missing["rows_as_given"] = True
     return missing | {"columns": {}, "files": {}, "changes": [], "chosen": {}} | record

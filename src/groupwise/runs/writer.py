@@ -138,6 +138,7 @@ class RunWriter:
             "dtype": self._dtype,
             "sft_steps": self._sft_steps,
             "columns": self._digest.columns,
+            "has_images": self._digest.has_images,
             "files": earlier.get("files", {}) | self._files,
             "reward_code": code,
             "rows_as_given": earlier.get("rows_as_given", False),
