@@ -12,10 +12,11 @@ max_image_size: 512  # One tile. By default SmolVLM enlarges an image, and makes
 prompt_template: '{prompt} Reply with only JSON, such as {"to": "Rome", "crates": 4}.'
 rewards: [json_match]
 
-sft_steps: 6
-sft_batch_size: 8
+# Eight demonstrations show the form of a reply. The reward teaches the rest.
+sft_steps: 2
+sft_batch_size: 4
 
-steps: 24
+steps: 16
 prompts_per_step: 6
 max_completion_length: 24
 eval_max_completion_length: 48
