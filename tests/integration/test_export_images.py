@@ -192,3 +192,20 @@ def test_the_template_puts_image_parts_where_training_puts_the_images(kind, temp
         )
         assert exported == trained.replace(IMAGE.tag, prompting.image_marker)
         assert "Q:" in exported
+
+
+@slow
+def test_the_export_asks_the_templates_question_of_a_bare_image():
+    PICTURE.save("scan.png")
+    rows = [{"image": "scan.png", "answer": "7"}]
+    run = train(publish("base", "idefics3"), data=rows, prompt_template="See {image}. Total?")
+    run.export("out")
+    (trained,) = Renderer(run.config).encode(
+        training_problems(run.config.replace(data=rows))[0][:1]
+    )
+    PICTURE.save("out/image.png")
+    with contextlib.chdir("out"):
+        exec(example("."), card := {})
+        bare = [{"role": "user", "content": [card["image"]]}]
+        ids = card["processor"].apply_chat_template(bare, add_generation_prompt=True, tokenize=True)
+    assert list(ids[0]) == card["inputs"]["input_ids"][0].tolist() == list(trained.ids)

@@ -14,6 +14,8 @@ from groupwise.data.run_data import warm_up_problems
 from groupwise.data.splits import held_out_problems, training_problems
 from groupwise.rollout.rendering import Renderer
 from groupwise.runs.folder import read_log
+from groupwise.serve.calls import Call
+from groupwise.serve.service import Service
 from groupwise.system.images import data_url
 from tests.helpers import vision
 from tests.helpers.pictures import COLOURS, colour_of, png, url
@@ -22,6 +24,7 @@ from tests.helpers.ranks import assert_same_result, recipe, started, torchrun
 from tests.helpers.reports import page_data
 from tests.helpers.rows import read
 
+IMAGE = vision.image(0)
 REWARD = """
 import PIL.Image
 
@@ -191,3 +194,41 @@ def test_a_served_model_is_sent_images_and_its_attempts_are_data_again(serve, js
     ):
         assert [(p.prompt, p.images) for p in again] == [(p.prompt, p.images) for p in original]
     assert "only in a chat" in cli("eval", *flags, "--prompt-format", "raw").err
+
+
+@pytest.mark.parametrize("template", ["{image}Which?", "See {scan}. Which?"])
+def test_a_question_in_the_template_reaches_the_model_in_every_command(
+    options, cli, monkeypatch, template
+):
+    rows = [{"scan": f"set/scans/{number}.png", "answer": "7"} for number in range(2)]
+    options |= {"data": rows, "holdout": 0, "steps": 1, "prompts_per_step": 2}
+    seen, encode = [], Renderer.encode
+    monkeypatch.setattr(Renderer, "encode", lambda *a: seen.extend(p := encode(*a)) or p)
+    groupwise.train(**options, prompt_template=template, output="run")
+    (trained,) = {p.input for p in seen if p.input.media[0].image == vision.image(0)}
+
+    flags = ("--model", "run", "--max-completion-length", 1)
+    seen.clear()
+    assert cli("generate", *flags, "--image", "set/scans/0.png").status == 0
+    assert [prompt.input for prompt in seen] == [trained]
+
+    def ask(service):
+        call = Call([{"role": "user", "content": IMAGE.tag}], images=[IMAGE])
+        assert service.codec.encode(call).input == trained
+
+    monkeypatch.setattr(Service, "run", ask)
+    seen.clear()
+    assert cli("serve", *flags, "--port", 0).status == 0
+    assert seen
+
+
+@pytest.mark.parametrize("command", [("serve", "--port", 0), ("chat",)])
+@pytest.mark.parametrize("template", ["{topic}: {prompt}", "About {topic}"])
+def test_a_template_that_no_message_can_fill_is_refused(train, cli, monkeypatch, command, template):
+    monkeypatch.setattr(Service, "run", lambda _: None)
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    rows = [{"prompt": "Say", "topic": topic, "answer": 1} for topic in "ab"]
+    run = train(data=rows, prompt_template=template, steps=1)
+    outcome = cli(*command, "--model", run.path)
+    assert (outcome.status, "--prompt-template null" in outcome.err) == (2, True)
+    assert cli(*command, "--model", run.path, "--prompt-template", "null").status == 0

@@ -28,6 +28,7 @@ def chat(argv: Sequence[str]) -> None:
     if (run := run_of(options.get("model"))) and run.config.agent:
         options = defaults(*EpisodeOptions.model_fields) | options
     answerer = Answerer(options, flags.task)
+    answerer.expect_messages()
     shown = ProblemReader().problem({"images": flags.image}, "--image", needs_prompt=False)
     with Display(stderr=True) as display:
         answerer.load(display).image_bytes(shown)  # This refuses what the model cannot take.

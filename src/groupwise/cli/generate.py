@@ -50,6 +50,7 @@ def generate(argv: Sequence[str]) -> None:
             parser.error("--image goes with one prompt. With --data, give the rows an image column")
         _answer_file(options, flags.task, flags.output, with_confidence=flags.confidence)
         return
+    words = words or [""] * bool(flags.image)  # A run's template may hold the question.
     if len(words) != 1:
         parser.error(f"generate takes one prompt, in quotes, but got {len(words)}")
     for name in options.keys() & READING:

@@ -53,7 +53,7 @@ def serve(argv: Sequence[str]) -> None:
 
     # The client runs any tools, so a run's own are neither started nor asked consent for.
     answerer = Answerer(options | defaults(*EpisodeOptions.model_fields), flags.task)
-    answerer.read([("A call", "Hello")])  # This refuses a template that needs other columns.
+    answerer.expect_messages()
     config = answerer.config
 
     def find(given: str | None) -> Service | None:

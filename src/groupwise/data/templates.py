@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from groupwise.data.columns import ANSWER_COLUMNS, MISSING, fold, lookup
+from groupwise.data.columns import ANSWER_COLUMNS, IMAGE_COLUMNS, MISSING, fold, lookup
+from groupwise.data.images.markers import MARKER
 from groupwise.data.images.row_image import RowImage
 
 # Braces after a command, an argument, ^ or _ are LaTeX's.
@@ -44,6 +45,30 @@ def filled(template: str, texts: Mapping[str, str]) -> tuple[str, ...]:
         _FIELD.sub(lambda field: texts.get(field[1], field[0]), piece)
         for piece in template.split("{prompt}")
     )
+
+
+def with_image_marks(template: str, mapping: Mapping[str, str]) -> str:
+    """Return the template with a mark wherever it names the image column.
+
+    `mapping` is the `columns` option, by which that column has a second name.
+    """
+    marks = dict.fromkeys(_image_fields(template, mapping), MARKER)
+    return "{prompt}".join(filled(template, marks))
+
+
+def around_images(template: str, mapping: Mapping[str, str]) -> str:
+    """Return a template for rows that are only images, such as "{image}Total?", as one for a
+    message: the message, with its images, stands where the column did. Others stay as they are.
+    """
+    names = _image_fields(template, mapping)
+    if "{prompt}" in template or len(names) != 1 or names != fields(template):
+        return template
+    return filled(template, {names[0]: "{prompt}"})[0]
+
+
+def _image_fields(template: str, mapping: Mapping[str, str]) -> tuple[str, ...]:
+    names = {*IMAGE_COLUMNS, *(fold(mapping.get(name, name)) for name in IMAGE_COLUMNS)}
+    return tuple(field for field in fields(template) if fold(field) in names)
 
 
 def _text(value: Any) -> str:

@@ -21,6 +21,7 @@ from groupwise.data.images.image_reader import UnusableImage
 from groupwise.data.images.payloads import Origin
 from groupwise.data.problems import ProblemReader
 from groupwise.data.sources import records
+from groupwise.data.templates import around_images, names_columns, with_image_marks
 from groupwise.errors import UsageError
 from groupwise.eval.collectors import load_collector
 from groupwise.rollout import GroupParams
@@ -84,6 +85,7 @@ class Answerer:
             )
         instruction = task_instruction(run := run_of(options.get("model")), task)
         self._expects_images = bool(run and run.record["has_images"])
+        self._run_columns = run.record["columns"] if run else ()
         self.config = config.replace(system_prompt=config.system_prompt or instruction)
         self._given_columns = "columns" in options
         self._collector: Collector | None = None
@@ -95,11 +97,30 @@ class Answerer:
 
     def question(self, text: str, images: Sequence[Path]) -> Problem:
         """Return a typed question, whose images stand where a row's image column would."""
+        if images and (template := self.config.prompt_template):
+            template = around_images(template, self.config.columns)
+            self.config = self.config.replace(prompt_template=template)
         # The template may call that column by any of its names.
         own = (theirs for ours, theirs in self.config.columns.items() if ours in IMAGE_COLUMNS)
         row = {"prompt": text} | {name: list(images) for name in (*IMAGE_COLUMNS, *own)}
         (problem,) = self.read([("The prompt", row if images else text)])
         return problem
+
+    def expect_messages(self) -> None:
+        """Fit `prompt_template` to messages, which have no columns, or refuse one that needs any."""
+        if not (given := self.config.prompt_template):
+            return
+        mapping = self.config.columns
+        template = around_images(given, mapping)
+        if self._expects_images:
+            template = with_image_marks(template, mapping)
+        if names_columns(template, self._run_columns):
+            raise UsageError(
+                f"prompt_template {given!r:.200} is filled from a row's columns, which a message "
+                "does not have. Give --prompt-template null, and send whole prompts in that form."
+            )
+        self.config = self.config.replace(prompt_template=template)
+        self.read([("A message", "Hello")])  # This warns of any other name in braces.
 
     def is_blank(self, row: Row, origin: Origin) -> bool:
         """Return whether the row needs a prompt, and has nothing in the column for it."""

@@ -8,9 +8,8 @@ from groupwise.backends import load_backend
 from groupwise.backends.framework import is_mlx_quantized
 from groupwise.config import Config, ModelSpec, TuningOptions
 from groupwise.config.recipe import IN_MEMORY
-from groupwise.data.columns import IMAGE_COLUMNS, fold
 from groupwise.data.images.markers import MARKER
-from groupwise.data.templates import fields, filled, names_columns
+from groupwise.data.templates import around_images, names_columns, with_image_marks
 from groupwise.errors import UsageError
 from groupwise.export.images import ImagePlace, image_place
 from groupwise.rollout.episodes.protocol import ToolProtocol
@@ -38,7 +37,8 @@ class Source:
     in_checkpoint: bool = False
     """Until it is `unpacked`, `spec` loads only where training began."""
     column_template: str | None = None
-    """A `prompt_template` that is filled from a row's columns, which no chat template can do."""
+    """A `prompt_template` that is filled from a row's columns, which the card's code spells out.
+    The chat template holds it only if that column is the image's."""
     notes: tuple[str, ...] = ()
     """What the user of these weights has to supply, since no file of an export can hold it."""
     image_place: ImagePlace | None = None
@@ -112,8 +112,10 @@ def _of_run(run: RunFolder, checkpoint: str, base: str | None, task: str | None)
     column_template, place = None, image_place(run)
     places_images = place and MARKER in (start.prompt_template or "")
     if places_images or names_columns(start.prompt_template, run.record["columns"]):
-        column_template = _with_marks(recipe) if place else start.prompt_template
-        start = start.replace(prompt_template=None)
+        template = start.prompt_template or ""
+        column_template = with_image_marks(template, recipe.columns) if place else template
+        around = around_images(template, recipe.columns)
+        start = start.replace(prompt_template=None if around == template else around)
 
     in_checkpoint = checkpoint not in ("final", "best")
     needs_base = in_checkpoint or recipe.tuning != "full"
@@ -147,17 +149,9 @@ def _of_run(run: RunFolder, checkpoint: str, base: str | None, task: str | None)
         step=step,
         in_checkpoint=in_checkpoint,
         column_template=column_template,
-        notes=tuple(_notes(run, task, column_template)),
+        notes=tuple(_notes(run, task, None if start.prompt_template else column_template)),
         image_place=place,
     )
-
-
-def _with_marks(recipe: Config) -> str:
-    """Return the run's `prompt_template`, with a mark wherever it names the image column."""
-    template = recipe.prompt_template or ""
-    names = {*IMAGE_COLUMNS, *(fold(recipe.columns.get(name, name)) for name in IMAGE_COLUMNS)}
-    marks = {field: MARKER for field in fields(template) if fold(field) in names}
-    return "{prompt}".join(filled(template, marks))
 
 
 def _as_it_would_resume(start: ModelSpec, recipe: Config) -> ModelSpec:

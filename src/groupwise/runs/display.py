@@ -177,7 +177,9 @@ class Display(logging.Handler):
             self.say(advice)
         if best := describe_best(summary):
             self.facts(Best=best)
-        asked = [*("--image", "FILE") * run.record["has_images"], _prompt_to_try(run, config)]
+        asked = ["--image", "FILE"] * run.record["has_images"]
+        if not asked or "{prompt}" in (config.prompt_template or "{prompt}"):
+            asked.append(_prompt_to_try(run, config))
         kind = "an adapter, which `groupwise export` merges into a whole model"
         kind = "a whole model" if config.tuning == "full" else kind
         self.facts(
