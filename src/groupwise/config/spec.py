@@ -96,7 +96,8 @@ class ModelSpec(MemoryOptions, TagOptions, PromptOptions, SamplingOptions, Model
     def _model_options_agree(self) -> Self:
         if self.prompt_template is not None and not re.search(_FIELD, self.prompt_template):
             raise ValueError(
-                "prompt_template needs {prompt}, or a column, where the problem's text goes."
+                "prompt_template needs {prompt}, or a column, where the problem's text goes. "
+                'For rows that have an image and no question, write it as "{image}Your question".'
             )
         if self.chat_template is not None and "messages" not in self.chat_template:
             raise ValueError(

@@ -36,7 +36,7 @@ from groupwise.data.images.markers import (
     without_images_of,
     words_of,
 )
-from groupwise.data.images.payloads import Origin
+from groupwise.data.images.payloads import Origin, is_picture, named_file
 from groupwise.data.images.row_image import images_in
 from groupwise.data.images.unseen_images import UnseenImages
 from groupwise.data.labels import LabelCheck
@@ -154,7 +154,7 @@ class ProblemReader:
                     f"{where} has no prompt; its columns are: "
                     f"{', '.join(describe_columns(columns))}. Put text or a list of messages in "
                     f"one of: {', '.join(PROMPT_COLUMNS)}. Or name your own column, as in "
-                    "--columns prompt=NAME."
+                    f"--columns prompt=NAME.{self._hint_at_images(columns)}"
                 )
             prompt = ""
         sole_text = (
@@ -186,6 +186,16 @@ class ProblemReader:
         _check_text([*texts, *(problem.around or ()), system, *answers, solution], where)
         later = (turn["content"] for turn in exchange.reply)
         return _with_images(problem, "".join([*texts, *(problem.around or ()), *later]))
+
+    def _hint_at_images(self, columns: Mapping[str, Any]) -> str:
+        """Return advice for a row with no prompt, if one of its columns holds an image."""
+        for name, cell in columns.items():
+            if is_picture(cell) or named_file(cell, self._origin):
+                return (
+                    f" To ask one question of each image in {name!r}, add image={name} to columns, "
+                    'and give --prompt-template "{image}Your question".'
+                )
+        return ""
 
     def _with_choices(
         self, problem: Problem, options: choices.Choices, answer: Any, where: str

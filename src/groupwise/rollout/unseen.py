@@ -71,10 +71,12 @@ def check_unseen(
 def _refuse_bare_images(problems: Sequence[Problem], spec: Config) -> None:
     for problem in (problem for problem in problems if problem.images):
         if not words_of(transcript(conversation(problem, spec), "raw")).strip():
+            own = [name for name in describe_columns(problem.columns) if name not in spec.columns]
             raise UsageError(
                 f"{problem.where} has an image, but no question; its columns are: "
-                f"{', '.join(describe_columns(problem.columns))}. Name the question's column, as "
-                "in --columns prompt=NAME, or ask it in prompt_template or system_prompt."
+                f"{', '.join(own or spec.columns)}. Name the question's column, as in --columns "
+                'prompt=NAME, or ask it of every row, as in --prompt-template "{image}Your '
+                'question".'
             )
 
 

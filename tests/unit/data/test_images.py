@@ -428,3 +428,19 @@ def test_a_runs_digest_follows_the_images_and_not_their_folder():
     assert digest("moved/rows.jsonl") == before
     Path("moved/red.png").write_bytes(png("blue"))
     assert digest("moved/rows.jsonl").problems != before.problems
+
+
+@pytest.mark.parametrize(
+    ("options", "fault"),
+    [
+        ({}, "add image=scan to columns"),
+        ({"columns": "image=scan"}, "its columns are: scan, answer. Name"),
+        ({"columns": "image=scan", "prompt_template": "Total?"}, "needs {prompt}"),
+    ],
+)
+def test_each_refusal_of_a_bare_image_gives_a_template_that_works(options, fault):
+    data = saved({"scan": "red.png", "answer": "7"})
+    with pytest.raises(UsageError, match=fault) as refusal:
+        check_unseen(read(data, **options), Config(**options))
+    template = str(refusal.value).split('"')[-2]
+    assert shown(data, columns="image=scan", prompt_template=template) == ["[red]Your question"]
