@@ -452,6 +452,8 @@ class ModelInfo:
     """The size of its hidden states."""
     refuses_images: str | None = None
     """Why it cannot be given images, with the remedy. None if it can."""
+    image_tokens_kept: int = 0
+    """For how many of its images' tokens it keeps the vision encoder's output."""
 
 
 @dataclass(frozen=True, slots=True)

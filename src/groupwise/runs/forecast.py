@@ -2,6 +2,8 @@
 
 import statistics
 from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from groupwise.config import Config
 from groupwise.runs.logs import Record
@@ -25,14 +27,28 @@ def skips_flat_groups(config: Config) -> bool:
     return not (is_regularized or config.dynamic_sampling)
 
 
+class Savings(NamedTuple):
+    """The seconds that are expected to be saved on images that have been encoded already."""
+
+    steps: Sequence[float] = ()
+    """In each step, against one that encodes all its images."""
+    evaluation: float = 0.0
+    """In a later evaluation, against the first."""
+
+
 class Forecast:
     """It looks to the end of a warm-up, unless it is told what an RL step should take."""
 
     def __init__(
-        self, config: Config, warm_up_steps: int, curve_share: float, rl_step: float | None = None
+        self,
+        config: Config,
+        warm_up_steps: int,
+        curve_share: float,
+        rl_step: float | None = None,
+        savings: Savings | None = None,
     ) -> None:
         """`curve_share` is the share of the held-out problems in an evaluation within a stage."""
-        self._rl_step = rl_step
+        self._rl_step, self._savings = rl_step, savings or Savings()
         self._config, self._warm_up_steps, self._curve_share = config, warm_up_steps, curve_share
         self._recent: deque[float] = deque(maxlen=RECENT_STEPS)
         self._step, self._evaluation_seconds = 0, 0.0
@@ -43,6 +59,7 @@ class Forecast:
 
     def add_step(self, metrics: Record) -> None:
         self._step, seconds = metrics["step"], metrics["step_seconds"]
+        seconds += sum(self._savings.steps[self._step - 1 : self._step])
         if self._recent and self._step != self._warm_up_steps + 1:
             self._recent.append(seconds)
             return
@@ -54,6 +71,8 @@ class Forecast:
     def add_evaluation(self, metrics: Record) -> None:
         share = self._curve_share if metrics.get("partial") else 1
         self._evaluation_seconds = metrics["seconds"] / share
+        if self._savings.evaluation and not metrics["step"]:
+            self._evaluation_seconds = max(0, self._evaluation_seconds - self._savings.evaluation)
 
     def seconds_left(self) -> float:
         """Return the time from the latest step to the end of the last evaluation in sight."""
@@ -65,4 +84,5 @@ class Forecast:
         evaluations = 1 + during * self._curve_share
         seconds = (steps - done) * self.step_seconds + evaluations * self._evaluation_seconds
         is_before_rl = self._step <= self._warm_up_steps
-        return seconds + is_before_rl * config.steps * (self._rl_step or 0)
+        seconds += is_before_rl * config.steps * (self._rl_step or 0)
+        return max(0, seconds - sum(self._savings.steps[self._step :]))

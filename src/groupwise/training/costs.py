@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from groupwise.config import Config
 from groupwise.runs.evaluation import CURVE_SIZE
-from groupwise.runs.forecast import learned_share, skips_flat_groups
+from groupwise.runs.forecast import Savings, learned_share, skips_flat_groups
 from groupwise.training import replay
 from groupwise.training.golds import GoldLengths
 from groupwise.training.trial import Trial
@@ -23,6 +23,8 @@ class Costs:
     trial: Trial
     golds: GoldLengths | None
     """After a warm-up, the model's replies are taken to be as long as these."""
+    keeps_images: bool = False
+    """Whether the features of all the run's images stay cached, so that each is encoded once."""
 
     @property
     def warm_up_step(self) -> float:
@@ -57,9 +59,25 @@ class Costs:
             mean, longest = self._training_lengths()
         rows = problems * config.eval_samples
         tokens = self.trial.prompt_tokens(problems) + rows * mean
-        # Later evaluations find the images' features cached.
-        encoding = 0.0 if is_trained else problems * self.trial.speed.encoded_prompt
+        is_cached = is_trained and self.keeps_images
+        encoding = 0.0 if is_cached else problems * self.trial.speed.encoded_prompt
         return self.trial.speed.sampling(tokens, longest, rows) + encoding if problems else 0.0
+
+    def savings(self, problems: int, held_out: int, warm_up_steps: int) -> Savings:
+        """Return what cached images take off `warm_up_step` and `rl_step`, which encode them all."""
+        config, seconds = self.config, self.trial.speed.encoded_prompt
+        if not seconds:
+            return Savings()
+        reuse, batch = config.updates_per_batch, config.groups_per_step
+        draws = [config.sft_batch_size] * warm_up_steps
+        draws += [0 if step % reuse else batch for step in range(config.steps)]
+        cached, unseen = [], problems
+        for count in draws:
+            cached.append(max(0, count - unseen) * self.keeps_images)
+            unseen = max(0, unseen - count)
+        if draws and not warm_up_steps:  # RL begins with the first sample's problems.
+            cached[0] = max(cached[0], min(batch, len(self.trial.groups)))
+        return Savings([n * seconds for n in cached], held_out * seconds * self.keeps_images)
 
     def later_evaluations(self, sizes: Sequence[int]) -> tuple[int, float]:
         """Return the number and the seconds of those after the first, on sets of these sizes."""

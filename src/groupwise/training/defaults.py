@@ -60,10 +60,17 @@ class Evidence:
     """The share of the trial's replies that are as good as the golds, if those can be learned."""
     context_length: int | None = None
     ranks: int = 1
+    image_tokens_kept: int = 0
 
     def costs(self, config: Config) -> Costs:
         assert self.trial
-        return Costs(config, self.trial, self.golds)
+        held_out = sum(min(size, config.eval_size or size) for size in self.held_out)
+        image_tokens = fmean(
+            sum(media.length for media in group.prompt.media) for group in self.trial.groups
+        )
+        fits = (self.problems + held_out) * image_tokens <= self.image_tokens_kept
+        # A problem's later turns may go to another rank, which has not seen its images.
+        return Costs(config, self.trial, self.golds, keeps_images=fits and self.ranks == 1)
 
 
 def needs_trial(config: Config) -> bool:

@@ -19,6 +19,7 @@ from groupwise.rewards.protocol import Context
 from groupwise.rollout.rendering import Prompt
 from groupwise.rollout.unseen import SAMPLED, check_unseen
 from groupwise.runs.display import Display
+from groupwise.runs.forecast import Savings
 from groupwise.training import preflight
 from groupwise.training.costs import Costs
 from groupwise.training.defaults import Choice, Evidence, choose, needs_trial
@@ -79,6 +80,14 @@ class Job:
         return (self.held_out[0] if self.held_out else self.parts.grader).metric
 
     @property
+    def savings(self) -> Savings:
+        """The time that images save the run by having been encoded already."""
+        if not self.costs:
+            return Savings()
+        held_out = sum(len(held_out.problems) for held_out in self.held_out)
+        return self.costs.savings(len(self.problems), held_out, self.warm_up_steps)
+
+    @property
     def expects_cut_offs(self) -> bool:
         """Whether a completion length was chosen in the knowledge of what it would cut off."""
         is_chosen = any(choice.option == "max_completion_length" for choice in self.choices)
@@ -128,7 +137,8 @@ def prepare_job(
 
     shown = _demonstrations(parts, data, scorable) if config.has_warm_up else problems
     evidence = _evidence(parts, problems, shown, separation, config, display)
-    evidence = replace(evidence, ranks=workers.place.size if workers else 1)
+    ranks, kept = workers.place.size if workers else 1, parts.backend.info.image_tokens_kept
+    evidence = replace(evidence, ranks=ranks, image_tokens_kept=kept)
     surveyed_length = config.max_completion_length
     config, choices = choose(config, evidence)
     parts = parts.for_length(config)

@@ -151,9 +151,10 @@ def _describe_time(job: Job) -> str:
     sizes = [len(held_out.problems) for held_out in job.held_out]
     later, evaluating = costs.later_evaluations(sizes)
     evaluating += sum(costs.evaluation(size, is_trained=False) for size in sizes)
+    saved, first = job.savings.steps, job.warm_up_steps
     stages = {
-        "the warm-up": job.warm_up_steps * costs.warm_up_step,
-        "RL": job.config.steps * costs.rl_step,
+        "the warm-up": first * costs.warm_up_step - sum(saved[:first]),
+        "RL": job.config.steps * costs.rl_step - sum(saved[first:]),
         f"{1 + later} evaluations": evaluating,
     }
     parts = (f"{duration(seconds)} for {stage}" for stage, seconds in stages.items() if seconds)

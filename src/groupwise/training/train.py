@@ -78,7 +78,7 @@ def _train_on_rank_0(
         as_given = job.config.model_copy(update={name: getattr(config, name) for name in pinned})
         display.facts(**describe_plan(job), Output=str(_as_given(writer.run, output).path))
         rl_step = job.costs.rl_step if job.costs else None
-        forecast = Forecast(job.config, job.warm_up_steps, _curve_share(job), rl_step)
+        forecast = Forecast(job.config, job.warm_up_steps, _curve_share(job), rl_step, job.savings)
         display.expect(job.config, forecast)
         backend = job.parts.backend
         evaluated = {name: s.problems for name, s in job.held_out_by_log_name.items()}

@@ -1,11 +1,14 @@
 """The time left, against hand calculations, and what a run says to a newcomer."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from groupwise import Config
 from groupwise.runs.diagnoses import advise
 from groupwise.runs.forecast import Forecast
 from groupwise.runs.wording import explain_step
+from groupwise.training.defaults import Evidence
 
 
 def step(number, update, flat):
@@ -40,6 +43,24 @@ def test_the_time_left_has_the_stages_evaluations():
     forecast.add_evaluation({"seconds": 10, "partial": True})
     forecast.add_step(step(24, 1, 0))
     assert forecast.seconds_left() == 9 * 5 + 40
+
+
+@pytest.mark.parametrize(
+    ("tokens_kept", "later_encodings", "evaluation"),
+    [(25 * 64, [8, 4, 0, 0], 2), (24 * 64, [8, 8, 8, 8], 7)],
+)
+def test_an_image_that_stays_cached_is_encoded_once(tokens_kept, later_encodings, evaluation):
+    """There are 20 problems and 5 held out. An image takes a second, and the rest of a step 3."""
+    group = SimpleNamespace(prompt=SimpleNamespace(media=[SimpleNamespace(length=64)]))
+    trial = SimpleNamespace(groups=[group] * 8, speed=SimpleNamespace(encoded_prompt=1.0))
+    evidence = Evidence(576, 20, [5], None, trial, None, image_tokens_kept=tokens_kept)
+    config = Config(steps=5)
+    forecast = Forecast(config, 0, 1.0, savings=evidence.costs(config).savings(20, 5, 0))
+    forecast.add_evaluation({"step": 0, "seconds": 7})
+    seconds = [3 + count for count in (0, *later_encodings)]
+    for number, taken in enumerate(seconds, 1):
+        forecast.add_step({"step": number, "step_seconds": taken})
+        assert forecast.seconds_left() == sum(seconds[number:]) + evaluation
 
 
 def test_only_a_real_gap_is_explained_and_only_by_its_causes():

@@ -53,7 +53,9 @@ class TorchModel(LocalModel):
         self._assemble()
         self.sampler.applies_masks = True
         info = model_info(self.policy, self._describe(), self._trains, caches_turns=self.fast)
-        self.info = replace(info, refuses_images=self._why_no_images())
+        vision = self.policy.vision
+        kept = self.planner.image_cache // vision.costs.features_per_token if vision else 0
+        self.info = replace(info, refuses_images=self._why_no_images(), image_tokens_kept=kept)
 
     def score(self, groups: Sequence[TokenGroup], plan: LearningPlan) -> Logprobs:
         self.policy.switch_off_dropout()
