@@ -7,7 +7,7 @@ import pytest
 
 import groupwise
 from groupwise import Config, UsageError
-from groupwise.runs.diagnoses import diagnose
+from groupwise.runs.diagnoses import check_findings, diagnose
 from groupwise.runs.summary import summarize
 from groupwise.runs.wording import describe_best, describe_rewards
 from groupwise.training import stopping
@@ -120,6 +120,27 @@ def test_a_steady_mean_is_not_passed_off_as_every_completions_reward(name, mean,
         step(n, rewards={name: mean}, varied={name: 0}, reward_weights={name: 1}) for n in (1, 2, 3)
     ]
     assert [finding in each.finding for each in diagnose(steps, [])] == [True]
+
+
+@pytest.mark.parametrize(
+    ("after", "names", "remedy"),
+    [
+        ([1.0] * 40, ["flat_groups"], "risen to 0.999. If that is full marks"),
+        ([1.0, 0.4] * 20, ["flat_groups", "entropy_collapse"], "check that they fit the data"),
+    ],
+)
+def test_a_reward_that_the_warm_up_has_mastered_is_not_blamed(after, names, remedy):
+    own = {"metric": "reward", "reward": 0.999, "rewards": {"mine": 0.999}, "varied": {"mine": 0.1}}
+    steps = [step(n, flat_groups=0.97, entropy=0.05 * (n == 1), **own) for n in range(1, 11)]
+    ends = [record([0.2, 0.4] * 20, metric="reward"), record(after, metric="reward", step=1)]
+    found = diagnose(steps, ends)
+    assert [each.name for each in found] == names
+    assert remedy in found[0].remedy
+
+
+def test_one_fact_does_not_get_two_remedies():
+    batch = step(1, flat_groups=1, varied={"accuracy": 0}, reward_weights={"accuracy": 1})
+    assert [each.name for each in check_findings(batch, None)] == ["flat_groups"]
 
 
 def test_a_long_reply_that_is_its_own_answer_is_not_quoted_beside_itself():

@@ -57,15 +57,20 @@ def diagnose(
     """Return what the logs show so far. `warm_up` is a command, if the rows allow one."""
     diagnoses: list[Diagnosis] = []
     batches = [step for step in rl_steps(metrics) if not step.get("reused")]
+    is_learned = _has_reached_its_best(evaluations)
     if len(batches) >= FEWEST_STEPS and batches[-1]["prompts"] >= FEWEST_GROUPS:
         recent = batches[-RECENT_STEPS:]
         if "teacher_kl" not in recent[-1]:  # A teacher has something to say of any group.
-            diagnoses += [*_flat(recent), *_constant_rewards(batches), *_never_right(batches)]
+            rewards = [step["reward"] for step in batches]
+            has_risen = _has_risen(rewards[:TREND_STEPS], rewards[TREND_STEPS:][-TREND_STEPS:])
+            diagnoses += _flat(recent, has_gained=is_learned or has_risen)
+            diagnoses += [*_constant_rewards(batches), *_never_right(batches)]
             diagnoses += _cannot_start(batches, warm_up)
         diagnoses += [*_cut_off(recent), *_episodes(batches)]
     if len(batches) >= 2 * TREND_STEPS:
         first, last = batches[:TREND_STEPS], batches[-TREND_STEPS:]
-        diagnoses += [*_collapse(first, last), *_hollow_gain(batches, since_warm_up(evaluations))]
+        diagnoses += () if is_learned else _collapse(first, last)
+        diagnoses += _hollow_gain(batches, since_warm_up(evaluations))
     if evaluations[1:]:
         diagnoses += [*_never_given(evaluations), *_forgetting(evaluations[0], evaluations[-1])]
     diagnoses += _skipped(metrics[-FEWEST_STEPS:])
@@ -152,7 +157,22 @@ def _cannot_start(steps: Sequence[Record], command: str | None) -> Iterator[Diag
         )
 
 
-def _flat(steps: Sequence[Record]) -> Iterator[Diagnosis]:
+def _has_reached_its_best(evaluations: Sequence[EvaluationRecord]) -> bool:
+    """Return whether a held-out reward has clearly risen, most of the way to any problem's best.
+
+    A reward has no known ceiling, so that best stands in for one. Accuracy needs no stand-in.
+    """
+    if len(evaluations) < 2 or (metric := evaluations[-1].metric) == "accuracy":
+        return False
+    first, last = evaluations[0], evaluations[-1]
+    change = compare_if_matched(first, last)
+    if not change or change["interval"][0] <= 0 or last.score is None:
+        return False
+    best = max(judged(p.value(metric) for end in (first, last) for p in end.problems.values()))
+    return change["mean"] > SOLVED * (change["mean"] + best - last.score)
+
+
+def _flat(steps: Sequence[Record], *, has_gained: bool = False) -> Iterator[Diagnosis]:
     if (flat := mean_of(steps, "flat_groups") or 0) < MOSTLY_FLAT:
         return
     accuracy, answered = mean_of(steps, "accuracy"), mean_of(steps, "answered")
@@ -165,7 +185,12 @@ def _flat(steps: Sequence[Record]) -> Iterator[Diagnosis]:
     elif (accuracy is None or not _follows_accuracy(steps[-1])) and _earned_nothing(steps):
         remedy = _NOT_YET
     elif not _follows_accuracy(steps[-1]) or accuracy is None:
-        remedy = "The rewards do not tell these completions apart: check that they fit the data."
+        remedy = (
+            f"The reward has risen to {mean_of(steps, 'reward') or 0:.3g}. If that is full marks, "
+            "use harder problems, or stop here."
+            if has_gained
+            else "The rewards do not tell these completions apart: check that they fit the data."
+        )
     elif answered is not None and answered < 0.5 and "accuracy" in steps[-1]["rewards"]:
         remedy = "No answer can be read in most completions: ask for it in a box or a tag."
     elif accuracy > SOLVED:
@@ -250,6 +275,8 @@ def _constant_rewards(steps: Sequence[Record]) -> Iterator[Diagnosis]:
         elif means == {1}:
             remedy = "If that is full marks, the model already earns it: use harder problems."
         elif name in _DECIDERS:
+            if means and len(steps[0]["varied"]) == 1 and mean_of(steps, "flat_groups") == 1:
+                continue  # The diagnosis of flat groups says the same, and knows the cause.
             remedy = "Check the gold answers, and that the problems are not too hard or too easy."
         else:
             remedy = (
