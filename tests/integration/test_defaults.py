@@ -1,6 +1,7 @@
 """A run with next to no options chooses its own, says why, and keeps them."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,8 @@ def test_one_file_is_enough_and_the_choices_are_kept(cli, jsonl, model_folder, m
     Path("recipe.yaml").write_text(json.dumps(SMALL))
     words = ("recipe.yaml", "--model", model_folder, "--data", jsonl("rows.jsonl", labelled()))
     checked = cli("check", *words).out
-    assert "sft_steps=2: 0% of the first replies were right" in checked
+    assert "sft_steps=2: 0% of the first replies scored as well as the golds" in checked
+    assert re.search(r"Problem 1 \(\S+rows.jsonl, line \d+\)\n", checked)
     assert "at 8 tokens" in checked
 
     out = cli("train", *words, "--output", "run").out

@@ -232,3 +232,11 @@ def test_a_template_that_no_message_can_fill_is_refused(train, cli, monkeypatch,
     outcome = cli(*command, "--model", run.path)
     assert (outcome.status, "--prompt-template null" in outcome.err) == (2, True)
     assert cli(*command, "--model", run.path, "--prompt-template", "null").status == 0
+
+
+def test_check_names_each_problems_file_and_gold(options, cli):
+    options |= {"rewards": ["reward.py:seen"], "holdout": 0, "prompts_per_step": 2}
+    Path("set/rows.jsonl").write_text('{"prompt": "Q", "scan": "scans/2.png", "answer": "two"}')
+    said = cli("check", recipe("run", **options)).out
+    assert "line 1), whose gold is 'two'\n  | [image 1]Q\n" in said
+    assert f"[image 1]: {os.path.realpath('set/scans/2.png')}" in said

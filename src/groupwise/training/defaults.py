@@ -181,8 +181,8 @@ def _warm_up_steps(config: Config, evidence: Evidence, given: Config) -> Iterato
     for_data = WARM_UP_EPOCHS * evidence.problems / config.sft_batch_size
     fewest = min(FEWEST_STEPS, math.ceil(2 * for_data))
     steps = _rounded(min(seconds / evidence.costs(config).warm_up_step, for_data), fewest)
-    reason = f"{evidence.matching:.0%} of the first replies were right, so the golds warm it up"
-    yield Choice("sft_steps", steps, reason)
+    matching = f"{evidence.matching:.0%} of the first replies scored as well as the golds"
+    yield Choice("sft_steps", steps, f"{matching}, so those warm it up")
 
 
 def _steps(config: Config, evidence: Evidence, given: Config) -> Iterator[Choice]:
