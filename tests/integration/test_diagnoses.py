@@ -237,6 +237,7 @@ def test_the_verdict(gains, losses, words):
     said = verdict("W" * gains + "R" * losses, "R" * gains + "W" * losses, truncated=0.5)
     assert words in said
     assert "50% of answers were cut off" in said
+    assert ("smallest gain that these 200 problems" in said) == (words != "improved:")
 
 
 def test_a_best_that_no_other_problems_measured_is_not_passed_off_as_measured():

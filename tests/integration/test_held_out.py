@@ -133,7 +133,7 @@ def test_the_ends_get_a_thousand_problems_and_the_curve_a_random_few(train, scri
     summary = run.summary
     gained = sum(50 <= int(prompt[4:]) % 100 < 55 for prompt in asked[0])
     assert (summary["change"]["n"], summary["change"]["mean"]) == (1000, gained / 1000)
-    assert "smallest gain that these 1000 problems could have shown is 0.6" in summary["verdict"]
+    assert summary["change"]["smallest_gain"] == pytest.approx(0.006)
     assert (summary["best"]["step"], summary["best"]["change"]["n"]) == (1, 128)
 
 

@@ -205,7 +205,7 @@ def _caveats(summary: Record, metrics: Sequence[Record]) -> list[str]:
         sentences = (
             _describe_basis(change, summary),
             describe_left_out(change["left_out"]),
-            describe_smallest_gain(change),
+            "" if change["interval"][0] > 0 else describe_smallest_gain(change),
         )
         caveats += filter(None, sentences)
         if (looks := summary["after"].get("looks", 1)) > 1:
