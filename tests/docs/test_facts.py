@@ -43,3 +43,7 @@ def test_troubleshooting_quotes_real_messages():
     parts = [part.strip() for quote in quotes for part in quote.split("…")]
     assert parts
     assert [part for part in parts if part not in texts] == []
+
+
+def test_a_flag_with_two_values_is_written_as_it_is_typed():
+    assert "`--pass-rate LOW HIGH`" in pages()["commands.md"]

@@ -132,7 +132,8 @@ def _command(parser: Parser) -> Iterator[str]:
 
 
 def _flag_row(action: argparse.Action) -> str:
-    value = "" if action.nargs == 0 else f" {action.metavar or action.dest.upper()}"
+    names = action.metavar or action.dest.upper()
+    value = "" if action.nargs == 0 else f" {names if isinstance(names, str) else ' '.join(names)}"
     values = ", ".join(f"`{choice}`" for choice in action.choices or ())
     meaning = f"{f'One of {values}. ' if values else ''}{action.help or ''}".replace("%%", "%")
     return f"| `{action.option_strings[0]}{value}` | {meaning.strip()} |"
