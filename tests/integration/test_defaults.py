@@ -47,6 +47,8 @@ def test_one_file_is_enough_and_the_choices_are_kept(cli, jsonl, model_folder, m
     assert "sft_steps=2: 0% of the first replies scored as well as the golds" in checked
     assert re.search(r"Problem 1 \(\S+rows.jsonl, line \d+\)\n", checked)
     assert "at 8 tokens" in checked
+    assert "What the warm-up learns" in checked
+    assert "A demonstration's prompt" not in checked  # It is the first prompt over again.
 
     out = cli("train", *words, "--output", "run").out
     run = groupwise.Run("run")

@@ -228,7 +228,7 @@ def test_a_template_that_no_message_can_fill_is_refused(train, cli, monkeypatch,
     monkeypatch.setattr(Service, "run", lambda _: None)
     monkeypatch.setattr("sys.stdin", io.StringIO())
     rows = [{"prompt": "Say", "topic": topic, "answer": 1} for topic in "ab"]
-    run = train(data=rows, prompt_template=template, steps=1)
+    run = train(data=rows, eval_data=None, prompt_template=template, steps=1)
     outcome = cli(*command, "--model", run.path)
     assert (outcome.status, "--prompt-template null" in outcome.err) == (2, True)
     assert cli(*command, "--model", run.path, "--prompt-template", "null").status == 0

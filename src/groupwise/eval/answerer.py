@@ -107,7 +107,7 @@ class Answerer:
         return problem
 
     def expect_messages(self) -> None:
-        """Fit `prompt_template` to messages, which have no columns, or refuse one that needs any."""
+        """Fit `prompt_template` to messages, or refuse one that needs a row's columns."""
         if not (given := self.config.prompt_template):
             return
         mapping = self.config.columns

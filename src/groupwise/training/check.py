@@ -29,7 +29,7 @@ from groupwise.training.plan import describe_plan
 from groupwise.training.state import Experience, TrainState
 from groupwise.training.trial import Trial, computed_tokens
 from groupwise.training.warm_up import WarmUpStage
-from groupwise.types import Advantage, Group, ModelInput, TokenIds
+from groupwise.types import Advantage, Group, ModelInput, Problem, TokenIds
 
 SHOWN_GROUPS = 2
 SHOWN_COMPLETIONS = 3
@@ -54,10 +54,10 @@ def _check_on_rank_0(config: Config, words: Sequence[str], workers: WorkerGroup 
         job = prepare_job(config.replace(overlap_sampling=False), data, workers, display)
         plan = describe_plan(job)
         display.facts(**{label: line for label, line in plan.items() if label != "Time"})
-        (first,), _ = job.curriculum.draw(TrainState().cursor, 1)
         renderer = job.parts.renderer
         if config.agent is None:
-            display.block("The first prompt, as the model reads it", renderer.render(first))
+            first = renderer.render(_first_problem(job))
+            display.block("The first prompt, as the model reads it", first)
         else:
             called = renderer.tokenizer.decode(job.surveyed_prompts[0].ids)
             display.block("The agent's first call, as the model reads it", called)
@@ -79,6 +79,11 @@ def _check_on_rank_0(config: Config, words: Sequence[str], workers: WorkerGroup 
                 metrics["truncated"] = 0  # The choice has already allowed for those.
             for finding in check_findings(metrics, command if job.could_warm_up else None):
                 display.say(f"Warning: {finding}", "yellow")
+
+
+def _first_problem(job: Job) -> Problem:
+    (first,), _ = job.curriculum.draw(TrainState().cursor, 1)
+    return first
 
 
 def _show_trial(job: Job, trial: Trial, display: Display) -> Experience:
@@ -108,7 +113,9 @@ def _try_first_steps(job: Job, display: Display) -> tuple[Experience | None, str
 
 def _show_demonstration(job: Job, target: Target, display: Display) -> None:
     decode = job.parts.renderer.tokenizer.decode
-    display.block("A demonstration's prompt", _with_tags(target.prompt, decode))
+    prompt = _with_tags(target.prompt, decode)
+    if job.config.agent or prompt != job.parts.renderer.render(_first_problem(job)):
+        display.block("A demonstration's prompt", prompt)
     learned = decode(list(compress(target.ids, target.mask)))
     display.block("What the warm-up learns to write after it", learned)
 

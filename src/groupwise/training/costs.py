@@ -64,7 +64,7 @@ class Costs:
         return self.trial.speed.sampling(tokens, longest, rows) + encoding if problems else 0.0
 
     def savings(self, problems: int, held_out: int, warm_up_steps: int) -> Savings:
-        """Return what cached images take off `warm_up_step` and `rl_step`, which encode them all."""
+        """Return what cached images take off `warm_up_step` and `rl_step`, which assume none."""
         config, seconds = self.config, self.trial.speed.encoded_prompt
         if not seconds:
             return Savings()
