@@ -93,7 +93,9 @@ def test_a_merges_card_runs_it(base, run, cli):
 
 @SLOW
 @pytest.mark.parametrize(("family", "quantization"), [("Gemma 3", "none"), ("Llama", "4bit")])
-def test_an_adapters_code_loads_the_base_as_training_did(family, quantization):
+def test_an_adapters_code_loads_the_base_as_training_did(family, quantization, monkeypatch):
+    # With those instructions bitsandbytes takes a kernel that refuses a tiny model's widths.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     options = {"quantization": quantization, "eval_max_completion_length": 8}
     exports.train(families.publish(family), "run", **options).export("out", format="adapter")
     assert reply_of_the_card("out") == own_reply("run")
