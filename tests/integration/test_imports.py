@@ -30,6 +30,7 @@ WITH_TRANSFORMERS = (
     "rollout/test_rendering.py",
     "rollout/test_tool_formats.py",
     "rollout/test_tool_protocol.py",
+    "rewards/test_images.py",
     "rewards/test_rewards.py",
     "rewards/test_compat_rewards.py",
     "serve",

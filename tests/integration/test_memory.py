@@ -42,6 +42,7 @@ def test_the_plan_covers_a_warm_up_that_is_larger_than_the_steps(deep_model, tmp
 
 
 def test_memory_limit_holds(deep_model, tmp_path):
-    case = Case(deep_model, 2, 2, 300, 8, {"memory_limit": "0.65GB", "tuning": "full"})
+    """The run needs about 0.66 GB, by its CPU and libraries, and with no limit it takes 0.97."""
+    case = Case(deep_model, 2, 2, 300, 8, {"memory_limit": "0.75GB", "tuning": "full"})
     plan, peak = planned_and_peak(case, tmp_path)
-    assert peak <= plan <= 0.65
+    assert peak <= plan <= 0.75
