@@ -55,11 +55,12 @@ def hub_fault(error: BaseException, remedy: str) -> str:
     return f"{first_line(error)} {remedy}"
 
 
-def require(package: str, *, extra: str, purpose: str) -> None:
+def require(*packages: str, extra: str, purpose: str) -> None:
     """Refuse an option whose extra is not installed."""
-    if importlib.util.find_spec(package) is None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         raise UsageError(
-            f"{purpose} needs {package}, from Groupwise's {extra} extra: pip install {package}"
+            f"{purpose} needs {' and '.join(missing)}, from Groupwise's {extra} extra: "
+            f"pip install {' '.join(missing)}"
         )
 
 

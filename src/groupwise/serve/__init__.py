@@ -5,5 +5,4 @@ from groupwise.errors import require
 
 def require_extra(purpose: str) -> None:
     """Refuse to go on without the libraries that `serve.server` imports."""
-    for package in ("starlette", "uvicorn"):
-        require(package, extra="serve", purpose=purpose)
+    require("starlette", "uvicorn", extra="serve", purpose=purpose)

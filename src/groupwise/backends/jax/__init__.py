@@ -7,8 +7,7 @@ from groupwise.errors import UsageError, first_line, require
 
 
 def check_environment() -> None:
-    for package in ("jax", "optax", "torchax"):
-        require(package, extra="jax", purpose="The JAX back end")
+    require("jax", "optax", "torchax", extra="jax", purpose="The JAX back end")
     try:
         import_module("torchax")
     except (AttributeError, ImportError, RuntimeError) as error:
