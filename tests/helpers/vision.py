@@ -1,5 +1,6 @@
 """Tiny vision-language checkpoints with their processors, and transformers' own pass over them."""
 
+import json
 import random
 from pathlib import Path
 
@@ -97,6 +98,23 @@ def publish_for_turns(folder, kind="idefics3"):
     template = Path(publish(folder, kind), "chat_template.jinja")
     template.write_text(template.read_text().replace("<turn>", "</s>"))
     return str(folder)
+
+
+def publish_with_processor(folder, kind="idefics3", *, is_nested=False):
+    """With a processor's files, and a chat_template.json beside them, as SmolVLM has."""
+    base = publish_for_turns(folder, kind)
+    whole = processor(base)
+    whole.tokenizer.save_pretrained(base)
+    name = {"processor_class": type(whole).__mro__[1].__name__}
+    settings = name | {"image_seq_length": 16, "image_seq_len": 4}
+    images = Path(base, "preprocessor_config.json")
+    if is_nested:
+        settings["image_processor"] = json.loads(images.read_text())
+        images.unlink()
+    Path(base, "processor_config.json").write_text(json.dumps(settings))
+    template = {"chat_template": whole.tokenizer.chat_template}
+    Path(base, "chat_template.json").write_text(json.dumps(template))
+    return base
 
 
 def picture(seed, size=(24, 16)):

@@ -1,7 +1,6 @@
 """A run that had images: its result and its exports, judged by stock transformers and PEFT."""
 
 import contextlib
-import json
 from pathlib import Path
 
 import pytest
@@ -32,23 +31,6 @@ BUDGET = 16
 slow = pytest.mark.slow
 
 
-def publish(folder, kind, *, is_nested=False):
-    """With a processor's files, and a chat_template.json beside them, as SmolVLM has."""
-    base = vision.publish_for_turns(folder, kind)
-    processor = vision.processor(base)
-    processor.tokenizer.save_pretrained(base)
-    name = {"processor_class": type(processor).__mro__[1].__name__}
-    settings = name | {"image_seq_length": 16, "image_seq_len": 4}
-    images = Path(base, "preprocessor_config.json")
-    if is_nested:
-        settings["image_processor"] = json.loads(images.read_text())
-        images.unlink()
-    Path(base, "processor_config.json").write_text(json.dumps(settings))
-    template = {"chat_template": processor.tokenizer.chat_template}
-    Path(base, "chat_template.json").write_text(json.dumps(template))
-    return base
-
-
 def train(base, **options):
     defaults = {"data": [ASKED], "eval_max_completion_length": BUDGET, "fast_path": True}
     return exports.train(base, "run", **defaults | PROMPT | options)
@@ -66,7 +48,7 @@ def train(base, **options):
     ],
 )
 def test_the_cards_code_gives_the_runs_reply(kind, side, is_nested, form, monkeypatch):
-    base = publish(Path("base").absolute(), kind, is_nested=is_nested)
+    base = vision.publish_with_processor(Path("base").absolute(), kind, is_nested=is_nested)
     run = train(base, max_image_size=side)
     run.export("out", format=form)
     if kind.startswith("qwen"):  # Its processor's part for video needs torchvision.
@@ -97,7 +79,7 @@ def test_the_cards_code_gives_the_runs_reply(kind, side, is_nested, form, monkey
 @slow
 @pytest.mark.parametrize("tuning", ["lora", "full"])
 def test_a_runs_own_result_has_its_processor(tuning):
-    base = publish("base", "idefics3")
+    base = vision.publish_with_processor("base", "idefics3")
     run = train(base, max_image_size=16, tuning=tuning, system_prompt=None, prompt_template=None)
     folder = run.adapter if tuning == "lora" else run.model
     model = AutoModelForImageTextToText.from_pretrained(base if tuning == "lora" else folder)
@@ -113,7 +95,10 @@ def test_a_runs_own_result_has_its_processor(tuning):
 
 @slow
 def test_a_format_that_holds_only_the_text_model_is_refused_and_the_card_orders_as_the_run():
-    run = train(publish("base", "gemma3"), data=[Problem(f"What?{IMAGE.tag}", images=(IMAGE,))])
+    run = train(
+        vision.publish_with_processor("base", "gemma3"),
+        data=[Problem(f"What?{IMAGE.tag}", images=(IMAGE,))],
+    )
     for form in ("gguf", "mlx", "mlx-adapter"):
         with pytest.raises(UsageError, match=r"The run had images.*--format merged or adapter"):
             run.export("out", format=form)
@@ -123,7 +108,9 @@ def test_a_format_that_holds_only_the_text_model_is_refused_and_the_card_orders_
 
 @slow
 def test_a_run_that_logged_no_prompt_is_known_to_have_had_images(cli, capsys):
-    run = groupwise.train(model=publish("base", "idefics3"), data=[ASKED], steps=0, sft_steps=1)
+    run = groupwise.train(
+        model=vision.publish_with_processor("base", "idefics3"), data=[ASKED], steps=0, sft_steps=1
+    )
     assert "--image FILE" in " ".join("".join(capsys.readouterr()).split())
     with pytest.raises(UsageError, match="The run had images"):
         run.export("out", format="gguf")
@@ -139,7 +126,7 @@ def test_an_image_that_the_template_places_is_there_in_the_cards_code(place):
     PICTURE.save("scan.png")
     rows = [{"prompt": "{prompt}", "scan": "scan.png", "answer": "7"}]
     options = {"columns": "image=scan", "prompt_template": f"{{prompt}} in {place}?"}
-    run = train(publish("base", "idefics3"), data=rows, **options)
+    run = train(vision.publish_with_processor("base", "idefics3"), data=rows, **options)
     with pytest.raises(UsageError, match="The run had images"):
         run.export("out", format="gguf")
     run.export("out")
@@ -198,7 +185,11 @@ def test_the_template_puts_image_parts_where_training_puts_the_images(kind, temp
 def test_the_export_asks_the_templates_question_of_a_bare_image():
     PICTURE.save("scan.png")
     rows = [{"image": "scan.png", "answer": "7"}]
-    run = train(publish("base", "idefics3"), data=rows, prompt_template="See {image}. Total?")
+    run = train(
+        vision.publish_with_processor("base", "idefics3"),
+        data=rows,
+        prompt_template="See {image}. Total?",
+    )
     run.export("out")
     (trained,) = Renderer(run.config).encode(
         training_problems(run.config.replace(data=rows))[0][:1]
