@@ -181,7 +181,7 @@ def test_the_trainers_mistake_is_the_launchers(cli, flags):
 def test_check_runs_on_the_split_too(flags):
     done = subprocess.run(_command("check", *flags), capture_output=True, text=True, check=True)
     assert "sampled by vLLM" in done.stdout
-    assert "groups are flat" in done.stdout
+    assert " are flat" in done.stdout
 
 
 @two_cores

@@ -5,6 +5,7 @@ import threading
 from typing import Self
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from groupwise.errors import UsageError
 from groupwise.serve.app import App
@@ -14,6 +15,14 @@ from groupwise.system.ports import LOOPBACK
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep a connection, so that none is closed just as a client uses it again."""
 SHUTDOWN_SECONDS = 2
+
+
+class _Connection(H11Protocol):
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        # After a reset, uvicorn's timer would hold the connection for `KEEP_ALIVE_SECONDS`.
+        if self.timeout_keep_alive_task:
+            self.timeout_keep_alive_task.cancel()
 
 
 class Server:
@@ -37,7 +46,7 @@ class Server:
         config = uvicorn.Config(
             self._app,
             loop="asyncio",
-            http="h11",
+            http=_Connection,
             ws="none",
             lifespan="off",
             log_config=None,
