@@ -13,7 +13,7 @@ from groupwise.cli import SUMMARIES
 from groupwise.cli.parser import Parser, flag
 from groupwise.errors import UsageError, printable, suggestion
 from groupwise.runs.folder import RunFolder
-from groupwise.runs.logs import Record, image_origin, mean_of, prompt_text
+from groupwise.runs.logs import Record, image_lines, mean_of, prompt_text
 from groupwise.runs.samples import (
     Evaluated,
     Pair,
@@ -233,7 +233,7 @@ def _describe(entry: Samples) -> str:
         heading += ": gained" if change > 0 else ": lost"
     if first.get("left_out"):
         heading += ", which the verdict leaves out"
-    blocks = [(heading, prompt_text(first) + _images(first, of_row=True))]
+    blocks = [(heading, prompt_text(first) + image_lines(first, of_row=True))]
     blocks += [_reply(s["before"], "Before: ") for s in entry if s.get("before")]
     blocks += [_reply(sample, "After: " if sample.get("before") else "") for sample in entry]
     # Each line of a text has a bar, so that none can pass for a heading.
@@ -249,13 +249,4 @@ def _reply(sample: Record, label: str) -> tuple[str, str]:
     title += describe_rewards(sample, "reward" if sample["correct"] is None else "accuracy")
     if (advantage := sample.get("advantage")) is not None:
         title += f"; advantage {advantage:+.2f}"
-    return f"  {title}", describe_reply(sample) + _images(sample, of_row=False)
-
-
-def _images(sample: Record, *, of_row: bool) -> str:
-    """Return a line for each image of the sample's prompt, or else for each of its episode."""
-    return "".join(
-        f"\n[image {number}]: {image_origin(image)}"
-        for number, image in enumerate(sample.get("images", ()), 1)
-        if bool(image["row"]) == of_row
-    )
+    return f"  {title}", describe_reply(sample) + image_lines(sample, of_row=False)

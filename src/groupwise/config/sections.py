@@ -307,11 +307,6 @@ class RewardOptions(Section):
     """Seconds that one of your functions may take for a batch, which it then runs in a thread.
     Default: no limit."""
 
-    @property
-    def has_users_reward(self) -> bool:
-        """Whether a reward is the user's own code, which gets every column of a row."""
-        return any(callable(reward) or ".py:" in reward for reward in self.rewards)
-
 
 class TaskOptions(Section):
     """Tasks"""

@@ -161,6 +161,13 @@ class GraderSpec(TeacherOptions, AssistantOptions, ToolSpec, AnswerSpec, ModelSp
     """The options that build the rewards, with the judges and the sandbox that they use."""
 
 
+def has_users_code(options: DataSpec) -> bool:
+    """Return whether a reward or a tool is the user's own, and so may need any column of a row."""
+    rewards = options.rewards if isinstance(options, RewardOptions) else ()
+    has_own_reward = any(callable(reward) or ".py:" in reward for reward in rewards)
+    return bool(has_own_reward or options.tools or options.mcp_server)
+
+
 def choices(field: FieldInfo) -> tuple[str, ...]:
     """Return the words that an option may be, or none if it is not a choice among words."""
     kinds = (field.annotation, *get_args(field.annotation))

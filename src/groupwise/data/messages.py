@@ -51,7 +51,7 @@ _READ_KEYS = frozenset((*_THOUGHT_KEYS, *_CALL_KEYS, *_WEIGHT_KEYS, *_SPAN_KEYS,
 _THOUGHT_PARTS = ("reasoning", "thinking")
 _CALL_PARTS = ("tool_call", "tool_use")
 _TAGGED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_IMAGE_PARTS = ("image", "image_url", "input_image")
+IMAGE_PARTS = ("image", "image_url", "input_image")
 _MEDIA_COLUMNS = frozenset(("video", "videos", "audio"))
 _MEDIA_FILE = re.compile(r"^data:|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)$", re.I)
 
@@ -94,7 +94,7 @@ def is_turn(item: Any) -> bool:
 def is_image_part(part: Any) -> bool:
     if not isinstance(part, dict):
         return False
-    return part["type"] in _IMAGE_PARTS if part.get("type") else part.get("image") is not None
+    return part["type"] in IMAGE_PARTS if part.get("type") else part.get("image") is not None
 
 
 def is_plain_result(message: Mapping[str, Any], content: Any) -> bool:

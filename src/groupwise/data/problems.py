@@ -60,16 +60,15 @@ class ProblemReader:
     """Turns rows into problems. It gives each kind of warning once, however many rows earn it."""
 
     def __init__(self, options: DataSpec | None = None, origin: Origin | None = None) -> None:
-        self._options, self._origin = options or DataSpec(), origin or Origin()
-        self._images = ImageReader(self._origin, self._options.columns)
-        self._template = (options.prompt_template if options else None) or "{prompt}"
+        self._options = options = options or DataSpec()
+        self._origin = origin or Origin()
+        self._images = ImageReader(self._origin, options.columns)
+        self._template = options.prompt_template or "{prompt}"
         self._fields = templates.fields(self._template)
-        has_environment = options is not None and options.environment is not None
-        hands_over_rows = options is not None and options.hands_over_rows
-        self._needs_prompt = "{prompt}" in self._template and not hands_over_rows
+        self._needs_prompt = "{prompt}" in self._template and not options.hands_over_rows
         # A column that the template names, or that an environment reads, is not shown again.
         self._ignored = {fold(name) for name in self._fields} & {"history", "system_prompt"}
-        if has_environment or "{prompt}" not in self._template:
+        if options.environment is not None or "{prompt}" not in self._template:
             self._ignored |= {"instruction", "input", "query", "history"}
         elif "input" in map(fold, self._fields):
             self._ignored.add("input")

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from groupwise.config import Config
+from groupwise.config.spec import has_users_code
 from groupwise.data.ambiguity import refuse
 from groupwise.data.choices import CHOICE_COLUMNS, choices_of
 from groupwise.data.columns import HIDDEN, IMAGE_COLUMNS, describe_columns, fold
@@ -56,7 +57,7 @@ def check_unseen(
             f"prompt_template: {json.dumps(template, ensure_ascii=False)}. Or, to hide it on "
             f"purpose, add {','.join(f'{HIDDEN}{fold(name)}={name}' for name in names)} to columns."
         )
-        if spec.has_users_reward or spec.tools or spec.mcp_server:
+        if has_users_code(spec):
             log.warning("%s", message)
         else:
             refuse("unseen column", message)

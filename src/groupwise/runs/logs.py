@@ -34,6 +34,15 @@ def with_numbered_images(text: str, sample: Record) -> str:
     return text
 
 
+def image_lines(sample: Record, *, of_row: bool | None = None) -> str:
+    """Return a line for each image of a sample, or only for those of its row or its episode."""
+    return "".join(
+        f"\n[image {number}]: {image_origin(image)}"
+        for number, image in enumerate(sample.get("images", ()), 1)
+        if of_row in (None, bool(image["row"]))
+    )
+
+
 def image_origin(image: Record) -> str:
     """Say where an entry of a sample's `images` came from."""
     if image["file"]:

@@ -17,7 +17,7 @@ from groupwise.rollout.supervision import Target
 from groupwise.runs.diagnoses import check_findings
 from groupwise.runs.display import Display, duration
 from groupwise.runs.forecast import learned_share
-from groupwise.runs.logs import Record, image_origin, with_numbered_images
+from groupwise.runs.logs import Record, image_lines, with_numbered_images
 from groupwise.runs.paths import with_absolute_paths
 from groupwise.runs.wording import FLAT, describe_reply, describe_rewards
 from groupwise.system import launched
@@ -137,9 +137,8 @@ def _show_groups(
         if problem.answer is not None and job.metric.name != "accuracy":  # Else each reply has it.
             title += f", whose gold is {problem.answer!r:.200}"
         asked = problem.messages[-1]["content"]
-        if images := own[0].get("images") if own else None:
-            origins = (f"[image {n}]: {image_origin(image)}" for n, image in enumerate(images, 1))
-            asked = "\n".join([with_numbered_images(asked, own[0]), *origins])
+        if own:
+            asked = with_numbered_images(asked, own[0]) + image_lines(own[0])
         display.block(title, asked)
         for row in own[:SHOWN_COMPLETIONS]:
             display.block(describe_rewards(row, job.metric.name), describe_reply(row))

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from groupwise.config import DataSpec, RewardOptions
+from groupwise.config import DataSpec
+from groupwise.config.spec import has_users_code
 from groupwise.data.ambiguity import refuse
 from groupwise.data.columns import ANSWER_COLUMNS, HIDDEN, fold
 from groupwise.data.images.image_reader import TURN_COLUMNS
@@ -38,7 +39,7 @@ class UnseenImages:
                 f"The model would never see the images in the column {name!r}. Add image={name} "
                 f"to columns or, to hide them on purpose, {HIDDEN}{fold(name)}={name}."
             )
-            if is_there and not (self._has_images or self._has_users_code):
+            if is_there and not (self._has_images or has_users_code(self._options)):
                 refuse("unseen column", message)
             elif is_there or not self._has_images:
                 warn(message)
@@ -47,12 +48,6 @@ class UnseenImages:
                 "The image column is blank in every row, so the model sees no image. Give each "
                 "image's path there. A picture that is pasted into a sheet is not read."
             )
-
-    @property
-    def _has_users_code(self) -> bool:
-        options = self._options
-        has_reward = isinstance(options, RewardOptions) and options.has_users_reward
-        return bool(has_reward or options.tools or options.mcp_server)
 
     def _unseen(self, problem: Problem) -> Iterator[tuple[str, bool]]:
         """Yield each unread column with an image, and whether that is at hand or only named."""

@@ -13,6 +13,7 @@ from typing import Any
 import PIL.Image
 from pydantic_core import to_jsonable_python
 
+from groupwise.data.messages import IMAGE_PARTS
 from groupwise.system.secrets import redact, redactor
 from groupwise.types import Image, Message
 
@@ -20,8 +21,7 @@ ReadImage = Callable[[Mapping[str, Any]], Image | None]
 """Returns the image in a content part, or None if the model is not to see it."""
 Piece = str | Image
 
-_IMAGES = ("image", "image_url", "input_image")
-_MEDIA = (*_IMAGES, "audio", "input_audio", "video")
+_MEDIA = (*IMAGE_PARTS, "audio", "input_audio", "video")
 _PART_METADATA = {"annotations", "cache_control", "_meta", "mimeType"}
 
 
@@ -53,7 +53,7 @@ def _pieces(result: Any, read_image: ReadImage) -> list[Piece]:
     """Return a result's images, and the runs of text between them."""
 
     def read(part: Mapping[str, Any]) -> Piece:
-        if part["type"] in _IMAGES:
+        if part["type"] in IMAGE_PARTS:
             return read_image(part) or "[image]"
         return str(part.get("text", f"[{part['type']}]"))
 
@@ -124,7 +124,7 @@ def _as_parts(result: Any) -> list[dict[str, Any]]:
         items = list(map(_as_part, items))
     if not all(map(_is_part, items)):
         return []
-    return items if isinstance(result, list) or any(p["type"] in _IMAGES for p in items) else []
+    return items if isinstance(result, list) or any(p["type"] in IMAGE_PARTS for p in items) else []
 
 
 def _as_part(item: Any) -> Any:

@@ -7,8 +7,6 @@ from typing import Any
 from groupwise.system.images import BadImage, read_image
 from groupwise.types import Image
 
-IMAGE_PARTS = ("image_url", "input_image", "image")
-"""The part's type in Chat Completions, in Responses and in Anthropic's Messages."""
 MOST_IMAGES = 100
 MOST_PIXELS = 200_000_000
 """Of all a request's images together. A few bytes can take seconds to decode."""

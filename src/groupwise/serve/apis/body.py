@@ -16,9 +16,10 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
+from groupwise.data.messages import IMAGE_PARTS
 from groupwise.data.tool_calls import ToolCall
 from groupwise.serve.answer import Answer
-from groupwise.serve.apis.attachments import IMAGE_PARTS, Attachments
+from groupwise.serve.apis.attachments import Attachments
 from groupwise.serve.calls import Call, Refusal, Reply
 from groupwise.types import Image, Schema
 
